@@ -1,0 +1,31 @@
+"""The one exception that gptlet raises on purpose."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class Error(Exception):
+    """A problem that the user can fix. The message names the cause and the way out."""
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise Error(message)
+
+
+def brief(error: BaseException) -> str:
+    """A library's complaint, cut down to fit inside one of our messages."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:200].rstrip(".") if lines else type(error).__name__
+
+
+@contextmanager
+def as_errors() -> Iterator[None]:
+    """A full disk or a file that may not be opened is the user's to fix too."""
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        cause = f"{error.filename}: {error.strerror}" if error.filename else brief(error)
+        raise Error(f"{cause}. Check the path, its permissions and the free disk space.") from error

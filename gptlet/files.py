@@ -1,0 +1,69 @@
+"""Files that are either whole or absent, whenever the process dies."""
+
+import json
+import os
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from gptlet.errors import Error, brief
+from gptlet.terminal import size
+
+RENAME_WAITS = (0.05, 0.2, 0.5, 1.0, 2.0)  # seconds
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a path to write to. It takes the place of `path` once it is safely on the disk."""
+    draft = path.with_name(f".{path.name}.partial")
+    try:
+        yield draft
+        with open(draft, "rb+") as file:
+            os.fsync(file.fileno())
+        for wait in RENAME_WAITS:
+            try:
+                os.replace(draft, path)
+                break
+            except PermissionError:  # Windows refuses while a reader has the file open
+                time.sleep(wait)
+        else:
+            os.replace(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as draft:
+        draft.write_text(text, encoding="utf-8", newline="\n")
+
+
+def write_json(path: Path, value: object) -> None:
+    write_text(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise Error(f"{path} is damaged ({brief(error)}). Restore it from a copy.") from error
+    if not isinstance(value, dict):
+        raise Error(f"{path} should hold a JSON object. Restore it from a copy.")
+    return value
+
+
+def numbered(path: Path) -> Iterator[Path]:
+    """NAME, NAME-2, NAME-3, ..."""
+    yield path
+    yield from (path.with_name(f"{path.name}-{number}") for number in range(2, 10**9))
+
+
+def require_room(folder: Path, byte_count: float, what: str) -> None:
+    free = shutil.disk_usage(folder).free
+    if byte_count > free:
+        raise Error(
+            f"{what} needs about {size(byte_count)}, and the disk of {folder} has {size(free)} free.\n"
+            "Make room, use less text, or set GPTLET_CACHE to a folder on a larger disk."
+        )

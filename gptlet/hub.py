@@ -1,0 +1,75 @@
+"""Find the folder behind a MODEL: a path, a short name or a Hugging Face id."""
+
+import logging
+import re
+from pathlib import Path
+
+from gptlet.errors import Error, brief
+from gptlet.terminal import note
+
+SHORT_NAMES = {
+    **{name: f"openai-community/{name}" for name in ("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl")},
+    "distilgpt2": "distilbert/distilgpt2",
+}
+RUNS = Path("runs")
+
+
+def newest_run() -> str:
+    models = [path for path in RUNS.glob("*/model.safetensors") if (path.parent / "run.toml").exists()]
+    if not models:
+        raise Error("there is no run under runs/. Train one, or name a model, as in --model gpt2.")
+    run = max(models, key=lambda path: path.stat().st_mtime).parent
+    note(f"Using {run}, the newest run.")
+    return str(run)
+
+
+def is_local(model: str) -> bool:
+    """A folder that happens to be called gpt2 does not hide OpenAI's, unless it holds a model."""
+    path = Path(model).expanduser()
+    return (path / "config.json").exists() if model in SHORT_NAMES else path.is_dir()
+
+
+def model_file(model: str, name: str) -> Path | None:
+    """One of a model's files, downloaded on first use; None if the model has no such file."""
+    if is_local(model):
+        path = Path(model).expanduser() / name
+        return path if path.is_file() else None
+    repo = SHORT_NAMES.get(model, model)
+    if Path(model).is_file():
+        raise Error(f"{model} is a file. Name the folder that holds the model.")
+    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repo) or repo.startswith(f"{RUNS}/"):
+        raise Error(
+            f"there is no model {model}. Name a folder, a hub id (owner/name), "
+            f"or one of {', '.join(SHORT_NAMES)}."
+        )
+    return _download(repo, name)
+
+
+def _download(repo: str, name: str) -> Path | None:
+    import huggingface_hub as hub
+
+    # What is already here needs no network, not even to ask for a newer version.
+    known = hub.try_to_load_from_cache(repo, name)
+    if known is not None:
+        return Path(known) if isinstance(known, str) else None
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    try:
+        # This fails at once when there is no network, where a download would try for a minute.
+        hub.get_hf_file_metadata(hub.hf_hub_url(repo, name), timeout=10)
+    except hub.errors.EntryNotFoundError:
+        pass  # the download records that it is missing, so that we need not ask again
+    except Exception as error:
+        raise _failure(repo, name, error) from error
+    try:
+        return Path(hub.hf_hub_download(repo, name))
+    except hub.errors.RemoteEntryNotFoundError:
+        return None
+    except Exception as error:
+        raise _failure(repo, name, error) from error
+
+
+def _failure(repo: str, name: str, error: Exception) -> Error:
+    return Error(
+        f"{repo} is not a folder, and its {name} could not be downloaded from the Hugging Face hub "
+        f"({brief(error)}).\nCheck the name and the network, or name a folder that holds the model."
+    )

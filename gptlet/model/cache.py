@@ -1,0 +1,51 @@
+"""The key-value cache: what attention keeps of earlier tokens, so each is computed only once."""
+
+import torch
+from torch import Tensor
+
+from gptlet.model.config import GPTConfig
+
+
+class KVCache:
+    """Room for `capacity` tokens in each of `batch` rows, allocated once and owned by the caller.
+
+    A token's slot is its position, and each row has its own length. So texts of different lengths
+    share a batch: whatever lies past a row's length is never visible.
+    """
+
+    def __init__(
+        self, config: GPTConfig, batch: int, capacity: int, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        shape = (batch, config.n_head, capacity, config.n_embd // config.n_head)
+        self.keys = [torch.zeros(shape, device=device, dtype=dtype) for _ in range(config.n_layer)]
+        self.values = [torch.zeros_like(keys) for keys in self.keys]
+        self.capacity = capacity
+        self.rows = torch.arange(batch, device=device)[:, None]
+        self.lengths = torch.zeros(batch, dtype=torch.long, device=device)
+        self.longest = 0  # max(lengths), known without waiting for the device
+
+    def advance(self, time: int) -> Tensor:
+        """Make way for `time` more tokens in every row, and return their positions."""
+        if self.longest + time > self.capacity:
+            raise ValueError(f"{self.longest + time} tokens overflow a cache of {self.capacity}")
+        self.longest += time
+        slots = torch.arange(self.longest, device=self.lengths.device)
+        self.positions = self.lengths[:, None] + slots[:time]  # (batch, time)
+        self.visible = slots <= self.positions[:, None, :, None]  # (batch, 1, query, key)
+        self.lengths += time
+        return self.positions
+
+    def store(self, layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """Keep a layer's new keys and values, and return all that it has so far."""
+        keys, values = self.keys[layer], self.values[layer]
+        keys[self.rows, :, self.positions] = k.transpose(1, 2)  # (batch, time, head, d)
+        values[self.rows, :, self.positions] = v.transpose(1, 2)
+        return keys[:, :, : self.longest], values[:, :, : self.longest]
+
+    def copy_rows(self, rows: list[int], source: "KVCache", source_rows: list[int]) -> None:
+        for mine, theirs in zip(self.keys + self.values, source.keys + source.values, strict=True):
+            mine[rows, :, : source.capacity] = theirs[source_rows]
+
+    def set_lengths(self, lengths: list[int]) -> None:
+        self.lengths.copy_(torch.tensor(lengths))
+        self.longest = max(lengths)

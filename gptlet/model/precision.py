@@ -1,0 +1,73 @@
+"""Sixteen-bit weights for inference, swapped in at load time.
+
+Decoding reads every weight once for each token, so halving them nearly halves its time. Only the
+matrix products change: sums of residuals, LayerNorm and softmax stay in float32.
+"""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from gptlet.model.gpt import GPT
+
+Product = Callable[[Tensor], Tensor]
+
+
+def _can_pack(device: torch.device) -> bool:
+    return device.type == "cpu" and torch.backends.quantized.engine in ("x86", "fbgemm")
+
+
+def _product(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Product:
+    if dtype == torch.float16 and _can_pack(weight.device):  # float16 weights, float32 sums
+        packed = torch.ops.quantized.linear_prepack_fp16(weight, bias)
+        return lambda x: torch.ops.quantized.linear_dynamic_fp16(x, packed)
+    low, low_bias = weight.to(dtype), None if bias is None else bias.to(dtype)
+    return lambda x: F.linear(x.to(dtype), low, low_bias).float()
+
+
+def _head_product(wte: Tensor, bias: None, dtype: torch.dtype) -> Product:
+    """OpenAI's logits sit near -100, where 16 bits are coarse. Their common part stays in float32."""
+    mean = wte.mean(dim=0, keepdim=True)
+    centred = _product(wte - mean, bias, dtype)
+    return lambda x: centred(x).add_(F.linear(x, mean))
+
+
+class LowLinear(nn.Module):
+    """A linear layer that keeps its float32 weights, and makes a 16-bit copy when it first can use one."""
+
+    def __init__(
+        self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, always: bool, is_head: bool
+    ) -> None:
+        super().__init__()
+        self.weight, self.bias, self.dtype, self.always = weight, bias, dtype, always
+        self.make: Callable[..., Product] = _head_product if is_head else _product
+        self.product: Product | None = None
+
+    def forward(self, x: Tensor) -> Tensor:
+        if torch.is_grad_enabled():
+            self.product = None  # the weights may be about to change
+        # Reading a prompt is bound by arithmetic, not memory, and should not wait for the copy.
+        elif self.always or (x.ndim == 3 and x.shape[1] == 1):
+            self.product = self.product or self.make(self.weight.detach(), self.bias, self.dtype)
+            return self.product(x)
+        return F.linear(x, self.weight, self.bias)
+
+
+def lower_precision(model: GPT, precision: str) -> None:
+    device, always = model.wte.weight.device, True
+    if precision == "auto":
+        # Not bfloat16, whose 8 bits of precision do change the results.
+        gains = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (7, 0)
+        large = model.config.parameter_count > 10_000_000  # smaller ones sit in the CPU's cache
+        precision, always = "float16" if large and (gains or _can_pack(device)) else "float32", gains
+    if precision == "float32":
+        return
+    dtype = getattr(torch, precision)
+    for parent in list(model.modules()):
+        for name, layer in list(parent.named_children()):
+            if isinstance(layer, nn.Linear):
+                setattr(parent, name, LowLinear(layer.weight, layer.bias, dtype, always, is_head=False))
+    # As a plain function it stays out of the state dict.
+    model.fast_head = LowLinear(model.wte.weight, None, dtype, always, is_head=True).forward

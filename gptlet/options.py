@@ -1,0 +1,77 @@
+"""Check options against their dataclass, whether they came from flags, a file or keywords."""
+
+import difflib
+import numbers
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, get_args, get_origin
+
+from gptlet.errors import Error
+
+Precision = Literal["auto", "float32", "bfloat16", "float16"]
+
+
+def option(default: Any = None, least: float | None = None, most: float | None = None) -> Any:
+    """A field with limits. With no default it is None until gptlet chooses a value."""
+    return field(default=default, metadata={"least": least, "most": most})
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    """The options of every command that opens a model."""
+
+    model: str = option()
+    """A run, a GPT-2 folder, a hub id, gpt2, distilgpt2, ... Unset: the newest run under runs/."""
+    device: str = "auto"
+    """auto, cpu, cuda, cuda:N or mps."""
+    precision: Precision = "auto"
+    """auto is the fastest that leaves the results alone."""
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(word, list(known), n=1)
+    return f" Did you mean {close[0]}?" if close else ""
+
+
+def checked(kind: type, given: Mapping[str, Any], file: object = None) -> dict[str, Any]:
+    """Return `given` with plain values of the right types. None means unset, and is dropped."""
+    known = {each.name: each for each in fields(kind)}
+    result = {}
+    for key, value in given.items():
+        name = key.replace("-", "_")
+        if name not in known:
+            hint = suggestion(name, known) or " --help lists them."
+            raise Error(f"{f'{file}: ' if file else ''}there is no setting {key!r}.{hint}")
+        if value is None:
+            continue
+        label = f"{file}: {key}" if file else flag(name)
+        result[name] = _convert(known[name].type, value, label)
+        least, most = known[name].metadata.get("least"), known[name].metadata.get("most")
+        if least is not None and result[name] < least:
+            raise Error(f"{label} must be at least {least:,}, not {value}.")
+        if most is not None and result[name] > most:
+            raise Error(f"{label} must be at most {most:,}, not {value}.")
+    return result
+
+
+def _convert(kind: Any, value: Any, label: str) -> Any:
+    number = isinstance(value, numbers.Real) and not isinstance(value, bool) and value - value == 0  # finite
+    if get_origin(kind) is tuple:
+        values = value if isinstance(value, list | tuple) else [value]
+        return tuple(_convert(str, each, label) for each in values)
+    if get_origin(kind) is Literal and value in get_args(kind):
+        return value
+    if kind is str and (isinstance(value, str | os.PathLike) or type(value).__name__ == "device"):
+        return str(value)
+    if kind is bool and isinstance(value, bool):
+        return value
+    if (kind is float and number) or (kind is int and number and value == int(value)):
+        return kind(value)
+    names = {int: "a whole number", float: "a number", str: "a string", bool: "true or false"}
+    wanted = names.get(kind) or "one of " + ", ".join(get_args(kind))
+    raise Error(f"{label} must be {wanted}, not {value!r:.60}.")

@@ -1,0 +1,203 @@
+"""Where and how the arithmetic runs: the device, the precision and the other processes."""
+
+import os
+import re
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from gptlet.errors import Error, brief, require
+from gptlet.terminal import note
+
+T = TypeVar("T")
+
+
+@dataclass
+class Runtime:
+    device: torch.device
+    dtype: torch.dtype = torch.float32
+    rank: int = 0
+    world_size: int = 1
+    # Small talk between processes goes over the CPU, so that it never waits for a GPU.
+    cpu_group: Any = None
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        if self.dtype == torch.float32:
+            return nullcontext()
+        return torch.autocast(self.device.type, self.dtype)
+
+    def from_first(self, work: Callable[[], T]) -> T:
+        """Do `work` in the first process alone, and hand its result, or its failure, to all."""
+        if self.world_size == 1:
+            return work()
+        box: list[Any] = [None]
+        if self.rank == 0:
+            try:
+                box = [work()]
+            except (Error, OSError) as error:
+                box = [Error(str(error))]
+        dist.broadcast_object_list(box, src=0, group=self.cpu_group)
+        if isinstance(box[0], Error):
+            raise box[0]
+        return box[0]
+
+    def combine(self, values: list[float], how: str = "SUM") -> list[float]:
+        """The SUM, MIN or MAX of each value over all processes."""
+        if self.world_size == 1:
+            return values
+        tensor = torch.tensor(values, dtype=torch.float64)
+        dist.all_reduce(tensor, getattr(dist.ReduceOp, how), group=self.cpu_group)
+        return tensor.tolist()
+
+    def to_device(self, ids: np.ndarray) -> torch.Tensor:
+        """From pinned memory the copy is queued, so the CPU prepares batches ahead of the GPU."""
+        tensor = torch.from_numpy(ids)
+        if self.device.type == "cuda":
+            return tensor.pin_memory().to(self.device, non_blocking=True)
+        return tensor.to(self.device)
+
+    def seed(self, seed: int) -> None:
+        """Seed this device alone: torch.manual_seed visits every kind, and is slow for it."""
+        kind = self.device.type
+        (torch.default_generator if kind == "cpu" else getattr(torch, kind)).manual_seed(seed)
+
+    def synchronize(self) -> None:
+        if self.device.type != "cpu":
+            getattr(torch, self.device.type).synchronize()
+
+    def describe(self) -> str:
+        name = str(self.device)
+        if self.device.type == "cuda":
+            name += f" ({torch.cuda.get_device_name(self.device)})"
+        elif self.device.type == "cpu":
+            name += f" ({torch.get_num_threads()} threads)"
+        processes = f", {self.world_size} processes" if self.world_size > 1 else ""
+        return f"{name}, {str(self.dtype).removeprefix('torch.')}{processes}"
+
+
+def choose_device(name: str, quiet: bool = False) -> torch.device:
+    match = re.fullmatch(r"(auto|cpu|mps|cuda)(?:(?<=cuda):(\d+))?", name)
+    if not match:
+        raise Error(f"--device must be auto, cpu, cuda, cuda:N or mps, not {name!r}.")
+    kind, index = match[1], int(match[2] or os.environ.get("LOCAL_RANK", 0))
+    if kind in ("auto", "cuda") and torch.cuda.is_available():
+        count = torch.cuda.device_count()
+        require(
+            index < count,
+            f"there is no cuda:{index}: this machine has cuda:0 to cuda:{count - 1}. "
+            "Name one of those, and start at most one process for each.",
+        )
+        return torch.device("cuda", index)
+    if kind in ("auto", "mps") and torch.backends.mps.is_available():
+        return torch.device("mps")
+    require(kind != "mps", "--device mps needs a Mac with Apple silicon. Use --device cpu.")
+
+    unused_card = ""
+    if kind != "cpu" and shutil.which("nvidia-smi"):
+        fault = "cannot reach it (check nvidia-smi)" if torch.version.cuda else "is built without CUDA"
+        unused_card = (
+            f"This machine seems to have an NVIDIA card, but torch {torch.__version__} {fault}. "
+            "To use it, install the matching CUDA build from pytorch.org."
+        )
+    require(kind != "cuda", f"--device {name}: torch finds no CUDA GPU. {unused_card or 'Use --device cpu.'}")
+    if unused_card and not quiet:
+        note(unused_card)
+    return torch.device("cpu")
+
+
+def native_bfloat16(device: torch.device) -> bool:
+    """Emulated bfloat16 works too, but more slowly than float32."""
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+def choose_dtype(precision: str, device: torch.device, bfloat16: bool = True) -> torch.dtype:
+    if precision != "auto":
+        return getattr(torch, precision)
+    if bfloat16 and native_bfloat16(device):
+        return torch.bfloat16
+    # Before Volta there are no tensor cores, and most cards run float16 far more slowly.
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) >= (7, 0):
+        return torch.float16
+    return torch.float32
+
+
+@contextmanager
+def process_group() -> Iterator[Runtime]:
+    """Join the processes that torchrun started, if it did. They begin on the CPU."""
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        yield Runtime(torch.device("cpu"))
+        return
+    # The others wait here while the first process tokenizes, which can take hours.
+    store, rank, world_size = next(dist.rendezvous("env://"))
+    # After a restart the store still holds the addresses of the dead workers.
+    store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=world_size, timeout=timedelta(days=7))
+    try:
+        yield Runtime(torch.device("cpu"), torch.float32, rank, world_size, dist.group.WORLD)
+    finally:
+        dist.destroy_process_group()
+
+
+@contextmanager
+def training_arithmetic(device: torch.device) -> Iterator[None]:
+    """Set torch up for speed, and leave it as the calling program had it."""
+    gpus = [device] if device.type == "cuda" else []
+    tf32 = torch.backends.cuda.matmul.allow_tf32
+    with torch.random.fork_rng(devices=gpus), torch.cuda.device(device) if gpus else nullcontext():
+        torch.backends.cuda.matmul.allow_tf32 = True
+        try:
+            yield
+        finally:
+            torch.backends.cuda.matmul.allow_tf32 = tf32
+
+
+def can_compile(device: torch.device) -> bool:
+    """Try torch.compile on something tiny: it needs a C compiler, and on a GPU Triton too."""
+    try:
+        torch.compile(lambda x: x.sin() + 1)(torch.ones(8, device=device))
+    except Exception as error:  # each missing tool fails in its own way
+        note(f"Going on without torch.compile, which does not work here: {brief(error)}.")
+        return False
+    return True
+
+
+def free_memory(device: torch.device) -> int:
+    """The bytes that this process can count on."""
+    if device.type == "cuda":
+        idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + idle
+    import psutil
+
+    free = psutil.virtual_memory().available
+    # A container's or a Slurm job's limit, which psutil does not see.
+    with suppress(OSError, IndexError):
+        group = Path("/sys/fs/cgroup" + Path("/proc/self/cgroup").read_text().split("0::")[1].strip())
+        for limit in (folder / "memory.max" for folder in (group, *group.parents)):
+            if limit.exists() and limit.read_text().strip().isdigit():
+                free = min(free, int(limit.read_text()) - psutil.Process().memory_info().rss)
+    return free // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def matmul_flops(runtime: Runtime) -> float:
+    """The device's speed at large matrix products, in FLOP/s: the best of a few quick tries."""
+    n = 512 if runtime.device.type == "cpu" else 4096
+    x = torch.ones(n, n, device=runtime.device, dtype=runtime.dtype)
+    seconds: list[float] = []
+    while len(seconds) < 3 or (sum(seconds) < 0.15 and len(seconds) < 50):
+        started = time.perf_counter()
+        torch.mm(x, x)
+        runtime.synchronize()
+        seconds.append(time.perf_counter() - started)
+    return 2 * n**3 / min(seconds)

@@ -1,0 +1,104 @@
+"""What people see: notes and progress on stderr, and text that cannot drive their terminal."""
+
+import os
+import re
+import shlex
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rich.progress import Progress, ProgressColumn
+
+CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, such as the escape that starts a terminal command."""
+    return CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def note(message: str, every_process: bool = False) -> None:
+    """Tell the user something, once: of several processes only the first speaks."""
+    if every_process or os.environ.get("RANK", "0") == "0":
+        with suppress(OSError):  # a closed terminal or pipe must not cost a run
+            print(printable(message), file=sys.stderr, flush=True)
+
+
+def show(text: str, end: str = "\n") -> None:
+    """Print a result. A pipe or a file gets it exactly."""
+    print(printable(text) if sys.stdout.isatty() else text, end=end, flush=True)
+
+
+def command(*words: object) -> str:
+    """A gptlet command to paste, in the style that this process was started in."""
+    started = Path(sys.argv[0])
+    name, *rest = map(str, words)
+    launcher = started.with_name(f"{name}.py")
+    if started.name in ("train.py", "sample.py") and launcher.exists():
+        start = ["python", str(launcher)]
+    else:
+        start = ["python", "-m", "gptlet", name] if started.name == "__main__.py" else ["gptlet", name]
+    return (subprocess.list2cmdline if os.name == "nt" else shlex.join)([*start, *rest])
+
+
+def count(number: float) -> str:
+    for size, suffix in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k")):
+        if number >= size * 0.9995:
+            return f"{number / size:.3g}{suffix}"
+    return f"{number:.0f}"
+
+
+def size(byte_count: float) -> str:
+    for unit, suffix in ((1e12, "TB"), (1e9, "GB"), (1e6, "MB"), (1e3, "kB")):
+        if byte_count >= unit * 0.9995:
+            return f"{byte_count / unit:.3g} {suffix}"
+    return plural(int(byte_count), "byte")
+
+
+def plural(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def progress_bar(*columns: "ProgressColumn") -> "Progress":
+    """A bar that vanishes when done, and that log files never see."""
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+
+    return Progress(
+        BarColumn(bar_width=16),
+        TaskProgressColumn(),
+        TextColumn("{task.description}", markup=False),
+        *columns,
+        console=Console(stderr=True, soft_wrap=True),
+        transient=True,
+        refresh_per_second=2,
+        redirect_stdout=False,
+        disable=not sys.stderr.isatty() or os.environ.get("RANK", "0") != "0",
+    )
+
+
+@contextmanager
+def working(description: str, total: float | None) -> Iterator[Callable[..., None]]:
+    """Show a bar while a job runs, and yield the function that moves it (rich's `update`)."""
+    from rich.progress import TimeRemainingColumn
+
+    with progress_bar(TimeRemainingColumn()) as bar:
+        task = bar.add_task(description, total=total)
+        yield lambda **changes: bar.update(task, **changes)
+
+
+def read_prompt(argument: str) -> str:
+    """ "-" stands for standard input, less the line end that echo and editors add."""
+    if argument != "-":
+        return (
+            os.fsencode(argument).decode(errors="replace")
+            if re.search("[\udc80-\udcff]", argument)
+            else argument
+        )
+    data = sys.stdin.buffer.read()
+    text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
+    return text.replace("\r\n", "\n").removesuffix("\n")
