@@ -1,0 +1,1 @@
+"""From text to batches: sources, the tokenizer, token shards and their order. Internal."""

@@ -1,0 +1,150 @@
+"""All sources as one stream of text, with end-of-text before each document."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import chain, islice
+from typing import Any
+
+from gptlet.data.decoding import CHUNK, Unfit, find_encoding, open_text
+from gptlet.data.records import (
+    choose_field,
+    hub_records,
+    json_records,
+    parquet_records,
+    table_records,
+    text_of,
+)
+from gptlet.data.settings import ReadSettings
+from gptlet.data.sources import Source, built_in_text
+from gptlet.data.tokenizer import END_OF_TEXT
+from gptlet.errors import Error
+from gptlet.terminal import plural
+
+
+@dataclass
+class Summary:
+    """What a pass over the sources read, guessed and skipped."""
+
+    files: int = 0
+    records: int = 0
+    record_characters: int = 0
+    empty_records: int = 0
+    fields: set[str] = field(default_factory=set)
+    guesses: dict[str, list[tuple[str, str]]] = field(default_factory=lambda: defaultdict(list))
+    damaged: Counter[str] = field(default_factory=Counter)
+    skipped: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+
+    def lines(self) -> list[str]:
+        lines = []
+        if self.records:
+            names = ", ".join(repr(name) for name in sorted(self.fields) if name)
+            empty = f", and skipped {self.empty_records:,} with no text" if self.empty_records else ""
+            lines.append(f"Read {plural(self.records, 'record')}{names and f' from field {names}'}{empty}.")
+            if self.record_characters < 100 * self.records:
+                lines.append(
+                    "The records are short, and each is its own document. If they are the lines "
+                    "of one text, save them as a plain text file."
+                )
+        if self.files > 1:
+            lines.append(f"Read {self.files:,} files.")
+        for encoding, files in self.guesses.items():
+            lines.append(
+                f"Guessed the encoding {encoding} for {_some([name for name, _ in files])}, which "
+                f"gives {files[0][1]!r}. If that is wrong, use --encoding."
+            )
+        if self.damaged:
+            lines.append(
+                f"{plural(self.damaged.total(), 'character')} in {_some(list(self.damaged))} could "
+                "not be read, and became U+FFFD. If the file is not damaged, use --encoding."
+            )
+        for why, skipped in self.skipped.items():
+            lines.append(f"Skipped {plural(len(skipped), 'file')} ({why}): {_some(skipped)}.")
+        return lines
+
+
+def _some(names: list[str]) -> str:
+    return names[0] + (f" and {len(names) - 1:,} more" if len(names) > 1 else "")
+
+
+def read_text(
+    sources: Sequence[Source], settings: ReadSettings, splits: list[str], summary: Summary
+) -> Iterator[str]:
+    """Yield the text in pieces. `splits` are those to look for in a hub dataset, best first."""
+    unfit: list[Error] = []
+    for source in sources:
+        pieces = _read_source(source, settings, splits, summary)
+        try:
+            first = next(pieces, None)
+        except Error as error:
+            # Folders of source code are full of .json files that are not records, nor even JSON.
+            if source.named or not (isinstance(error, Unfit) or source.path.suffix == ".json"):
+                raise
+            summary.skipped[getattr(error, "why", "broken JSON")].append(source.name)
+            unfit.append(error)
+            continue
+        if first is not None:
+            summary.files += 1
+            for piece in chain([first], pieces):
+                if "\ufffd" in piece and source.kind not in ("hub", "parquet"):
+                    summary.damaged[source.name] += piece.count("\ufffd")
+                yield piece
+    if not summary.files:
+        cause = unfit[0] if unfit else f"{sources[0].name} is empty. Give a few pages of text at least."
+        raise Error(f"found no text: {cause}")
+
+
+def _read_source(
+    source: Source, settings: ReadSettings, splits: list[str], summary: Summary
+) -> Iterator[str]:
+    if source.kind == "built-in":
+        yield END_OF_TEXT + built_in_text()
+    elif source.kind == "text":
+        with open_text(source, _encoding(source, settings, summary)) as file:
+            if first := file.read(CHUNK).lstrip("\ufeff"):
+                yield END_OF_TEXT + first
+                yield from iter(lambda: file.read(CHUNK), "")
+    elif source.kind == "ids":
+        raise Unfit(
+            f"{source.name} holds token ids, which cannot be mixed with text. Give one kind.", "token ids"
+        )
+    else:
+        records = read_records(source, settings, splits, summary)
+        first_few = list(islice(records, 100))
+        name = choose_field(first_few, settings.field, source.name) if first_few else ""
+        summary.fields.add(name)
+        for record in chain(first_few, records):
+            if text := text_of(record, name):
+                summary.records += 1
+                summary.record_characters += len(text)
+                # JSON can spell half a surrogate pair, which UTF-8 cannot.
+                whole = (
+                    text
+                    if text.isascii()
+                    else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+                )
+                yield END_OF_TEXT + whole.replace("\r\n", "\n")
+            else:
+                summary.empty_records += 1
+
+
+def read_records(
+    source: Source, settings: ReadSettings, splits: list[str], summary: Summary
+) -> Iterator[Any]:
+    if source.kind == "hub":
+        yield from hub_records(source, splits)
+    elif source.kind == "parquet":
+        yield from parquet_records(source)
+    else:
+        with open_text(source, _encoding(source, settings, summary)) as file:
+            if source.kind == "table":
+                yield from table_records(file, source.name, settings.field)
+            else:
+                yield from json_records(file, source.name)
+
+
+def _encoding(source: Source, settings: ReadSettings, summary: Summary) -> str:
+    encoding, example = find_encoding(source, settings.encoding)
+    if example is not None:
+        summary.guesses[encoding].append((source.name, example))
+    return encoding

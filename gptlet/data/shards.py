@@ -1,0 +1,115 @@
+"""A prepared folder: token shards, their tokenizer, and a manifest that is written last."""
+
+import mmap
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gptlet.data.tokenizer import Tokenizer
+from gptlet.data.tokenizer_files import load_tokenizer
+from gptlet.errors import Error, require
+from gptlet.files import read_json
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+SHARD_TOKENS = 100_000_000
+ID_TYPES = {"uint16": "<u2", "uint32": "<u4"}
+
+
+def id_type(tokenizer: Tokenizer) -> str:
+    return "uint16" if tokenizer.vocab_size <= 2**16 else "uint32"
+
+
+def write_shards(blocks: Iterable[np.ndarray], tokenizer: Tokenizer, stem: Path) -> list[dict[str, Any]]:
+    """Write bare little-endian ids to STEM-0000.bin and on, and return their manifest entries."""
+    shards: list[dict[str, Any]] = []
+    stream = iter(blocks)
+    ids = next(stream, None)
+    if ids is not None and ids[0] != tokenizer.eot:
+        ids = np.insert(ids, 0, tokenizer.eot)
+    while ids is not None:
+        name, token_count, byte_count = f"{stem.name}-{len(shards):04d}.bin", 0, 0
+        with open(stem.with_name(name), "wb") as file:
+            while ids is not None and token_count < SHARD_TOKENS:
+                file.write(ids.astype(ID_TYPES[id_type(tokenizer)]).tobytes())
+                token_count += len(ids)
+                byte_count += int(tokenizer.byte_counts[ids].sum())
+                ids = next(stream, None)
+            file.flush()
+            os.fsync(file.fileno())
+        shards.append({"file": name, "token_count": token_count, "byte_count": byte_count})
+    return shards
+
+
+class Tokens:
+    """Memory-mapped shards, read as one long array."""
+
+    def __init__(self, folder: Path, shards: list[dict[str, Any]], dtype: str, vocab_size: int) -> None:
+        self.folder, self.dtype, self.vocab_size = folder, np.dtype(dtype), vocab_size
+        self.byte_count = sum(shard["byte_count"] for shard in shards)
+        self.offsets = np.cumsum([0, *(shard["token_count"] for shard in shards)])
+        self.maps = []
+        for shard in shards:
+            path = folder / Path(shard["file"]).name
+            whole = path.is_file() and path.stat().st_size == shard["token_count"] * self.dtype.itemsize
+            require(whole, f"{path} is missing or cut short. Delete {folder} and prepare it again.")
+            with open(path, "rb") as file:
+                self.maps.append(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+
+    def __len__(self) -> int:
+        return int(self.offsets[-1])
+
+    def windows(self, starts: np.ndarray, length: int) -> np.ndarray:
+        """(len(starts), length) ids. After the last token comes the first again."""
+        positions = (starts[:, None] + np.arange(length)) % len(self)
+        shard_of = np.searchsorted(self.offsets, positions, side="right") - 1
+        ids = np.empty(positions.shape, dtype=np.int64)
+        for shard in np.flatnonzero(np.bincount(shard_of.ravel())):
+            here, mapped = shard_of == shard, self.maps[shard]
+            ids[here] = np.frombuffer(mapped, self.dtype)[positions[here] - self.offsets[shard]]
+            if len(mapped) > 2**24 and hasattr(mmap, "MADV_DONTNEED"):
+                mapped.madvise(mmap.MADV_DONTNEED)  # or every page we touch counts as our memory
+        if ids.size and ids.max() >= self.vocab_size:
+            raise Error(f"the tokens in {self.folder} are damaged. Delete it and prepare it again.")
+        return ids
+
+
+@dataclass
+class Corpus:
+    folder: Path
+    manifest: dict[str, Any]
+    tokenizer: Tokenizer
+    train: Tokens
+    val: Tokens
+
+
+def is_prepared(folder: Path) -> bool:
+    """True of a half-made or damaged one too, which must not be read as a folder of texts."""
+    marks = [folder / "train-0000.bin", folder / "merges.txt", folder / MANIFEST]
+    return folder.is_dir() and (marks[0].exists() or (marks[1].exists() and marks[2].exists()))
+
+
+def open_corpus(folder: Path) -> Corpus:
+    again = f"Delete {folder} and prepare it again."
+    require((folder / MANIFEST).exists(), f"{folder} is only half prepared: it has no {MANIFEST}. {again}")
+    manifest = read_json(folder / MANIFEST)
+    try:
+        require(
+            manifest["format_version"] <= FORMAT_VERSION,
+            f"{folder} was prepared by a newer gptlet. Upgrade, or prepare the text again.",
+        )
+        tokenizer = load_tokenizer(str(folder.absolute()))
+        require(
+            tokenizer.hash == manifest["tokenizer_hash"], f"{folder} has the wrong tokenizer files. {again}"
+        )
+        dtype = ID_TYPES[manifest["id_type"]]
+        train, val = (
+            Tokens(folder, manifest[part], dtype, tokenizer.vocab_size) for part in ("train", "val")
+        )
+    except (KeyError, TypeError, ValueError) as error:
+        raise Error(f"{folder / MANIFEST} is damaged. {again}") from error
+    return Corpus(folder, manifest, tokenizer, train, val)

@@ -1,0 +1,137 @@
+"""Byte-level BPE, run by tiktoken. Its merges are OpenAI's, learned from a text, or none at all."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+import tiktoken
+
+from gptlet.errors import require
+
+END_OF_TEXT = "<|endoftext|>"
+# GPT-2's rule for cutting text into words, which merges never cross.
+WORDS = r"'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|\s++$|\s+(?!\S)|\s"
+# Tokens do not change if text is cut after this and before a space or a newline.
+WORD_END = r"\S(?=[ \n])"
+# tiktoken's pattern overflows its stack on much longer stretches of white space.
+LONGEST_WORD = 100_000
+
+# vocab.json spells each byte as a printable character: itself where it can, else one from U+0100.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_OTHERS = [byte for byte in range(256) if byte not in _PRINTABLE]
+BYTE_OF = {chr(b): b for b in _PRINTABLE} | {chr(256 + i): b for i, b in enumerate(_OTHERS)}
+
+
+@dataclass(eq=False, repr=False)
+class Tokenizer:
+    vocab: dict[str, int]
+    merges: list[tuple[str, str]]
+    # Tokens that are found whole before BPE runs, with their options in Hugging Face's terms.
+    added: dict[str, dict[str, bool]] = field(default_factory=lambda: {END_OF_TEXT: {"special": True}})
+    end_token: str = END_OF_TEXT
+    add_prefix_space: bool = False
+
+    def __post_init__(self) -> None:
+        self.vocab_size = max(self.vocab.values()) + 1
+        self.eot = self.vocab[self.end_token]
+        # To tiktoken a token's number is its priority, so it gets its own numbering.
+        ranked = list(dict.fromkeys([*BYTE_OF, *(left + right for left, right in self.merges)]))
+        ranks = {_unspell(token): rank for rank, token in enumerate(ranked)}
+        self._bpe = tiktoken.Encoding("gptlet", pat_str=WORDS, mergeable_ranks=ranks, special_tokens={})
+        self._id_of_rank = np.array([self.vocab[token] for token in ranked], dtype=np.uint32)
+
+        self.token_bytes = [b""] * self.vocab_size
+        for token, index in self.vocab.items():
+            self.token_bytes[index] = token.encode() if token in self.added else _unspell(token)
+        longest_first = sorted(self.added, key=len, reverse=True)
+        self._added = re.compile("|".join(map(re.escape, longest_first)))
+
+    def encode(self, text: str) -> list[int]:
+        """Token ids, as transformers gives them: a literal <|endoftext|> is the special token."""
+        return self.encode_array(text).tolist()
+
+    def decode(self, ids: Iterable[int]) -> str:
+        ids = [int(index) for index in ids]
+        unknown = [index for index in ids if not 0 <= index < self.vocab_size]
+        require(not unknown, f"token ids run from 0 to {self.vocab_size - 1}, not {unknown[:3]}.")
+        return b"".join(self.token_bytes[index] for index in ids).decode(errors="replace")
+
+    def encode_array(self, text: str, continues: bool = False) -> np.ndarray:
+        """`continues` marks a piece that was cut from the middle of a text."""
+        parts, start = [], 0
+        for match in self._added.finditer(text):
+            options = self.added[match[0]]
+            neighbours = text[match.start() - 1 : match.start()] + text[match.end() : match.end() + 1]
+            if options.get("single_word") and re.search(r"\w", neighbours):
+                continue
+            before = text[start : match.start()]
+            parts += self._merge(before.rstrip() if options.get("lstrip") else before, continues)
+            parts.append(np.array([self.vocab[match[0]]], dtype=np.uint32))
+            start, continues = match.end(), False
+            while options.get("rstrip") and text[start : start + 1].isspace():
+                start += 1
+        parts += self._merge(text[start:], continues)
+        return np.concatenate(parts) if parts else np.zeros(0, dtype=np.uint32)
+
+    def _merge(self, text: str, continues: bool) -> list[np.ndarray]:
+        if self.add_prefix_space and text and not continues and not text.startswith(" "):
+            text = " " + text
+        parts, start = [], 0
+        while start < len(text):
+            stop = start + LONGEST_WORD
+            if stop < len(text) and (cut := re.search(WORD_END, text[stop : stop + LONGEST_WORD])):
+                stop += cut.end()
+            piece = text[start:stop]
+            try:
+                ranks = self._bpe.encode_to_numpy(piece, disallowed_special=())
+            except UnicodeEncodeError:  # a lone surrogate, which this call turns into U+FFFD
+                ranks = np.array(self._bpe.encode_ordinary(piece))
+            parts.append(self._id_of_rank[ranks])
+            start = stop
+        return parts
+
+    @cached_property
+    def byte_counts(self) -> np.ndarray:
+        """How many bytes of text each token stands for. Special tokens stand for none."""
+        counts = np.array([len(piece) for piece in self.token_bytes])
+        special = [self.vocab[token] for token, options in self.added.items() if options.get("special")]
+        counts[[self.eot, *special]] = 0
+        return counts
+
+    @cached_property
+    def hash(self) -> str:
+        meaning = [sorted(self.vocab.items()), self.merges, sorted(self.added), self.add_prefix_space]
+        return hashlib.sha256(json.dumps(meaning).encode()).hexdigest()[:16]
+
+
+def _unspell(token: str) -> bytes:
+    try:
+        return bytes([BYTE_OF[character] for character in token])
+    except KeyError:  # some vocabularies hold plain-text entries that BPE never produces
+        return token.encode()
+
+
+def from_merges(merges: Sequence[tuple[str, str]]) -> Tokenizer:
+    """Number the tokens as OpenAI did: the 256 bytes, then each merge, then end-of-text."""
+    tokens = dict.fromkeys([*BYTE_OF, *(left + right for left, right in merges), END_OF_TEXT])
+    return Tokenizer({token: index for index, token in enumerate(tokens)}, list(merges))
+
+
+def learn(texts: Iterable[str], vocab_size: int) -> Tokenizer:
+    """Learn at most `vocab_size` tokens: fewer if the text runs out of pairs that repeat."""
+    import tokenizers
+
+    bpe = tokenizers.Tokenizer(tokenizers.models.BPE())
+    bpe.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=vocab_size - 1, min_frequency=2, initial_alphabet=list(BYTE_OF), show_progress=False
+    )
+    # The trainer takes quadratic time in a word's length, so no piece is over 256 characters.
+    short = re.compile(rf".{{1,255}}{WORD_END}|.{{1,256}}", re.DOTALL)
+    pieces = (p for text in texts for part in text.split(END_OF_TEXT) for p in short.findall(part))
+    bpe.train_from_iterator(pieces, trainer)
+    return from_merges([(left, right) for left, right in json.loads(bpe.to_str())["model"]["merges"]])

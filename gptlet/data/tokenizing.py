@@ -1,0 +1,158 @@
+"""Stream sources through a tokenizer into shards, on every core and in flat memory."""
+
+import math
+import os
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gptlet.data.blocks import BLOCK, EvenSample, block_size, cut_blocks, held_out_flags
+from gptlet.data.documents import Summary, read_text
+from gptlet.data.settings import TextSettings
+from gptlet.data.shards import write_shards
+from gptlet.data.sources import Source
+from gptlet.data.tokenizer import END_OF_TEXT, Tokenizer, learn
+from gptlet.errors import require
+from gptlet.terminal import working
+
+MOST_HELD_OUT = 10_000_000  # bytes
+MERGE_SAMPLE = 16_000_000  # characters
+CHARACTERS_PER_TOKEN = 4  # to judge --max-tokens before there is a tokenizer
+VAL_SPLITS = ["validation", "valid", "val", "dev", "test"]
+
+
+def vocab_size_for(length: int) -> int:
+    """A token should be seen often enough to be learned: 1,024 for 1 MB, doubling at 4 times that."""
+    return 2 ** min(15, max(9, round(math.log2(length) / 2)))
+
+
+def _fraction(settings: TextSettings) -> float:
+    return 0 if settings.val else settings.val_fraction
+
+
+def _most_characters(settings: TextSettings) -> float:
+    return (settings.max_tokens or math.inf) * CHARACTERS_PER_TOKEN
+
+
+def _training_blocks(sources: Sequence[Source], settings: TextSettings, summary: Summary) -> Iterator[str]:
+    pieces = read_text(sources, settings, [settings.split or "train"], summary)
+    return cut_blocks(pieces, None if _fraction(settings) else BLOCK, _most_characters(settings))
+
+
+def _expected_bytes(sources: Sequence[Source]) -> int | None:
+    plain = all(source.kind == "ids" or source.path.suffix in (".txt", ".md") for source in sources)
+    return sum(source.path.stat().st_size for source in sources) if plain else None
+
+
+def learn_tokenizer(sources: Sequence[Source], settings: TextSettings) -> tuple[Tokenizer, int]:
+    """Learn merges from a sample of the training text. Also return the vocabulary size aimed at."""
+    sample, length = EvenSample(MERGE_SAMPLE), 0
+    blocks = zip(
+        _training_blocks(sources, settings, Summary()), held_out_flags(_fraction(settings)), strict=False
+    )
+    with working("Learning merges", _expected_bytes(sources)) as bar:
+        for index, (block, held_out) in enumerate(blocks):
+            if not held_out:
+                sample.offer(index, block, len(block))
+                length += len(block)
+                bar(completed=length)
+                if length >= _most_characters(settings):
+                    break
+        vocab_size = settings.vocab_size or vocab_size_for(max(1, length))
+        return learn(sample.blocks(), vocab_size), vocab_size
+
+
+def encode_blocks(blocks: Iterable[str], tokenizer: Tokenizer) -> Iterator[np.ndarray]:
+    """Threads are enough, since tiktoken lets go of the interpreter's lock."""
+
+    def encode(batch: list[str]) -> list[np.ndarray]:
+        return [tokenizer.encode_array(block, continues=not block.startswith(END_OF_TEXT)) for block in batch]
+
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    stream = iter(blocks)
+    pending: deque[Future[list[np.ndarray]]] = deque()
+    with ThreadPoolExecutor(cores) as pool:
+        while batch := list(islice(stream, 64)):
+            pending.append(pool.submit(encode, batch))
+            if len(pending) > 2 * cores:
+                yield from pending.popleft().result()
+        for future in pending:
+            yield from future.result()
+
+
+def _id_blocks(sources: Sequence[Source], tokenizer: Tokenizer) -> Iterator[np.ndarray]:
+    """nanoGPT's .bin files, which are tokens already."""
+    for source in sources:
+        length = source.path.stat().st_size
+        unfit = f"{source.name} is not a .bin file of GPT-2's uint16 ids"
+        way_out = "Give the text that it was made from."
+        require(
+            not source.path.with_name("meta.pkl").exists(),
+            f"{unfit}: meta.pkl marks a tokenizer of its own. {way_out}",
+        )
+        require(length and length % 2 == 0, f"{unfit}: it has {length} bytes. {way_out}")
+        with open(source.path, "rb") as file:
+            while data := file.read(2 * min(1024, block_size(length / 2))):
+                ids = np.frombuffer(data, "<u2")
+                require(ids.max() < tokenizer.vocab_size, f"{unfit}: it holds id {ids.max()}. {way_out}")
+                yield ids
+
+
+def only_ids(sources: Sequence[Source]) -> bool:
+    return bool(sources) and all(source.kind == "ids" for source in sources)
+
+
+def write_tokens(
+    sources: Sequence[Source],
+    val: Sequence[Source],
+    settings: TextSettings,
+    tokenizer: Tokenizer,
+    folder: Path,
+) -> dict[str, Any]:
+    """Write the shards, and return what the manifest says of them."""
+    summary, val_summary, held_out = Summary(), Summary(), EvenSample(MOST_HELD_OUT)
+
+    def training_ids() -> Iterator[np.ndarray]:
+        if only_ids(sources):
+            blocks = _id_blocks(sources, tokenizer)
+        else:
+            blocks = encode_blocks(_training_blocks(sources, settings, summary), tokenizer)
+        put_back: list[np.ndarray] = []
+        for index, (ids, chosen) in enumerate(zip(blocks, held_out_flags(_fraction(settings)), strict=False)):
+            if chosen and index:
+                chosen, dropped = held_out.offer(index, ids, int(tokenizer.byte_counts[ids].sum()))
+                put_back += dropped
+            if not (chosen and index):
+                yield ids
+        yield from put_back
+
+    def counted(blocks: Iterable[np.ndarray], most: float, total: int | None) -> Iterator[np.ndarray]:
+        token_count = 0
+        with working("Tokenizing", settings.max_tokens or total) as bar:
+            for ids in blocks:
+                ids = ids[: int(min(len(ids), most - token_count))]
+                token_count += len(ids)
+                bar(advance=len(ids) if settings.max_tokens else int(tokenizer.byte_counts[ids].sum()))
+                if len(ids):
+                    yield ids
+                if token_count >= most:
+                    return
+
+    most = settings.max_tokens or math.inf
+    train_shards = write_shards(
+        counted(training_ids(), most, _expected_bytes(sources)), tokenizer, folder / "train"
+    )
+    if only_ids(val):
+        val_ids: Iterable[np.ndarray] = _id_blocks(val, tokenizer)
+    elif val:
+        splits = VAL_SPLITS if set(val) & set(sources) else [*VAL_SPLITS, "train"]
+        val_ids = encode_blocks(cut_blocks(read_text(val, settings, splits, val_summary), BLOCK), tokenizer)
+    else:
+        val_ids = held_out.blocks()
+    val_shards = write_shards(val_ids, tokenizer, folder / "val")
+    return {"train": train_shards, "val": val_shards, "notes": summary.lines() + val_summary.lines()}
