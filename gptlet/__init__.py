@@ -1,0 +1,56 @@
+"""Train GPT-2 on your own text, and sample from it.
+
+    run = gptlet.train(["book.txt"], minutes=2)
+    print(gptlet.load(run).generate(["Once"])[0].text)
+
+Only the names in `__all__` are public. Every module inside the package is internal.
+"""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from gptlet.errors import Error, as_errors
+
+if TYPE_CHECKING:
+    from gptlet.language_model import LanguageModel, Sample
+
+__version__ = "0.1.0"
+__all__ = ["Error", "LanguageModel", "Sample", "load", "train"]
+
+
+def train(text: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = (), **settings: Any) -> Path:
+    """Train or resume a run, and return its folder. Settings are the flags of `gptlet train`."""
+    from gptlet.training.settings import given_settings
+
+    with as_errors():
+        given = given_settings({"text": text, **settings})  # before the slow import of torch
+        from gptlet.training.start import train_run
+
+        return train_run(given)
+
+
+def load(
+    model: str | os.PathLike[str] | None = None, device: str = "auto", precision: str = "auto"
+) -> "LanguageModel":
+    """Open a run, a GPT-2 folder, a hub id or a name like "gpt2". With none, the newest run."""
+    from gptlet.hub import newest_run
+    from gptlet.options import ModelSettings, checked
+
+    with as_errors():
+        settings = ModelSettings(
+            **checked(ModelSettings, {"model": model, "device": device, "precision": precision})
+        )
+        name = settings.model or newest_run()
+        from gptlet.language_model import load_language_model
+
+        return load_language_model(name, settings.device, settings.precision)
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("LanguageModel", "Sample"):  # these bring torch with them
+        from gptlet import language_model
+
+        return getattr(language_model, name)
+    raise AttributeError(f"module 'gptlet' has no attribute {name!r}")

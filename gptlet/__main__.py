@@ -1,0 +1,3 @@
+from gptlet.commands import main
+
+raise SystemExit(main())

@@ -1,0 +1,120 @@
+"""A prompt's attention weights, as a table for the terminal and as a picture."""
+
+import codecs
+import shutil
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from rich.cells import cell_len
+
+from gptlet.errors import require
+from gptlet.files import replacing
+from gptlet.language_model import LanguageModel
+from gptlet.terminal import printable
+
+MOST_WEIGHTS = 40_000_000  # GPT-2 124M reaches this at 527 tokens
+MOST_LABELS = 24
+
+
+@dataclass
+class Maps:
+    tokens: list[str]
+    layers: list[int]
+    heads: list[int]
+    weights: torch.Tensor  # (layer, head, query, key)
+
+
+@torch.no_grad()
+def look(lm: LanguageModel, prompt: str, layer: int | None, head: int | None) -> Maps:
+    config, ids = lm.model.config, lm.tokenizer.encode(prompt)
+    for name, index, count in (("layer", layer, config.n_layer), ("head", head, config.n_head)):
+        require((index or 0) < count, f"--{name} runs from 0 to {count - 1} in this model, not {index}.")
+    most = min(config.context, int((MOST_WEIGHTS / config.n_layer / config.n_head) ** 0.5))
+    require(0 < len(ids) <= most, f"the prompt has {len(ids):,} tokens. For this model give 1 to {most:,}.")
+
+    layers = list(range(config.n_layer)) if layer is None else [layer]
+    heads = list(range(config.n_head)) if head is None else [head]
+    weights = lm.model.attention_weights(torch.tensor([ids], device=lm.model.wpe.weight.device))[0]
+    # A character that spans tokens goes to the last of them, so that they add up to the prompt.
+    utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+    tokens = [utf8.decode(lm.tokenizer.token_bytes[index]) for index in ids]
+    return Maps(tokens, layers, heads, weights[layers][:, heads].float().cpu())
+
+
+def _label(token: str) -> str:
+    """Short, on one line, and never blank."""
+    return (
+        printable(token.strip(" ")).replace("\n", "\\n").replace("\t", "\\t") or ("_" if token else "...")
+    )[:14]
+
+
+def table(maps: Maps) -> str:
+    """A row for each query. Where the keys do not fit side by side, each row's strongest are listed."""
+
+    def right(text: str, width: int) -> str:
+        return " " * (width - cell_len(text)) + text
+
+    which = [
+        f"{name} {chosen[0]}" if len(chosen) == 1 else f"the mean of {len(chosen)} {name}s"
+        for name, chosen in (("layer", maps.layers), ("head", maps.heads))
+    ]
+    lines = [f"How much each row's token attends to each earlier one ({', '.join(which)}):", ""]
+    labels, mean = [_label(token) for token in maps.tokens], maps.weights.mean(dim=(0, 1)).tolist()
+    first, widths = max(map(cell_len, labels)), [max(4, cell_len(label)) + 2 for label in labels]
+    fits = first + sum(widths) <= shutil.get_terminal_size((120, 0)).columns
+    if fits:
+        lines.append(" " * first + "".join(map(right, labels, widths)))
+    for i, row in enumerate(mean):
+        if fits:
+            cells = [
+                right(f"{weight:.2f}", width) for weight, width in zip(row[: i + 1], widths, strict=False)
+            ]
+        else:
+            strongest = sorted(range(i + 1), key=lambda j: -row[j])[:4]
+            cells = [f"  {row[j]:.2f} {labels[j]} ({j})" for j in strongest]
+        lines.append(("" if fits else f"{i:3} ") + right(labels[i], first) + "".join(cells))
+    return "\n".join(lines)
+
+
+def draw(maps: Maps, path: Path) -> None:
+    """One mosaic, a row of maps for each layer: hundreds of separate axes would take a minute."""
+    from matplotlib.figure import Figure
+
+    rows, columns, time, _ = maps.weights.shape
+    gap = max(1, time // 12)
+    pitch = time + gap
+    future = torch.ones(time, time, dtype=torch.bool).triu(1)
+    tiles = torch.nn.functional.pad(
+        maps.weights.masked_fill(future, torch.nan), (0, gap, 0, gap), value=torch.nan
+    )
+    mosaic = tiles.transpose(1, 2).reshape(rows * pitch, columns * pitch)[:-gap, :-gap]
+
+    labelled = time <= MOST_LABELS * (3 if rows * columns == 1 else 1)
+    inches = min(
+        max(0.125 * pitch if labelled else 1.5, 4.5 / max(rows, columns), 0.8), 40 / max(rows, columns)
+    )
+    figure = Figure(figsize=(columns * inches + 2.4, rows * inches + 1.6), dpi=110, layout="constrained")
+    axes = figure.subplots()
+    image = axes.imshow(mosaic.numpy(), cmap="viridis", vmin=0, vmax=1, interpolation="nearest")
+    figure.colorbar(image, shrink=min(1, 4 / (rows * inches)), label="attention weight")
+    axes.spines[:].set_visible(False)
+    axes.set(xlabel="key (attended to)", ylabel="query")
+    shown = range(time) if labelled else range(0, time, time // 4)
+    labels = [_label(maps.tokens[i]) if labelled else str(i) for i in shown]
+    for axis, titles, name, numbers, turn in (
+        (axes.xaxis, axes.secondary_xaxis("top").xaxis, "head", maps.heads, 90),
+        (axes.yaxis, axes.secondary_yaxis("right").yaxis, "layer", maps.layers, 0),
+    ):
+        corners = [tile * pitch for tile in range(len(numbers))]
+        places = [corner + i for corner in corners for i in shown]
+        axis.set_ticks(places, labels * len(numbers), rotation=turn, fontsize=8, parse_math=False)
+        titles.set_ticks([corner + (time - 1) / 2 for corner in corners], [f"{name} {n}" for n in numbers])
+        titles.axes.spines[:].set_visible(False)
+        for each in (axis, titles):
+            each.set_tick_params(length=0)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as draft, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # such a character is drawn as a box
+        figure.savefig(draft, format=path.suffix[1:].lower())

@@ -1,0 +1,47 @@
+"""The `gptlet` command. Each subcommand is a module here with a `run(arguments)`. Internal."""
+
+import io
+import os
+import sys
+from importlib import import_module
+
+from gptlet import __version__
+from gptlet.errors import Error, as_errors
+from gptlet.terminal import note
+
+COMMANDS = {
+    "train": "train a GPT-2 on your text, or resume or fine-tune one",
+    "sample": "continue prompts with a model",
+    "eval": "score a model on a text, LAMBADA or HellaSwag",
+    "attention": "show what each token of a prompt attends to",
+    "prepare": "tokenize a text once, into a folder",
+    "cache": "show or clear the token cache",
+}
+
+
+def main(arguments: list[str] | None = None) -> int:
+    name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # whatever the locale, no character may crash us
+            stream.reconfigure(encoding=stream.encoding if stream.isatty() else "utf-8", errors="replace")
+    try:
+        with as_errors():
+            if name in ("-h", "--help"):
+                print("usage: gptlet COMMAND [ARGUMENT ...]\n")
+                print(*(f"  {command:10} {what}" for command, what in COMMANDS.items()), sep="\n")
+                print("\ngptlet COMMAND --help lists its flags.")
+            elif name == "--version":
+                print(f"gptlet {__version__}")
+            elif name in COMMANDS:
+                import_module(f"gptlet.commands.{name}").run(rest)
+            else:
+                raise Error(f"there is no command {name!r}. The commands are {', '.join(COMMANDS)}.")
+            sys.stdout.flush()
+    except Error as error:
+        note(f"error: {error}", every_process=True)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # the reader has had enough; keep Python's last flush quiet too
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return 0

@@ -1,0 +1,49 @@
+"""gptlet attention"""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import gptlet
+from gptlet.commands.flags import parse
+from gptlet.errors import require
+from gptlet.options import ModelSettings, option
+from gptlet.terminal import note, read_prompt, show
+
+
+@dataclass(frozen=True)
+class Flags(ModelSettings):
+    """Show how much each token of PROMPT attends to each earlier one."""
+
+    prompt: tuple[str, ...] = ()
+    """The text to look at; - reads it from standard input."""
+    layer: int = option(least=0)
+    """Only this layer, counted from 0. Unset: all, which the table averages."""
+    head: int = option(least=0)
+    """Only this head, counted from 0. Unset: all, which the table averages."""
+    out: str = option()
+    """Draw a map for each layer and head into this picture (.png, .svg or .pdf)."""
+    json: bool = False
+    """Print tokens and weights[layer][head][query][key] as JSON."""
+
+
+def run(arguments: list[str]) -> None:
+    flags = Flags(**parse(Flags, arguments, "gptlet attention", words="prompt"))
+    require(len(flags.prompt) == 1, 'give one PROMPT, in quotes: gptlet attention "the dog barks".')
+    require(
+        flags.out is None or Path(flags.out).suffix.lower() in (".png", ".svg", ".pdf"),
+        f"--out must end in .png, .svg or .pdf, and {flags.out} does not.",
+    )
+    prompt = read_prompt(flags.prompt[0])
+    model = gptlet.load(flags.model, flags.device, flags.precision)
+    from gptlet import attention_maps
+
+    maps = attention_maps.look(model, prompt, flags.layer, flags.head)
+    if flags.out:
+        attention_maps.draw(maps, Path(flags.out).expanduser())
+        note(f"Drew {flags.out}.")
+    show(
+        json.dumps({"tokens": maps.tokens, "weights": maps.weights.tolist()})
+        if flags.json
+        else attention_maps.table(maps)
+    )

@@ -1,0 +1,29 @@
+"""gptlet cache"""
+
+import re
+import shutil
+from dataclasses import dataclass
+
+from gptlet.commands.flags import parse
+from gptlet.data.cache import cache_folder
+from gptlet.terminal import note, show, size
+
+
+@dataclass(frozen=True)
+class Flags:
+    """Print where tokens and downloaded texts are cached. GPTLET_CACHE moves it."""
+
+    clear: bool = False
+    """Delete them. Runs and prepared folders are not touched."""
+
+
+def run(arguments: list[str]) -> None:
+    flags = Flags(**parse(Flags, arguments, "gptlet cache"))
+    # Only our own folders: GPTLET_CACHE may point at a place that holds more.
+    parts = [part for name in ("tokens", "downloads") for part in (cache_folder() / name).glob("*")]
+    parts = [part for part in parts if part.is_dir() and re.match(r"\.?[0-9a-f]{16}\b", part.name)]
+    used = sum(file.stat().st_size for part in parts for file in part.iterdir())
+    for part in parts if flags.clear else ():
+        shutil.rmtree(part)
+    show(str(cache_folder()))
+    note(f"Freed {size(used)}." if flags.clear else f"It holds {size(used)}. --clear deletes them.")

@@ -1,0 +1,189 @@
+"""The rules that choose what the user left unset. docs/training.md explains them."""
+
+import math
+from dataclasses import replace
+
+import torch
+
+from gptlet.data.shards import Corpus
+from gptlet.errors import require
+from gptlet.model.config import GPTConfig
+from gptlet.model.loss import chunk_rows
+from gptlet.runtime import Runtime, free_memory, matmul_flops
+from gptlet.terminal import count, size
+from gptlet.training.settings import Settings
+
+# (n_layer, n_embd, context), each with about twice the weights of the one before
+SHAPES = [(1, 64, 32), (1, 96, 32), (2, 96, 64), (2, 128, 64), (3, 160, 128), (4, 192, 128), (4, 256, 256)]
+SHAPES += [(6, 320, 256), (6, 384, 256), (8, 512, 512), (10, 640, 512), (12, 768, 1024)]
+LEAST_TOKENS = 32
+
+
+def most_epochs(settings: Settings) -> int:
+    """Past this, more passes over the same text no longer make a better model."""
+    return 5 if settings.init else 60
+
+
+def training_flops(runtime: Runtime) -> float:
+    """The FLOP/s that training should reach: a share of what a large matrix product does."""
+    share = 0.45 if runtime.device.type == "cpu" else 0.25
+    return share * matmul_flops(runtime) * runtime.world_size
+
+
+def _power_of_two(value: float) -> int:
+    return 2 ** max(0, round(math.log2(value)))
+
+
+def _fill(settings: Settings, **chosen: object) -> Settings:
+    unset = {name: value for name, value in chosen.items() if getattr(settings, name) is None}
+    return replace(settings, **unset)  # type: ignore[arg-type]
+
+
+def model_config(settings: Settings, vocab_size: int) -> GPTConfig:
+    return GPTConfig(
+        vocab_size, settings.context, settings.n_layer, settings.n_head, settings.n_embd, settings.dropout
+    )
+
+
+def affordable_tokens(
+    settings: Settings, text_tokens: int, vocab_size: int, flops_per_second: float
+) -> float:
+    """The tokens that the budget pays for. With --steps the text alone decides, so it is repeatable."""
+    if not settings.minutes:
+        return 2 * text_tokens if settings.init else max(text_tokens, min(4 * text_tokens, 1e8))
+    tokens = flops_per_second * 60 * settings.minutes / model_config(settings, vocab_size).flops_per_token
+    return min(tokens, most_epochs(settings) * text_tokens)
+
+
+def resolve(settings: Settings, corpus: Corpus, base: GPTConfig | None, flops_per_second: float) -> Settings:
+    """Fill in the settings of a new run. `base` is the model to fine-tune, if any."""
+    text_tokens, vocab_size = len(corpus.train), corpus.tokenizer.vocab_size
+    require(
+        text_tokens >= LEAST_TOKENS,
+        f"the text is only {size(corpus.train.byte_count)} ({text_tokens} tokens). Training needs "
+        f"{LEAST_TOKENS} tokens, about 200 bytes, and good results take 100 kB or more.",
+    )
+    require(
+        (settings.context or 0) < text_tokens,
+        f"--context {settings.context} needs more text than these {text_tokens:,} tokens. Lower it.",
+    )
+
+    def affordable(shaped: Settings) -> float:
+        return affordable_tokens(shaped, text_tokens, vocab_size, flops_per_second)
+
+    if base:
+        settings = _shape_of(base, settings)
+        roomy = affordable(_fill(settings, context=base.context)) > 2000 * base.context
+        settings = _fill(
+            settings, context=min(base.context if roomy else 256, base.context, text_tokens // 8)
+        )
+    else:
+        # The largest shape that gets enough tokens for its weights, and has enough text for them.
+        candidates = [_with_shape(settings, *shape, text_tokens) for shape in SHAPES]
+        settings = candidates[0]
+        for shaped in candidates:
+            weights = 12 * shaped.n_layer * shaped.n_embd**2
+            enough = min(20, 3.5 * (weights / 4e5) ** 0.35) * weights
+            if affordable(shaped) >= enough and weights <= 10 * text_tokens:
+                settings = shaped
+
+    tokens = affordable(settings)
+    step_tokens = min(max(512, 0.22 * tokens**0.6), 2**19, text_tokens / 4)
+    settings = _fill(settings, batch_size=_power_of_two(step_tokens / settings.context))
+    settings = (
+        _fine_tuning_recipe(settings, tokens / text_tokens)
+        if base
+        else _recipe(settings, tokens, text_tokens)
+    )
+
+    if settings.steps:
+        tokens = settings.steps * settings.batch_size * settings.context
+    # A forward pass costs a third of a training pass, so 0.15 is 5% of the budget.
+    most = tokens * (0.6 if settings.val and not base else 0.15)
+    if settings.steps:
+        most = max(most, 1e13 / model_config(settings, vocab_size).flops_per_token)
+    return _fill(settings, eval_tokens=max(1, min(len(corpus.val), max(int(most), 4 * settings.context))))
+
+
+def _with_shape(settings: Settings, n_layer: int, n_embd: int, context: int, text_tokens: int) -> Settings:
+    if settings.n_head:
+        n_embd = math.ceil(n_embd / settings.n_head) * settings.n_head
+    n_embd = settings.n_embd or n_embd
+    head_size = 32 if n_embd < 256 else 64
+    n_head = min(
+        (n for n in range(1, n_embd + 1) if n_embd % n == 0), key=lambda n: abs(n_embd / n - head_size)
+    )
+    return _fill(
+        settings, n_layer=n_layer, n_embd=n_embd, n_head=n_head, context=min(context, text_tokens // 8)
+    )
+
+
+def _shape_of(base: GPTConfig, settings: Settings) -> Settings:
+    shape = {name: getattr(base, name) for name in ("n_layer", "n_head", "n_embd")}
+    for name, value in shape.items():
+        require(
+            getattr(settings, name) in (None, value),
+            f"{settings.init} has {name} = {value}, and fine-tuning cannot change it. Leave it unset.",
+        )
+    require(
+        (settings.context or 0) <= base.context,
+        f"{settings.init} has a context of {base.context}, and --context cannot be longer. Lower it.",
+    )
+    return _fill(settings, **shape)
+
+
+def _recipe(settings: Settings, tokens: float, text_tokens: int) -> Settings:
+    step_tokens, epochs = settings.batch_size * settings.context, tokens / text_tokens
+    short = tokens / step_tokens < 4000
+    muon = settings.optimizer != "adamw"
+    return _fill(
+        settings,
+        optimizer="muon",
+        lr=_rounded(0.015 * (64 / settings.n_embd) ** 0.65 if muon else 0.5 / settings.n_embd),
+        muon_lr=0.02,
+        muon_momentum=0.85 if short else 0.95,
+        beta1=0.7 if short and muon else 0.9,
+        beta2=0.99 if short else 0.95,
+        # Weights forget over 1 / (rate * decay) steps, which this makes about two epochs.
+        weight_decay=_rounded(min(0.7, step_tokens / text_tokens / 0.02 / 1.5)) if muon else 0.1,
+        dropout=_rounded(min(0.2, max(0.0, 0.08 * math.log2(epochs / 8)))),
+    )
+
+
+def _fine_tuning_recipe(settings: Settings, epochs: float) -> Settings:
+    rate = _rounded(0.08 / settings.n_embd)
+    return _fill(
+        settings,
+        **{"optimizer": "adamw", "lr": rate, "muon_lr": 5 * rate, "muon_momentum": 0.95},
+        **{"beta1": 0.9, "beta2": 0.99, "weight_decay": 0.01, "dropout": 0.1 if epochs > 2 else 0.0},
+    )
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.2g}")
+
+
+def memory_needs(config: GPTConfig, settings: Settings, runtime: Runtime) -> tuple[float, float]:
+    """Estimated bytes: those that training always needs, and those for each sequence in a pass."""
+    # Weights, gradients and two moments (or Muon's one and its work space), all in float32.
+    fixed = (20 if runtime.world_size > 1 else 16) * config.parameter_count
+    rows = min(chunk_rows(config.vocab_size, runtime.device), settings.batch_size * settings.context)
+    fixed += 12 * config.vocab_size * (config.n_embd + rows)  # the loss's work space
+    block = 20 * (4 if runtime.dtype == torch.float32 else 2.75)  # bytes kept for a token and channel
+    kept = 4 * config.n_layer + block if settings.activation_checkpointing else block * config.n_layer
+    return fixed, (kept + block) * config.n_embd * settings.context
+
+
+def fitting_micro_batch(config: GPTConfig, settings: Settings, runtime: Runtime) -> int:
+    fixed, each = memory_needs(config, settings, runtime)
+    free = free_memory(runtime.device)
+    require(
+        fixed + each < free or settings.dry_run,
+        f"training {count(config.parameter_count)} parameters at context {settings.context:,} needs about "
+        f"{size(fixed + each)}, and {runtime.device} has {size(free)} free.\n"
+        "Choose a smaller model or --context, or try --activation-checkpointing.",
+    )
+    room = 0.8 * (free - fixed)
+    if runtime.device.type == "cpu":
+        room = min(room, 1.5e9)  # a CPU is no faster for having more
+    return max(1, int(room / each))
