@@ -38,7 +38,7 @@ def _exp(loss: float) -> float:
 def evaluate_text(lm: LanguageModel, name: str, reading: ReadSettings, limit: int | None) -> dict[str, Any]:
     """Score all of a text, or the held-out part of a prepared folder. `limit` counts windows."""
     text, context = find_text(reading.text), lm.model.config.context
-    options = asdict(reading) | {"tokenizer": name}
+    options: dict[str, Any] = {**asdict(reading), "tokenizer": name}
     if text.sources[0].kind != "prepared":
         options["val_fraction"] = 0.0
         if limit:

@@ -1,7 +1,9 @@
 """From a command line to the options that it gives. tyro converts the values and writes the help."""
 
+import io
 import re
 import warnings
+from contextlib import redirect_stderr
 from dataclasses import fields, make_dataclass
 from typing import Any
 
@@ -45,7 +47,8 @@ def parse(kind: type, arguments: list[str], usage: str, words: str = "") -> dict
     result: dict[str, Any] = {words: bare} if bare else {}
     for name, written in flags.items():
         try:
-            values = _tyro(kind, written, usage, words)
+            with redirect_stderr(io.StringIO()):
+                values = _tyro(kind, written, usage, words)
         except SystemExit:
             values = None
         key = name[2:].replace("-", "_")
@@ -60,6 +63,4 @@ def _tyro(kind: type, arguments: list[str], usage: str, words: str) -> Any:
     shown = make_dataclass(kind.__name__, positional, bases=(kind,), frozen=True, namespace=namespace)
     markers = (tyro.conf.UseAppendAction, tyro.conf.DisallowNone)
     with warnings.catch_warnings(action="ignore"):  # of fields that are None until chosen
-        return tyro.cli(
-            shown, args=arguments, prog=usage, config=markers, console_outputs="--help" in arguments
-        )
+        return tyro.cli(shown, args=arguments, prog=usage, config=markers)

@@ -160,7 +160,7 @@ def _guess(source: Source, evidence: bytes) -> str:
         raise Error(f"{source.name} is not UTF-8, and its encoding is unclear. Name it with --encoding.")
     best = matches[0]
     for match in matches:
-        about_as_good = match.chaos <= best.chaos + 0.02 and match.coherence >= best.coherence - 0.05
+        about_as_good = match.chaos <= best.chaos + 0.05 and match.coherence >= best.coherence - 0.03
         if about_as_good and "cp1252" in match.could_be_from_charset:
             return "cp1252"
     return min(best.could_be_from_charset, key=LEGACY.index)

@@ -95,7 +95,6 @@ def is_prepared(folder: Path) -> bool:
 
 def open_corpus(folder: Path) -> Corpus:
     again = f"Delete {folder} and prepare it again."
-    require((folder / MANIFEST).exists(), f"{folder} is only half prepared: it has no {MANIFEST}. {again}")
     manifest = read_json(folder / MANIFEST)
     try:
         require(

@@ -55,6 +55,7 @@ def _expand(text: str, skipped: Counter[str]) -> list[Source]:
         return [_file(_download(text), text)]
     path = Path(os.path.expanduser(text))
     if is_prepared(path):
+        require((path / MANIFEST).exists(), f"{text} is only half prepared. Delete it and prepare it again.")
         return [Source(text, "prepared", path)]
     if path.is_file():
         return [_file(path, text)]

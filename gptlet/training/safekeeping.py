@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from gptlet.errors import Error, brief
+from gptlet.evaluation import score_text
 from gptlet.files import write_text
 from gptlet.model.folder import save_weights
 from gptlet.terminal import note
@@ -44,6 +45,12 @@ def keep_if_best(job: Job, row: dict[str, Any], must: bool) -> None:
 
 
 def save(job: Job, must: bool) -> None:
+    if job.best_loss is None and job.state.step:  # no loss has vouched for the last update yet
+        context, corpus = job.settings.context, job.corpus
+        score = score_text(job.model, corpus.train, corpus.tokenizer, job.runtime, context, 1, context)
+        if score and _ruined(job, score.loss):
+            _give_up(job, job.state.step, score.loss)
+
     def write() -> None:
         job.log.flush()
         if job.best_loss is None:  # with nothing to judge by, the latest model is the best
@@ -55,27 +62,30 @@ def save(job: Job, must: bool) -> None:
         job.log.plot_now_and_then()
 
 
+def _ruined(job: Job, loss: float) -> bool:
+    """Five times as bad as guessing at random, or not a number."""
+    return not loss <= 5 * math.log(job.model.config.vocab_size)
+
+
 def stop_if_diverged(job: Job, rows: list[dict[str, Any]]) -> None:
-    """This sees every row before anything is saved, so no file ever holds ruined weights."""
-    limit = 5 * math.log(job.model.config.vocab_size)  # guessing at random scores a fifth of this
+    """This sees every row before anything is saved."""
     for index, row in enumerate(rows):
-        worst = max(_nan_to_inf(row.get(key, 0)) for key in ("train_loss", "val_loss"))
         overflow = not math.isfinite(row.get("grad_norm", 0))
-        if job.scaler.is_enabled() and overflow and job.scaler.get_scale() >= 1 and "val_loss" not in row:
-            continue  # a skipped step
-        if row["step"] and (worst > limit or (overflow and not job.scaler.is_enabled())):
-            rates = "--lr" if job.settings.optimizer == "adamw" else "--lr or --muon-lr"
-            message = (
-                f"the loss diverged at step {row['step']:,} ({worst:.3g}). {job.folder} keeps the last "
-                f"good model.\nStart a new run with a lower {rates}."
-            )
+        skipped = overflow and job.scaler.is_enabled() and job.scaler.get_scale() >= 1
+        loss = row.get("val_loss", 0 if skipped else math.nan if overflow else row.get("train_loss", 0))
+        if row["step"] and _ruined(job, loss):
             job.log.write(rows[: index + 1], job.schedule.progress())
-            _attempt(job, lambda: write_text(job.folder / DIVERGED, message + "\n"), must=False)  # noqa: B023
-            raise Error(message)
+            _give_up(job, row["step"], loss)
 
 
-def _nan_to_inf(value: float) -> float:
-    return math.inf if math.isnan(value) else value
+def _give_up(job: Job, step: int, loss: float) -> None:
+    rates = "--lr" if job.settings.optimizer == "adamw" else "--lr or --muon-lr"
+    message = (
+        f"the loss diverged at step {step:,} ({loss:.3g}). {job.folder} keeps the last good model.\n"
+        f"Start a new run with a lower {rates}."
+    )
+    _attempt(job, lambda: write_text(job.folder / DIVERGED, message + "\n"), must=False)
+    raise Error(message)
 
 
 @contextmanager

@@ -60,7 +60,7 @@ def resolve(settings: Settings, corpus: Corpus, base: GPTConfig | None, flops_pe
     text_tokens, vocab_size = len(corpus.train), corpus.tokenizer.vocab_size
     require(
         text_tokens >= LEAST_TOKENS,
-        f"the text is only {size(corpus.train.byte_count)} ({text_tokens} tokens). Training needs "
+        f"the text is only {text_tokens} tokens. Training needs "
         f"{LEAST_TOKENS} tokens, about 200 bytes, and good results take 100 kB or more.",
     )
     require(

@@ -2,6 +2,7 @@
 since a step is a pure function of the seed and its number."""
 
 import json
+import zlib
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -37,7 +38,9 @@ def save_state(folder: Path, state: State, model: GPT, optimizers: Sequence[Opti
     for name, weight in model.named_parameters():
         for optimizer in optimizers:
             tensors |= {f"optimizer/{name}/{k}": v for k, v in optimizer.state.get(weight, {}).items()}
-    save_tensors(tensors, folder / STATE, {key: json.dumps(value) for key, value in asdict(state).items()})
+    tensors = {key: tensor.cpu() for key, tensor in tensors.items()}
+    metadata = asdict(state) | {"checksum": sum(zlib.crc32(tensor.numpy()) for tensor in tensors.values())}
+    save_tensors(tensors, folder / STATE, {key: json.dumps(value) for key, value in metadata.items()})
 
 
 def read_state(folder: Path) -> State:
@@ -51,13 +54,17 @@ def read_state(folder: Path) -> State:
 
 @torch.no_grad()
 def load_state(folder: Path, model: GPT, optimizers: Sequence[Optimizer]) -> None:
+    checksums = []
+
     def tensor(key: str) -> torch.Tensor:
         # The file is mapped anew for each tensor, so that no more than one is in memory twice.
         with open_tensors(folder / STATE, WAY_OUT) as file:
-            return file.get_tensor(key)
+            stored = file.get_tensor(key)
+        checksums.append(zlib.crc32(stored.numpy()))
+        return stored
 
     with open_tensors(folder / STATE, WAY_OUT) as file:
-        keys = file.keys()
+        keys, checksum = file.keys(), file.metadata().get("checksum")
         shapes = {key: tuple(file.get_slice(key).get_shape()) for key in keys if key.startswith("model/")}
     if shapes != {f"model/{name}": tuple(weight.shape) for name, weight in model.state_dict().items()}:
         raise Error(f"{folder / STATE} does not fit the model's code. Restore that code, or use a new --out.")
@@ -68,3 +75,5 @@ def load_state(folder: Path, model: GPT, optimizers: Sequence[Optimizer]) -> Non
         for key in keys:
             if key.startswith(f"optimizer/{name}/"):
                 owner[weight].state[weight][key.rpartition("/")[2]] = tensor(key).to(weight.device, copy=True)
+    if str(sum(checksums)) != checksum:
+        raise Error(f"{folder / STATE} is damaged (its checksum is wrong). {WAY_OUT}")

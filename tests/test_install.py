@@ -1,0 +1,21 @@
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, finish, flags, start
+
+
+@pytest.mark.skipif(not (ROOT / ".git").exists() or not shutil.which("git"), reason="this is not a git clone")
+def test_installed_from_a_git_url_it_trains_with_a_preset_and_samples():
+    """pip builds a wheel from the last commit, and installs that."""
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target=site"]
+    subprocess.run([*pip, f"git+{ROOT.as_uri()}"], check=True)
+    assert {path.name.partition("-")[0] for path in Path("site").iterdir()} == {"bin", "gptlet"}
+
+    env = {"PYTHONPATH": str(Path("site").absolute())}
+    assert "site" in Path(finish(start("-c", "import gptlet; print(gptlet.__file__)", env=env)).stdout).parts
+    trained = finish(start("site/bin/gptlet", "train", "--config=gpu-small", *flags(steps=2), env=env))
+    assert trained.returncode == 0, trained.stderr
+    assert finish(start("site/bin/gptlet", "sample", "Hello", env=env)).stdout.startswith("Hello")

@@ -1,0 +1,122 @@
+"""OpenAI's own weights, held to transformers. These download gpt2 and distilgpt2, or skip."""
+
+import json
+import math
+import os
+import re
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import ROOT, TEXT, UNICODE, corpus_of, hub_model, public_data, rows
+from torch.testing import assert_close
+
+import gptlet
+from gptlet import tasks
+from gptlet.data.batches import window_starts
+
+transformers = pytest.importorskip("transformers")
+PROMPTS = ["The", "In a small village by the sea,", TEXT[:170]]
+THOROUGH = pytest.mark.skipif(not os.environ.get("GPTLET_TEST_SLOW"), reason="slow: set GPTLET_TEST_SLOW=1")
+
+
+def both(name):
+    repo = hub_model(name)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(repo, attn_implementation="eager")
+    return gptlet.load(name, "cpu", "float32"), theirs, transformers.AutoTokenizer.from_pretrained(repo)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "distilgpt2"])
+@torch.no_grad()
+def test_ids_logits_attention_and_greedy_text(name):
+    lm, theirs, tokenizer = both(name)
+    assert [lm.tokenizer.encode(text) for text in [*UNICODE, TEXT]] == tokenizer([*UNICODE, TEXT]).input_ids
+    ids = torch.tensor([lm.tokenizer.encode(TEXT[:500])])
+    expected = theirs(ids, output_attentions=True)
+    assert_close(lm.model(ids), expected.logits, atol=1e-3, rtol=0)
+    assert_close(lm.model.attention_weights(ids), torch.stack(expected.attentions, dim=1), atol=1e-4, rtol=0)
+
+    batch = lm.generate(PROMPTS, max_new_tokens=100, temperature=0)
+    assert lm.generate(PROMPTS[1], max_new_tokens=100, temperature=0) == batch[1:2]
+    for sample in batch:  # each token that we drew is the one that transformers would draw there
+        text = torch.tensor([lm.tokenizer.encode(sample.prompt) + sample.token_ids])
+        assert theirs(text).logits[0, -101:-1].argmax(-1).tolist() == sample.token_ids
+
+
+@pytest.mark.parametrize("name", [pytest.param("gpt2", marks=THOROUGH), "distilgpt2"])
+def test_twenty_adamw_steps_follow_transformers(name):
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(hub_model(name))  # in eval mode: no dropout
+    settings = {"context": 16, "batch_size": 1, "lr": 1e-4, "weight_decay": 0.1, "beta1": 0.9, "beta2": 0.95}
+    run = gptlet.train("book.txt", init=name, steps=20, dropout=0, val_fraction=0, device="cpu", precision="float32", **settings)
+    tokens = corpus_of("book.txt", tokenizer=name).train
+    groups = [{"params": [w for w in theirs.parameters() if w.ndim == n], "weight_decay": 0.1 * (n - 1)} for n in (1, 2)]
+    adamw, losses = torch.optim.AdamW(groups, betas=(0.9, 0.95), fused=True), []
+    for step, row in enumerate(rows(run)):
+        ids = torch.from_numpy(tokens.windows(window_starts(len(tokens), 16, 1, 0, step), 17))
+        loss = theirs(ids, labels=ids).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(theirs.parameters(), 1.0)
+        for group in adamw.param_groups:
+            group["lr"] = row["lr"]
+        adamw.step(), adamw.zero_grad()
+        losses.append(loss.item())
+    assert len(losses) == 20 and [row["train_loss"] for row in rows(run)] == pytest.approx(losses, abs=1e-3)
+    assert json.loads((run / "config.json").read_text())["n_positions"] == 1024
+
+
+@torch.no_grad()
+def ending_losses(theirs, tokenizer, context, ending):
+    ids = torch.tensor([tokenizer(context).input_ids + tokenizer(ending).input_ids])
+    count = len(tokenizer(ending).input_ids)
+    logits = theirs(ids, logits_to_keep=count + 1).logits[0, :-1]
+    return F.cross_entropy(logits, ids[0, -count:], reduction="none"), logits.argmax(-1).equal(ids[0, -count:])
+
+
+def test_a_slice_of_lambada(cli):
+    path = public_data("lambada_test.jsonl")
+    _, theirs, tokenizer = both("distilgpt2")
+    passages = [json.loads(line)["text"].rpartition(" ") for line in path.read_text("utf-8").splitlines()[:16]]
+    losses, right = zip(*(ending_losses(theirs, tokenizer, a, b + c) for a, b, c in passages), strict=True)
+    expected = {"accuracy": sum(right) / 16, "perplexity": math.exp(torch.cat(losses).sum() / 16), "examples": 16}
+    out = cli("eval", path, "--task=lambada", "--model=distilgpt2", "--limit=16", "--json", "--device=cpu")[1]
+    assert json.loads(out) == pytest.approx(expected, rel=1e-3) and 0 < sum(right) < 16
+
+
+@pytest.mark.parametrize(("name", "count"), [("distilgpt2", 8), pytest.param("gpt2", 101, marks=THOROUGH)])
+def test_hellaswag(cli, name, count):
+    path = public_data("hellaswag_sample.jsonl")
+    lm, theirs, tokenizer = both(name)
+    examples = [json.loads(line) for line in path.read_text("utf-8").splitlines()[:count]]
+    pairs = [(example["ctx"], " " + ending) for example in examples for ending in example["endings"]]
+    means = torch.stack([ending_losses(theirs, tokenizer, *pair)[0].mean() for pair in pairs])
+    ours = tasks.score_endings(lm, [tuple(map(lm.tokenizer.encode, pair)) for pair in pairs[:32]])
+    assert [loss / length for loss, length, _ in ours] == pytest.approx(means[:32].tolist(), rel=1e-3)
+    right = sum(int(row.argmin()) == example["label"] for row, example in zip(means.view(-1, 4), examples, strict=True))
+    out = cli("eval", path, "--task=hellaswag", "--model", name, "--limit", count, "--json", "--device=cpu")[1]
+    assert json.loads(out) == {"accuracy": right / len(examples), "examples": len(examples)}
+
+
+@torch.no_grad()
+def test_a_slice_of_wikitext(cli):
+    text = public_data("wikitext2_test.txt").read_text("utf-8")[:5000]
+    Path("slice.txt").write_text(text, encoding="utf-8")
+    _, theirs, tokenizer = both("distilgpt2")
+    ids = torch.tensor([50256, *tokenizer(text).input_ids])
+    windows = list(zip(ids[:-1].split(1024), ids[1:].split(1024), strict=True))
+    nats = sum(F.cross_entropy(theirs(x[None]).logits[0], y, reduction="sum").item() for x, y in windows)
+    counts = {"token_count": len(ids) - 1, "byte_count": len(text.encode())}
+    loss, bits = nats / counts["token_count"], nats / math.log(2) / counts["byte_count"]
+    figures = json.loads(cli("eval", "slice.txt", "--model=distilgpt2", "--json", "--device=cpu")[1])
+    assert len(windows) == 2 and figures | counts == figures
+    assert figures == pytest.approx({"loss": loss, "perplexity": math.exp(loss), "bits_per_byte": bits, **counts}, rel=1e-3)
+
+
+def test_the_attention_guide_prints_what_it_says(capsys):
+    hub_model("gpt2")
+    guide, names = (ROOT / "docs" / "attention.md").read_text("utf-8"), {}
+    steps = re.findall(r"```python\n(.*?)```\n\n```text\n(.*?)```", guide, re.DOTALL)
+    assert len(steps) == guide.count("```python") > 4
+    for code, shown in steps:
+        exec(code, names)
+        assert capsys.readouterr().out == shown

@@ -1,0 +1,106 @@
+"""Several processes under torchrun, on the CPU over gloo."""
+
+import signal
+import socket
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from helpers import finish, flags, logits_of, rows, start, train, wait_for_step
+from torch.testing import assert_close
+
+from gptlet.training.state import read_state
+
+RUN = Path("runs/book")
+TWO = ("--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2")
+
+
+def torchrun(*options, program=("-m", "gptlet"), **settings):
+    arguments = ["train", "book.txt", *flags(**settings)]
+    return start("-m", "torch.distributed.run", *options, *program, *arguments, env={"GLOO_SOCKET_IFNAME": "lo"})
+
+
+def succeeded(process):
+    result = finish(process)
+    assert result.returncode == 0, result.stderr
+    return result
+
+
+def assert_same_as_one_process(**settings):
+    alone = train(out="alone", **settings)
+    assert_close(logits_of(RUN), logits_of(alone), atol=1e-3, rtol=0)
+    assert [row["step"] for row in rows(RUN)] == [row["step"] for row in rows(alone)]
+    for key in ("train_loss", "val_loss", "grad_norm"):
+        assert rows(RUN)[-1][key] == pytest.approx(rows(alone)[-1][key], rel=1e-3)
+
+
+def test_two_processes_with_an_uneven_batch_equal_one_and_exchange_gradients_once_a_step():
+    Path("counting.py").write_text(
+        "import sys\n"
+        "from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook\n"
+        "from gptlet.commands import main\n"
+        "from gptlet.training import job\n"
+        "calls, wrap = [], job._network\n"
+        "def counted(*arguments):\n"
+        "    network = wrap(*arguments)\n"
+        "    network.register_comm_hook(None, lambda state, bucket: calls.append(1) or allreduce_hook(None, bucket))\n"
+        "    return network\n"
+        "job._network = counted\n"
+        "main(sys.argv[1:])\n"
+        "assert len(calls) == 20, len(calls)\n"
+    )
+    result = succeeded(torchrun(*TWO, program=["counting.py"], steps=20, batch_size=7, micro_batch_size=3))
+    assert result.stderr.count("Model  ") == result.stderr.count("A sample") == 1
+    assert_same_as_one_process(steps=20, batch_size=7)
+
+
+def test_two_agents_train_as_two_nodes_even_with_one_sequence_between_them():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        meeting = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"]
+    settings = {"steps": 20, "batch_size": 1, "optimizer": "adamw"}
+    for agent in [torchrun(*meeting, f"--node-rank={node}", **settings) for node in (0, 1)]:
+        succeeded(agent)
+    assert_same_as_one_process(**settings)
+
+
+def test_a_run_survives_a_killed_worker_is_stopped_on_two_processes_and_ends_on_one():
+    settings = {"steps": 80, "eval_every": 2, "save_every": 4, "optimizer": "adamw", "lr": 0.003}
+    agent = torchrun(*TWO, "--max-restarts=1", **settings)
+    try:
+        wait_for_step(agent, RUN, 10)
+        workers = psutil.Process(agent.pid).children()
+        workers[-1].kill()
+        psutil.wait_procs(workers, 60)
+        wait_for_step(agent, RUN, len(rows(RUN)) + 8)
+    finally:
+        agent.send_signal(signal.SIGTERM)
+        result = finish(agent)
+    assert "resumed at step" in result.stderr and not read_state(RUN).finished
+    assert f"Stopped and saved at step {read_state(RUN).step}" in result.stderr
+    train(**settings)
+    assert_same_as_one_process(**settings)
+
+
+def test_all_processes_agree_on_a_divergence_by_the_clock():
+    result = finish(torchrun(*TWO, minutes=5, lr=1000))
+    assert result.returncode and "loss diverged" in result.stderr
+
+
+def test_a_disk_that_is_not_shared_is_named():
+    Path("apart.py").write_text(
+        "import os, sys\n"
+        "from gptlet.commands import main\n"
+        "os.mkdir(os.environ['RANK']), os.link('book.txt', os.environ['RANK'] + '/book.txt')\n"
+        "os.chdir(os.environ['RANK'])\n"
+        "sys.exit(main(sys.argv[1:]))\n"
+    )
+    result = finish(torchrun(*TWO, program=["apart.py"], steps=2))
+    assert result.returncode and "a disk that all nodes share" in result.stderr
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="there are not two CUDA GPUs")
+def test_two_gpus_over_nccl():
+    succeeded(torchrun(*TWO, steps=20, device="cuda", precision="float32"))
+    assert rows(RUN)[-1]["val_loss"] == pytest.approx(rows(train(out="cpu", steps=20))[-1]["val_loss"], rel=0.01)

@@ -1,0 +1,205 @@
+import random
+
+import pytest
+import torch
+from helpers import random_lm
+
+import gptlet
+from gptlet import language_model
+from gptlet.model.sample_settings import SampleSettings
+from gptlet.model.sampling import filter_logits, next_tokens, penalize
+
+
+@torch.no_grad()
+def uncached_greedy(lm, prompt, count):
+    """The documented rule past the context: start again from the later half of the text."""
+    context, drawn = lm.model.config.context, []
+    text = lm.tokenizer.encode(prompt)[-context:] or [lm.tokenizer.eot]
+    while len(drawn) < count and lm.tokenizer.eot not in drawn:
+        drawn.append(int(lm.model(torch.tensor([text], device=lm.model.wte.weight.device))[0, -1].argmax()))
+        text = [*(text[-(context // 2) :] if len(text) == context else text), drawn[-1]]
+    return drawn
+
+
+def lively_lm(device="cpu"):
+    """Random weights whose greedy text depends on the context, where most soon repeat one token."""
+    lm = random_lm(device)
+    with torch.no_grad():
+        for name, weight in lm.model.named_parameters():
+            if "ln_" in name or "bias" in name:
+                weight.mul_(0.1).add_(name.endswith("weight"))
+    return lm
+
+
+def scripted(monkeypatch, text):
+    """A model that writes these bytes, a token each."""
+    tokens = list(text.encode()) if isinstance(text, str) else text
+    lm = random_lm()
+    ids = [
+        lm.tokenizer.eot if byte is None else lm.tokenizer.token_bytes.index(bytes([byte])) for byte in tokens
+    ]
+    monkeypatch.setattr(language_model, "generate_tokens", lambda *_, **__: ([index] for index in ids))
+    return lm
+
+
+def test_a_ragged_batch_equals_each_prompt_alone_and_uncached_even_past_the_context(device):
+    lm, prompts = lively_lm(device), ["a", "7 bytes", "x" * 20 + "y" * 20, "", "long " * 30 + "!"]
+    batch = lm.generate(prompts, max_new_tokens=110, temperature=0)
+    assert len(set(batch[0].token_ids)) > 10
+    for prompt, sample in zip(prompts, batch, strict=True):
+        assert sample.token_ids == uncached_greedy(lm, prompt, 110)
+        assert sample == lm.generate(prompt, max_new_tokens=110, temperature=0)[0]
+
+
+def test_text_past_the_context_costs_a_constant_per_token_and_a_shared_prompt_is_read_once(monkeypatch):
+    lm, shapes = random_lm(), []
+    lm.tokenizer.eot = -1
+    lm.model.h[0].register_forward_pre_hook(lambda _, inputs: shapes.append(inputs[0].shape[:2]))
+    lm.generate("a prompt", max_new_tokens=500, seed=0)
+    assert sum(batch * time for batch, time in shapes) < 2.1 * 500
+    shapes.clear()
+    samples = lm.generate("a prompt", num_samples=5, max_new_tokens=9, seed=0)
+    assert shapes == [(1, 8)] + [(5, 1)] * 8
+    assert len({sample.text for sample in samples}) == 5
+
+
+def test_a_seed_reproduces_a_sample_and_leaves_the_global_generator_alone(device):
+    lm = random_lm(device)
+    state = torch.get_rng_state()
+    first, again, other, high = (
+        lm.generate("a", seed=seed, max_new_tokens=30) for seed in (1, 1, 2, 2**32 + 1)
+    )
+    assert first == again and first != other and first != high
+    assert lm.generate("a", max_new_tokens=30) != lm.generate("a", max_new_tokens=30)
+    assert "".join(lm.stream("a", seed=1, max_new_tokens=30)) == first[0].text
+    assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"temperature": 1e-9}, {"temperature": 2e-5}, {"top_p": 1e-9}, {"top_p": 0}, {"top_k": 1}, {"min_p": 1}],
+)
+def test_extreme_settings_are_greedy(device, options):
+    lm = lively_lm(device)
+    assert lm.generate("a", max_new_tokens=20, **options) == lm.generate(
+        "a", max_new_tokens=20, temperature=0
+    )
+
+
+def test_top_k_above_the_vocabulary_changes_nothing():
+    lm = random_lm()
+    assert lm.generate("a", top_k=10**6, seed=0) == lm.generate("a", seed=0)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        *({"temperature": -1}, {"temperature": float("nan")}, {"top_p": 1.5}, {"top_k": -1}, {"stop": ""}),
+        *({"repetition_penalty": 0}, {"max_new_tokens": 1.5}, {"num_samples": 0}, {"temprature": 1}),
+    ],
+)
+def test_bad_options_are_refused_by_name(options):
+    with pytest.raises(gptlet.Error, match=next(iter(options)).replace("_", "-")):
+        random_lm().stream("a", **options)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_filters_equal_transformers_in_its_order(seed):
+    transformers = pytest.importorskip("transformers")
+    rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
+    penalty, temperature, top_k = rng.uniform(0.5, 2), rng.uniform(0.3, 2), rng.randint(1, 120)
+    settings = SampleSettings(
+        temperature=temperature, top_k=top_k, top_p=rng.random(), min_p=rng.random() / 4
+    )
+    logits, ids = (
+        2 * torch.randn(4, 100, generator=generator),
+        torch.randint(100, (4, 30), generator=generator),
+    )
+    theirs = logits
+    for process in (
+        transformers.RepetitionPenaltyLogitsProcessor(penalty),
+        transformers.TemperatureLogitsWarper(temperature),
+        transformers.TopKLogitsWarper(top_k),
+        transformers.TopPLogitsWarper(settings.top_p),
+        transformers.MinPLogitsWarper(settings.min_p),
+    ):
+        theirs = process(ids, theirs)
+    seen = torch.zeros(4, 100, dtype=torch.bool).scatter(1, ids, True)
+    ours = filter_logits(penalize(logits, seen, penalty), settings)
+    torch.testing.assert_close(ours.softmax(-1), theirs.softmax(-1))
+
+
+def test_draws_follow_the_probabilities(device):
+    chances = torch.tensor([0.0, 0.5, 0.0, 0.3, 0.2, 0.0], device=device)
+    logits = chances.log().expand(40_000, -1)
+    drawn = next_tokens(logits, None, SampleSettings(temperature=1), torch.Generator(device).manual_seed(0))
+    shares = drawn.bincount(minlength=6) / len(drawn)
+    torch.testing.assert_close(shares, chances, atol=0.01, rtol=0)
+    assert shares[chances == 0].sum() == 0
+
+
+def test_the_repetition_penalty_makes_a_negative_logit_less_likely():
+    logits, seen = torch.tensor([[-2.0, -2.0, 2.0]]), torch.tensor([[True, False, True]])
+    assert penalize(logits, seen, 2.0).tolist() == [[-4.0, -2.0, 1.0]]
+
+
+@pytest.mark.parametrize(
+    ("written", "stop", "text", "drawn", "finish"),
+    [
+        ("aabzz", "ab", "a", 3, "stop"),
+        ("x END y", [" END", "y"], "x", 5, "stop"),
+        ("xaaab", "aab", "xa", 5, "stop"),
+        ("abcd", ["bcd", "c"], "ab", 3, "stop"),
+        ("a🙂b", "🙂", "a", 5, "stop"),
+        ("xyzab", "abc", "xyzab", 5, "length"),
+        ([120, 97, None, 98], "ab", "xa", 3, "eot"),
+    ],
+)
+def test_no_part_of_a_stop_string_is_shown(monkeypatch, written, stop, text, drawn, finish):
+    lm = scripted(monkeypatch, written)
+    [sample] = lm.generate("p", stop=stop, max_new_tokens=5)
+    assert (sample.text, len(sample.token_ids), sample.finish) == (text, drawn, finish)
+    assert "".join(lm.stream("p", stop=stop, max_new_tokens=5)) == text
+
+
+def test_a_stream_yields_whole_characters(monkeypatch):
+    lm = scripted(monkeypatch, "a🙂é")
+    assert list(lm.stream("p", max_new_tokens=7)) == ["a", "🙂", "é"]
+    assert list(lm.stream("p", max_new_tokens=3)) == ["a", "\ufffd"]
+
+
+def test_a_cut_prompt_and_a_trailing_space_are_noted(trained, capsys):
+    lm = gptlet.load(trained)
+    lm.generate("the", max_new_tokens=1)
+    assert capsys.readouterr().err == ""
+    lm.generate(["the ", "word " * 100 + "end"], max_new_tokens=1)
+    noted = capsys.readouterr().err
+    assert "ends in a space" in noted and "only the last 32" in noted
+
+
+def test_an_empty_prompt_gives_text_like_the_one_document_that_was_learned(trained):
+    samples = gptlet.load(trained).generate("", num_samples=20, max_new_tokens=30, seed=0)
+    assert all(sample.finish == "length" for sample in samples)
+    assert sum(" the " in sample.text for sample in samples) >= 5
+
+
+def test_no_new_tokens_and_no_prompts():
+    assert random_lm().generate("a", max_new_tokens=0) == [gptlet.Sample("a", "", [], "length")]
+    assert random_lm().generate([]) == []
+
+
+def test_more_samples_than_memory_holds_are_refused(monkeypatch):
+    monkeypatch.setattr(language_model, "free_memory", lambda device: 10**6)
+    with pytest.raises(gptlet.Error, match="more memory than is free"):
+        random_lm().generate("a", num_samples=1000)
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("float16", 0.02), ("bfloat16", 0.15)])
+def test_16_bit_weights_stay_close_and_leave_the_model_trainable(trained, device, precision, tolerance):
+    exact, low = (gptlet.load(trained, device, each).model for each in ("float32", precision))
+    ids = torch.arange(32, device=device)[None]
+    with torch.no_grad():
+        assert 0 < (exact(ids) - low(ids)).abs().max() < tolerance
+    assert low.state_dict().keys() == exact.state_dict().keys()
+    low(ids).sum().backward()
+    assert all(weight.grad is not None for weight in low.parameters())

@@ -1,0 +1,130 @@
+"""The real wandb package: offline, and online against a stand-in for its service on loopback."""
+
+import gzip
+import json
+import threading
+import tomllib
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+from helpers import finish, flags, rows, start, train
+
+from gptlet.training import loop, wandb_log
+from gptlet.training.state import read_state
+
+wandb = pytest.importorskip("wandb")
+RUN = Path("runs/book")
+
+
+class Service(BaseHTTPRequestHandler):
+    def do_POST(self):
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        body = gzip.decompress(body) if self.headers.get("Content-Encoding") == "gzip" else body
+        request = json.loads(body) if self.command == "POST" and body else {}
+        query, variables, data = request.get("query", ""), request.get("variables") or {}, {}
+        if self.server.away(query):
+            return self.send_error(503)
+        if "UpsertBucket" in query:
+            project = {"id": "p", "name": "demo", "entity": {"id": "e", "name": "me"}}
+            if variables.get("name"):
+                self.server.run_ids.append(variables["name"])
+            bucket = {"id": "b", "name": self.server.run_ids[-1], "displayName": "run", "project": project}
+            data = {"upsertBucket": {"bucket": bucket, "inserted": True}}
+        elif "CreateRunFiles" in query:
+            data = {"createRunFiles": {"runID": "b", "uploadHeaders": [], "files": []}}
+        elif "viewer" in query:
+            data = {"viewer": {"id": "u", "entity": "me", "username": "me", "flags": "{}", "teams": {"edges": []}}}
+        history = request.get("files", {}).get("wandb-history.jsonl", {})
+        self.server.history += map(json.loads, history.get("content", []))
+        reply = json.dumps({"data": data}).encode()
+        self.send_response(200)
+        self.send_header("Content-Length", str(len(reply)))
+        self.end_headers()
+        self.wfile.write(reply)
+
+    do_PUT = do_POST
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture(autouse=True)
+def service(monkeypatch, tmp_path):
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Service)
+    server.away, server.run_ids, server.history = lambda query: False, [], []
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{server.server_port}")
+    monkeypatch.setenv("WANDB_API_KEY", "k" * 40)
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    for name in ("NETRC", "WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR"):
+        monkeypatch.setenv(name, str(tmp_path / name))
+    yield server
+    wandb.teardown()
+    server.shutdown()
+    server.server_close()
+
+
+def offline_records():
+    [file] = RUN.glob("wandb/offline-run-*/*.wandb")
+    lines = finish(start("-m", "wandb", "leet", "inspect", "--json", file)).stdout.splitlines()
+    return [json.loads(line) for line in lines]
+
+
+def test_with_no_key_it_logs_offline_and_says_how_to_sync(monkeypatch, capsys, service):
+    monkeypatch.delenv("WANDB_API_KEY")
+    Path("book.txt").write_text("<script>alert(1)</script>\n" * 400)
+    train(wandb="demo", steps=30, eval_every=10)
+    assert "wandb sync " in capsys.readouterr().err and not service.run_ids
+    records = offline_records()
+    print(json.dumps(records)[:3000], [r for r in records if "history" in json.dumps(r)][:1])
+    [started] = [record["run"] for record in records if "run" in record]
+    config = {item["key"]: json.loads(item["value_json"]) for item in started["config"]["update"]}
+    assert started["project"] == "demo" and (config["n_embd"], config["steps"]) == (32, 30)
+    history = [
+        {item.get("key") or item["nested_key"][0]: json.loads(item["value_json"]) for item in record["history"]["item"]}
+        for record in records
+        if "history" in record
+    ]
+    logged = [{key: row[key] for key in row if key[0] != "_"} for row in history if "train_loss" in row]
+    assert logged == rows(RUN) and {"lr", "grad_norm", "tokens_per_second", "val_loss"} <= logged[-1].keys()
+    pages = [page.read_text() for page in RUN.glob("wandb/offline-run-*/files/media/html/*")]
+    assert len(pages) > 1 and "&lt;" in "".join(pages) and "<script" not in "".join(pages)
+
+
+def test_a_resumed_run_goes_on_in_the_same_wandb_run(service):
+    train(wandb="demo", steps=5)
+    wandb.teardown()
+    train(steps=9)
+    assert set(service.run_ids) == {tomllib.loads((RUN / "run.toml").read_text())["run"]["wandb_id"]}
+    assert [row["step"] for row in service.history if "train_loss" in row] == list(range(1, 10))
+
+
+@pytest.mark.parametrize("when", ["before", "while starting", "in the middle", "at the end"])
+def test_training_goes_on_and_ends_when_the_service_is_away(service, monkeypatch, when):
+    monkeypatch.setattr(wandb_log, "TIMEOUT", 2)
+    step, accumulate = [0], loop.accumulate_gradients
+    monkeypatch.setattr(loop, "accumulate_gradients", lambda job: (step.append(job.state.step), accumulate(job))[1])
+    service.away = {
+        "before": lambda query: True,
+        "while starting": lambda query: "UpsertBucket" in query,
+        "in the middle": lambda query: step[-1] > 3,
+        "at the end": lambda query: step[-1] == 11,
+    }[when]
+    assert read_state(train(wandb="demo")).finished
+    assert list(RUN.glob("wandb/*run-*/*.wandb")) and len(rows(RUN)) == 12
+    if when in ("before", "while starting"):
+        assert any("history" in record for record in offline_records())
+
+
+def test_a_fault_inside_wandb_does_not_stop_training(monkeypatch, capsys):
+    monkeypatch.setattr(wandb.Run, "log", lambda *_: 1 / 0)
+    assert read_state(train(wandb="demo")).finished and "wandb failed" in capsys.readouterr().err
+
+
+def test_a_sweep_turns_logging_on_and_each_trial_gets_a_folder(service):
+    for trial in ("one", "two"):
+        env = {"WANDB_SWEEP_ID": "sweep", "WANDB_RUN_ID": trial, "WANDB_PROJECT": "demo"}
+        assert finish(start("-m", "gptlet", "train", "book.txt", *flags(steps=2, lr=0.01), env=env)).returncode == 0
+    assert sorted(path.name for path in Path("runs").iterdir()) == ["book", "book-2"]
+    assert set(service.run_ids) == {"one", "two"}
