@@ -32,7 +32,11 @@ def train(text: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = (), 
 
 
 def load(
-    model: str | os.PathLike[str] | None = None, device: str = "auto", precision: str = "auto"
+    model: str | os.PathLike[str] | None = None,
+    device: str = "auto",
+    precision: str = "auto",
+    *,
+    compile: bool = False,
 ) -> "LanguageModel":
     """Open a run, a GPT-2 folder, a hub id or a name like "gpt2". With none, the newest run."""
     from gptlet.hub import newest_run
@@ -45,7 +49,7 @@ def load(
         name = settings.model or newest_run()
         from gptlet.language_model import load_language_model
 
-        return load_language_model(name, settings.device, settings.precision)
+        return load_language_model(name, settings.device, settings.precision, compile)
 
 
 def __getattr__(name: str) -> Any:

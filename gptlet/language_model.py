@@ -20,7 +20,7 @@ from gptlet.model.gpt import GPT
 from gptlet.model.precision import lower_precision
 from gptlet.model.sample_settings import SampleSettings
 from gptlet.options import checked
-from gptlet.runtime import choose_device, free_memory
+from gptlet.runtime import can_compile, choose_device, free_memory
 from gptlet.terminal import note, size
 
 
@@ -72,6 +72,7 @@ class LanguageModel:
 
     model: GPT
     tokenizer: Tokenizer
+    _compile: bool = False
 
     def generate(self, prompts: str | Sequence[str] = "", **options: Any) -> list[Sample]:
         """Continue all the prompts as one batch. Each prompt's samples come out together."""
@@ -102,7 +103,9 @@ class LanguageModel:
             return iter(())
         ids = {prompt: self._encode(prompt) for prompt in dict.fromkeys(row.prompt for row in rows)}
         config, weight = self.model.config, self.model.wpe.weight
-        capacity = min(config.context, max(map(len, ids.values())) + settings.max_new_tokens)
+        longest = max(map(len, ids.values())) + settings.max_new_tokens
+        # Each capacity is compiled anew, so there are few of them.
+        capacity = min(config.context, max(256, 2 ** longest.bit_length()) if self._compile else longest)
         per_row = 2 * config.n_layer * capacity * config.n_embd * weight.itemsize + 32 * config.vocab_size
         require(
             len(rows) * per_row < free_memory(weight.device),
@@ -110,6 +113,8 @@ class LanguageModel:
             "free. Ask for fewer, or for shorter ones.",
         )
         cache = KVCache(config, len(rows), capacity, weight.device, weight.dtype)
+        if self._compile:
+            cache.make_static()
         seed = secrets.randbits(63) if settings.seed is None else hashed("sample", settings.seed)
         generator = torch.Generator(weight.device).manual_seed(seed)
         steps = generate_tokens(self.model, cache, [ids[row.prompt] for row in rows], settings, generator)
@@ -129,11 +134,13 @@ class LanguageModel:
             self.model.train(was_training)
 
 
-def load_language_model(name: str | os.PathLike[str], device: str, precision: str) -> LanguageModel:
+def load_language_model(
+    name: str | os.PathLike[str], device: str, precision: str, compile: bool
+) -> LanguageModel:
     name, where = os.fspath(name), choose_device(device)
     load_config(name)  # first, since it tells best whether this is a GPT-2 at all
     tokenizer = load_tokenizer(name)
     model = load_model(name, tokenizer.vocab_size).to(where)
-    lower_precision(model, precision)
+    lower_precision(model, precision, at_once=compile)
     note_other_code(name)
-    return LanguageModel(model, tokenizer)
+    return LanguageModel(model, tokenizer, compile and can_compile(where))

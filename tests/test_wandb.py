@@ -34,7 +34,9 @@ class Service(BaseHTTPRequestHandler):
         elif "CreateRunFiles" in query:
             data = {"createRunFiles": {"runID": "b", "uploadHeaders": [], "files": []}}
         elif "viewer" in query:
-            data = {"viewer": {"id": "u", "entity": "me", "username": "me", "flags": "{}", "teams": {"edges": []}}}
+            data = {
+                "viewer": {"id": "u", "entity": "me", "username": "me", "flags": "{}", "teams": {"edges": []}}
+            }
         history = request.get("files", {}).get("wandb-history.jsonl", {})
         self.server.history += map(json.loads, history.get("content", []))
         reply = json.dumps({"data": data}).encode()
@@ -77,15 +79,10 @@ def test_with_no_key_it_logs_offline_and_says_how_to_sync(monkeypatch, capsys, s
     train(wandb="demo", steps=30, eval_every=10)
     assert "wandb sync " in capsys.readouterr().err and not service.run_ids
     records = offline_records()
-    print(json.dumps(records)[:3000], [r for r in records if "history" in json.dumps(r)][:1])
     [started] = [record["run"] for record in records if "run" in record]
-    config = {item["key"]: json.loads(item["value_json"]) for item in started["config"]["update"]}
+    config = started["config"]["update"]
     assert started["project"] == "demo" and (config["n_embd"], config["steps"]) == (32, 30)
-    history = [
-        {item.get("key") or item["nested_key"][0]: json.loads(item["value_json"]) for item in record["history"]["item"]}
-        for record in records
-        if "history" in record
-    ]
+    history = [record["history"]["item"] for record in records if "history" in record]
     logged = [{key: row[key] for key in row if key[0] != "_"} for row in history if "train_loss" in row]
     assert logged == rows(RUN) and {"lr", "grad_norm", "tokens_per_second", "val_loss"} <= logged[-1].keys()
     pages = [page.read_text() for page in RUN.glob("wandb/offline-run-*/files/media/html/*")]
@@ -104,7 +101,9 @@ def test_a_resumed_run_goes_on_in_the_same_wandb_run(service):
 def test_training_goes_on_and_ends_when_the_service_is_away(service, monkeypatch, when):
     monkeypatch.setattr(wandb_log, "TIMEOUT", 2)
     step, accumulate = [0], loop.accumulate_gradients
-    monkeypatch.setattr(loop, "accumulate_gradients", lambda job: (step.append(job.state.step), accumulate(job))[1])
+    monkeypatch.setattr(
+        loop, "accumulate_gradients", lambda job: (step.append(job.state.step), accumulate(job))[1]
+    )
     service.away = {
         "before": lambda query: True,
         "while starting": lambda query: "UpsertBucket" in query,
@@ -125,6 +124,9 @@ def test_a_fault_inside_wandb_does_not_stop_training(monkeypatch, capsys):
 def test_a_sweep_turns_logging_on_and_each_trial_gets_a_folder(service):
     for trial in ("one", "two"):
         env = {"WANDB_SWEEP_ID": "sweep", "WANDB_RUN_ID": trial, "WANDB_PROJECT": "demo"}
-        assert finish(start("-m", "gptlet", "train", "book.txt", *flags(steps=2, lr=0.01), env=env)).returncode == 0
+        assert (
+            finish(start("-m", "gptlet", "train", "book.txt", *flags(steps=2, lr=0.01), env=env)).returncode
+            == 0
+        )
     assert sorted(path.name for path in Path("runs").iterdir()) == ["book", "book-2"]
     assert set(service.run_ids) == {"one", "two"}

@@ -20,6 +20,8 @@ class Flags(SampleSettings, ModelSettings):
 
     prompt: tuple[str, ...] = ()
     """Text to continue. Several run as one batch, and - reads one from standard input."""
+    compile: bool = False
+    """Decode with torch.compile and, on a GPU, CUDA graphs. It starts slowly."""
     json: bool = False
     """Print a line of JSON for each sample: prompt, text, token_ids and finish."""
 
@@ -30,7 +32,7 @@ def run(arguments: list[str]) -> None:
     flags = Flags(**given)
     require(flags.prompt.count("-") < 2, "standard input holds one prompt. Give - only once.")
     prompts = [read_prompt(prompt) for prompt in flags.prompt]
-    model = gptlet.load(flags.model, flags.device, flags.precision)
+    model = gptlet.load(flags.model, flags.device, flags.precision, compile=flags.compile)
     options = {each.name: getattr(flags, each.name) for each in fields(SampleSettings)}
     if prompts or not (sys.stdin and sys.stdin.isatty() and sys.stdout.isatty()):
         _write(model, prompts or [""], options, flags.json)

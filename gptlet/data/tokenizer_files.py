@@ -73,6 +73,10 @@ def _read(model: str) -> Tokenizer:
     require(end_token in vocab, f"{unfit} {end_token}. Set eos_token in its tokenizer_config.json.")
     pairs = (line.split(" ") if isinstance(line, str) else line for line in lines)
     merged = [(left, right) for left, right in pairs]
+    made = {*BYTE_OF, *(left + right for left, right in merged)}
+    for token in vocab.keys() - made - added.keys():
+        if any(token[:i] in made and token[i:] in made for i in range(1, len(token))):
+            raise ValueError(f"no merge makes {token!r}")
     return Tokenizer(vocab, merged, added, end_token, bool(config.get("add_prefix_space")))
 
 

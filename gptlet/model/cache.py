@@ -23,13 +23,21 @@ class KVCache:
         self.rows = torch.arange(batch, device=device)[:, None]
         self.lengths = torch.zeros(batch, dtype=torch.long, device=device)
         self.longest = 0  # max(lengths), known without waiting for the device
+        self.static = False
+
+    def make_static(self) -> None:
+        """Attend over every slot, masked, so that no shape changes and one CUDA graph serves all steps."""
+        self.static = True
+        for tensor in (*self.keys, *self.values, self.rows, self.lengths):
+            torch._dynamo.mark_static_address(tensor, guard=False)
 
     def advance(self, time: int) -> Tensor:
         """Make way for `time` more tokens in every row, and return their positions."""
-        if self.longest + time > self.capacity:
-            raise ValueError(f"{self.longest + time} tokens overflow a cache of {self.capacity}")
-        self.longest += time
-        slots = torch.arange(self.longest, device=self.lengths.device)
+        if not self.static:
+            if self.longest + time > self.capacity:
+                raise ValueError(f"{self.longest + time} tokens overflow a cache of {self.capacity}")
+            self.longest += time
+        slots = torch.arange(self.capacity if self.static else self.longest, device=self.lengths.device)
         self.positions = self.lengths[:, None] + slots[:time]  # (batch, time)
         self.visible = slots <= self.positions[:, None, :, None]  # (batch, 1, query, key)
         self.lengths += time
@@ -40,7 +48,8 @@ class KVCache:
         keys, values = self.keys[layer], self.values[layer]
         keys[self.rows, :, self.positions] = k.transpose(1, 2)  # (batch, time, head, d)
         values[self.rows, :, self.positions] = v.transpose(1, 2)
-        return keys[:, :, : self.longest], values[:, :, : self.longest]
+        span = self.visible.shape[-1]
+        return keys[:, :, :span], values[:, :, :span]
 
     def copy_rows(self, rows: list[int], source: "KVCache", source_rows: list[int]) -> None:
         for mine, theirs in zip(self.keys + self.values, source.keys + source.values, strict=True):

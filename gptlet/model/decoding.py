@@ -1,6 +1,7 @@
 """The decode loop: read the prompts once (prefill), then add a token at a time (decode)."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -32,7 +33,13 @@ def decode(model: GPT, cache: KVCache, tokens: Tensor) -> Tensor:
     return model(tokens[:, None], cache)[:, 0]
 
 
-@torch.inference_mode()
+@functools.cache
+def compiled_decode() -> Callable[[GPT, KVCache, Tensor], Tensor]:
+    """On CUDA this replays one graph for each token, in place of launching hundreds of kernels."""
+    return torch.compile(decode, mode="reduce-overhead", dynamic=False)
+
+
+@torch.no_grad()
 def generate_tokens(
     model: GPT, cache: KVCache, prompts: list[list[int]], settings: SampleSettings, generator: torch.Generator
 ) -> Iterator[list[int]]:
@@ -57,6 +64,6 @@ def generate_tokens(
             prefill(model, cache, full)
             texts = [full.get(row, text) for row, text in enumerate(texts)]
             cache.set_lengths([len(text) for text in texts])
-        logits = decode(model, cache, tokens)
+        logits = (compiled_decode() if cache.static else decode)(model, cache, tokens)
         for text, token in zip(texts, drawn, strict=True):
             text.append(token)

@@ -16,7 +16,7 @@ IGNORE = -1  # a target that is not scored
 
 def chunk_rows(vocab_size: int, device: torch.device) -> int:
     """Few enough rows to spare the memory, and enough to keep the matrix products efficient."""
-    return max(256, (2**19 if device.type == "cpu" else 2**28) // vocab_size)
+    return max(256, (2**19 if device.type == "cpu" else 2**27) >> (vocab_size - 1).bit_length())
 
 
 def summed_cross_entropy(x: Tensor, wte: Tensor, targets: Tensor) -> Tensor:

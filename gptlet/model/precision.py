@@ -5,6 +5,7 @@ matrix products change: sums of residuals, LayerNorm and softmax stay in float32
 """
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -35,39 +36,37 @@ def _head_product(wte: Tensor, bias: None, dtype: torch.dtype) -> Product:
 
 
 class LowLinear(nn.Module):
-    """A linear layer that keeps its float32 weights, and makes a 16-bit copy when it first can use one."""
+    """A linear layer that keeps its float32 weights, for training, beside a 16-bit copy."""
 
-    def __init__(
-        self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, always: bool, is_head: bool
-    ) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None, make: Callable[..., Product], lazy: bool) -> None:
         super().__init__()
-        self.weight, self.bias, self.dtype, self.always = weight, bias, dtype, always
-        self.make: Callable[..., Product] = _head_product if is_head else _product
-        self.product: Product | None = None
+        self.weight, self.bias, self.make, self.lazy = weight, bias, make, lazy
+        self.product = None if lazy else make(weight.detach(), bias)
 
     def forward(self, x: Tensor) -> Tensor:
         if torch.is_grad_enabled():
             self.product = None  # the weights may be about to change
-        # Reading a prompt is bound by arithmetic, not memory, and should not wait for the copy.
-        elif self.always or (x.ndim == 3 and x.shape[1] == 1):
-            self.product = self.product or self.make(self.weight.detach(), self.bias, self.dtype)
+        # Reading a prompt is bound by arithmetic, not by memory, and need not wait for the copy.
+        elif not self.lazy or (x.ndim == 3 and x.shape[1] == 1):
+            self.product = self.product or self.make(self.weight, self.bias)
             return self.product(x)
         return F.linear(x, self.weight, self.bias)
 
 
-def lower_precision(model: GPT, precision: str) -> None:
-    device, always = model.wte.weight.device, True
-    if precision == "auto":
-        # Not bfloat16, whose 8 bits of precision do change the results.
-        gains = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (7, 0)
-        large = model.config.parameter_count > 10_000_000  # smaller ones sit in the CPU's cache
-        precision, always = "float16" if large and (gains or _can_pack(device)) else "float32", gains
+@torch.no_grad()
+def lower_precision(model: GPT, precision: str, at_once: bool) -> None:
+    device, lazy = model.wte.weight.device, False
+    if precision == "auto":  # never bfloat16, whose 8 bits of precision do change the results
+        large = model.config.parameter_count > 10_000_000  # smaller ones sit in the processor's cache
+        lazy = _can_pack(device) and not at_once
+        native = lazy or (device.type == "cuda" and torch.cuda.get_device_capability(device) >= (7, 0))
+        precision = "float16" if large and native else "float32"
     if precision == "float32":
         return
-    dtype = getattr(torch, precision)
+    linear, head = (partial(make, dtype=getattr(torch, precision)) for make in (_product, _head_product))
     for parent in list(model.modules()):
         for name, layer in list(parent.named_children()):
             if isinstance(layer, nn.Linear):
-                setattr(parent, name, LowLinear(layer.weight, layer.bias, dtype, always, is_head=False))
+                setattr(parent, name, LowLinear(layer.weight, layer.bias, linear, lazy))
     # As a plain function it stays out of the state dict.
-    model.fast_head = LowLinear(model.wte.weight, None, dtype, always, is_head=True).forward
+    model.fast_head = LowLinear(model.wte.weight, None, head, lazy).forward

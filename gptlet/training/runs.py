@@ -51,7 +51,9 @@ def write_run(run: Run) -> None:
     }
     heading = "# The settings as resolved. --config reads this file, and ignores its [run] table.\n"
     # A file name need not be valid Unicode.
-    text = tomli_w.dumps({**values, "run": run.facts}).encode(errors="surrogateescape").decode(errors="replace")
+    text = (
+        tomli_w.dumps({**values, "run": run.facts}).encode(errors="surrogateescape").decode(errors="replace")
+    )
     write_text(run.folder / "run.toml", heading + text)
 
 

@@ -29,6 +29,7 @@ class WandbLog:
         sample: Callable[[], str],
     ) -> None:
         self.run: Any = None
+        self.working = False
         self.sample = sample
         self.logged_at = self.sampled_at = self.sample_seconds = 0.0
         self.row_count = 0
@@ -41,7 +42,7 @@ class WandbLog:
             yield
         except Exception as error:
             note(f"wandb failed ({brief(error)}). The run is not affected, and metrics.jsonl has every step.")
-            self.run = None
+            self.working = False
 
     def _start(self, project: str | None, run_id: str, config: dict[str, Any], folder: Path) -> None:
         import wandb
@@ -85,12 +86,13 @@ class WandbLog:
             )
         # wandb drops rows whose own step goes back, as ours can on resume. So ours is a field.
         self.run.define_metric("*", step_metric="step")
+        self.working = True
 
     def log(self, rows: list[dict[str, Any]]) -> None:
         """Send the first 100 rows, then one a second, and every evaluation."""
         for row in rows:
             self.row_count += 1
-            if self.run and (
+            if self.working and (
                 self.row_count <= 100 or "val_loss" in row or row["seconds"] >= self.logged_at + 1
             ):
                 self.logged_at = row["seconds"]
@@ -98,13 +100,13 @@ class WandbLog:
                     self.run.log(row)
         row = rows[-1]
         due = "val_loss" in row or row["seconds"] >= self.sampled_at + 60
-        if self.run and due and row["seconds"] >= self.sampled_at + 50 * self.sample_seconds:
+        if self.working and due and row["seconds"] >= self.sampled_at + 50 * self.sample_seconds:
             started = time.perf_counter()
             self.log_sample(row["step"], self.sample())
             self.sampled_at, self.sample_seconds = row["seconds"], time.perf_counter() - started
 
     def log_sample(self, step: int, text: str) -> None:
-        if self.run:
+        if self.working:
             with self._optional():
                 import wandb
 

@@ -1,0 +1,60 @@
+"""What the benchmarks share: taking turns, tables, and a GPT-2 124M that needs no network."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from itertools import islice, product
+from pathlib import Path
+
+import gptlet
+from gptlet.data.documents import Summary, read_text
+from gptlet.data.preparing import find_text
+from gptlet.data.settings import ReadSettings
+from gptlet.data.tokenizer import BYTE_OF, END_OF_TEXT, from_merges
+from gptlet.data.tokenizer_files import save_tokenizer
+from gptlet.hub import model_file
+from gptlet.model.config import GPTConfig
+from gptlet.model.folder import save_config, save_weights
+from gptlet.model.gpt import GPT, initialize
+
+GPT2 = GPTConfig(vocab_size=50257, context=1024, n_layer=12, n_head=12, n_embd=768)
+
+
+def in_turns(rivals: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+    """Median seconds. Taking turns spreads a noisy machine's moods over all the rivals."""
+    seconds: dict[str, list[float]] = {name: [] for name in rivals}
+    for _ in range(rounds):
+        for name, run in rivals.items():
+            started = time.perf_counter()
+            run()
+            seconds[name].append(time.perf_counter() - started)
+    return {name: statistics.median(each) for name, each in seconds.items()}
+
+
+def print_table(title: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    print(f"\n{title}\n")
+    for row in (header, ["---"] * len(header), *rows):
+        print("|", " | ".join(row), "|", flush=True)
+
+
+def text_of(path: Path | None) -> str:
+    sources = find_text((str(path),) if path else ()).sources
+    return "".join(read_text(sources, ReadSettings(), [], Summary())).replace(END_OF_TEXT, "")
+
+
+def gpt2_folder(scratch: Path) -> Path:
+    """OpenAI's GPT-2 or, with no network, random weights of its shape, which are just as fast."""
+    try:
+        names = ("config.json", "model.safetensors", "vocab.json", "merges.txt", "tokenizer.json")
+        return [path for name in names if (path := model_file("gpt2", name))][0].parent
+    except gptlet.Error:
+        folder = scratch / "random-gpt2"
+    if not folder.exists():
+        print("\ngpt2 cannot be downloaded, so random weights stand in. KL figures then mean little.")
+        folder.mkdir()
+        save_tokenizer(from_merges(list(islice(product(BYTE_OF, BYTE_OF), 50_000))), folder)
+        model = GPT(GPT2)
+        initialize(model, classic=True)
+        save_config(GPT2, GPT2.vocab_size - 1, folder)
+        save_weights(model, folder, {})
+    return folder

@@ -1,0 +1,102 @@
+"""Held-out bits per byte against time: train on a text's first 90% and score its last 10%."""
+
+import math
+import statistics
+import time
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import gptlet
+from benchmarks.common import print_table, text_of
+from gptlet.training.metrics import read_rows
+
+SHARES = (1 / 40, 1 / 20, 1 / 4, 1)  # of the baseline's time
+
+
+def baseline(train: str, val: str, device: torch.device) -> tuple[float, float]:
+    """The settings of nanoGPT's CPU quick start, in torch's own layers. Return seconds and bits per byte."""
+    torch.manual_seed(0)
+    alphabet = {character: i for i, character in enumerate(sorted(set(train + val)))}
+    train_ids, val_ids = (torch.tensor([alphabet[c] for c in text], device=device) for text in (train, val))
+    layer = nn.TransformerEncoderLayer(
+        128, 4, 512, 0.0, "gelu", batch_first=True, norm_first=True, bias=False
+    )
+    stack = nn.TransformerEncoder(layer, 4, nn.LayerNorm(128, bias=False), enable_nested_tensor=False)
+    wte, wpe = nn.Embedding(len(alphabet), 128), nn.Embedding(64, 128)
+    model = nn.ModuleList([wte, wpe, stack]).to(device)
+    matrices = {name: weight for name, weight in model.named_parameters() if weight.ndim == 2}
+    for name, weight in matrices.items():
+        nn.init.normal_(weight, std=0.02 / 8**0.5 if "out_proj" in name or "linear2" in name else 0.02)
+    mask = nn.Transformer.generate_square_subsequent_mask(64, device)
+
+    def loss(windows: torch.Tensor) -> torch.Tensor:
+        logits = stack(wte(windows[:, :-1]) + wpe.weight, mask, is_causal=True) @ wte.weight.T
+        return F.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten())
+
+    gains = [weight for weight in model.parameters() if weight.ndim == 1]
+    adamw = torch.optim.AdamW(
+        [{"params": matrices.values()}, {"params": gains, "weight_decay": 0}],
+        betas=(0.9, 0.99),
+        weight_decay=0.1,
+    )
+    windows, started = train_ids.unfold(0, 65, 1), time.perf_counter()
+    for step in range(2000):
+        cosine = (1 + math.cos(math.pi * max(0, step - 100) / 1900)) / 2
+        for group in adamw.param_groups:
+            group["lr"] = min(1, (step + 1) / 101) * (1e-4 + 9e-4 * cosine)
+        loss(windows[torch.randint(len(windows), (12,))]).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        adamw.step()
+        adamw.zero_grad()
+    seconds, held_out = time.perf_counter() - started, val_ids.unfold(0, 65, 64)
+    with torch.no_grad():
+        nats = sum(loss(part).item() * len(part) for part in held_out.split(64)) / len(held_out)
+    return seconds, nats * len(val) / len(val.encode()) / math.log(2)
+
+
+def report(
+    device: torch.device,
+    rounds: int,
+    scratch: Path,
+    source: Path,
+    budgets: list[float] | None,
+    plot: Path | None,
+) -> None:
+    text = text_of(source)
+    train, val = text[: int(0.9 * len(text))], text[int(0.9 * len(text)) :]
+    (scratch / "train.txt").write_bytes(train.encode())
+    (scratch / "val.txt").write_bytes(val.encode())
+    rows, points, mark = [], [], None
+    if not budgets:
+        mark = baseline(train, val, device)
+        budgets = [share * mark[0] for share in SHARES]
+        rows.append(["baseline", "", f"{mark[0]:.1f}", f"{mark[1]:.3f}"])
+    for budget in budgets:
+        results = []
+        for seed in range(rounds if budget < 10 else 1):  # short runs are the noisy ones
+            options = {"val": scratch / "val.txt", "out": scratch / f"run-{budget}-{seed}", "seed": seed}
+            log = read_rows(
+                gptlet.train(scratch / "train.txt", minutes=budget / 60, device=str(device), **options)
+            )
+            results.append((log[-1]["seconds"], min(row.get("val_bits_per_byte", math.inf) for row in log)))
+        seconds, bits = map(statistics.median, zip(*results, strict=True))
+        points.append((seconds, bits))
+        rows.append(["gptlet", f"{budget:.1f}", f"{seconds:.1f}", f"{bits:.3f}"])
+    print_table(f"Time to quality on {source.name}", ["", "Budget (s)", "Taken (s)", "Bits per byte"], rows)
+
+    if plot:
+        from matplotlib.figure import Figure
+
+        figure = Figure(figsize=(6, 3.4), dpi=120, layout="constrained")
+        axes = figure.subplots()
+        axes.semilogx(*zip(*points, strict=True), "o-", label="gptlet, with only --minutes set")
+        if mark:
+            axes.plot(*mark, "s", label="nanoGPT's CPU quick-start recipe")
+        axes.set(xlabel="seconds of training", ylabel="held-out bits per byte")
+        axes.xaxis.set_major_formatter("{x:g}")
+        axes.grid(alpha=0.25, which="both")
+        axes.legend(frameon=False, loc="lower left")
+        figure.savefig(plot)

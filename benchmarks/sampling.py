@@ -1,0 +1,88 @@
+"""Greedy tokens a second from GPT-2 124M after an 8-token prompt."""
+
+from collections.abc import Callable
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+
+import gptlet
+from benchmarks.common import gpt2_folder, in_turns, print_table, text_of
+from gptlet.model.cache import KVCache
+from gptlet.model.decoding import decode
+
+SHAPES = [(1, 128), (16, 64)]  # batch, new tokens
+Generate = Callable[[list[list[int]], int], object]
+
+
+def ours(lm: gptlet.LanguageModel) -> Generate:
+    lm.tokenizer.eot = -1  # like its rivals here, it may not stop early
+    return lambda ids, count: lm.generate(
+        list(map(lm.tokenizer.decode, ids)), max_new_tokens=count, temperature=0
+    )
+
+
+def transformers_model(folder: Path, device: torch.device) -> Generate:
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, device_map=None)
+    model.to(device, torch.float16 if device.type == "cuda" else torch.float32)  # type: ignore[arg-type]
+    return lambda ids, count: model.generate(  # type: ignore[misc]
+        torch.tensor(ids, device=device), min_new_tokens=count, max_new_tokens=count, do_sample=False
+    ).tolist()
+
+
+def ctranslate2_model(folder: Path, scratch: Path, vocab: dict[str, int]) -> Generate:
+    import ctranslate2
+
+    converted = ctranslate2.converters.TransformersConverter(str(folder)).convert(str(scratch / "ct2"))
+    model = ctranslate2.Generator(converted, compute_type="float32", intra_threads=torch.get_num_threads())
+    spelled = {index: token for token, index in vocab.items()}
+    return lambda ids, count: model.generate_batch(
+        [[spelled[i] for i in row] for row in ids],
+        min_length=count,
+        max_length=count,
+        include_prompt_in_result=False,
+    )
+
+
+@torch.no_grad()
+def divergence(exact: gptlet.LanguageModel, fast: gptlet.LanguageModel, ids: torch.Tensor) -> float:
+    """The mean KL divergence, with `fast` decoding a token at a time as it does when it samples."""
+    cache = KVCache(fast.model.config, 1, len(ids), ids.device, torch.float32)
+    q = torch.cat([decode(fast.model, cache, token[None]) for token in ids]).double().log_softmax(-1)
+    p = exact.model(ids[None])[0].double().log_softmax(-1)
+    return (p.exp() * (p - q)).sum(-1).mean().item()
+
+
+def report(device: torch.device, rounds: int, scratch: Path, text: Path | None) -> None:
+    folder = gpt2_folder(scratch)
+    fast, exact = (gptlet.load(folder, str(device), precision) for precision in ("auto", "float32"))
+    ids = exact.tokenizer.encode(text_of(text)[:20_000])[:512]
+    rivals = {"gptlet": ours(fast), "gptlet, float32": ours(exact)}
+    if device.type == "cuda":
+        rivals["gptlet, --compile"] = ours(gptlet.load(folder, str(device), compile=True))
+    if find_spec("transformers"):
+        rivals["transformers"] = transformers_model(folder, device)
+        if find_spec("ctranslate2") and device.type == "cpu":
+            rivals["CTranslate2, float32"] = ctranslate2_model(folder, scratch, exact.tokenizer.vocab)
+
+    columns = []
+    for batch, count in SHAPES:
+        prompts = [ids[8 * row : 8 * row + 8] for row in range(batch)]
+        for generate in rivals.values():  # packing and compiling happen here
+            generate(prompts, 5)
+        seconds = in_turns(
+            {name: partial(generate, prompts, count) for name, generate in rivals.items()}, rounds
+        )
+        columns.append([f"{batch * count / s:,.0f} ({s / seconds['gptlet']:.2f})" for s in seconds.values()])
+    header = ["", *(f"Batch {batch}, {count} tokens" for batch, count in SHAPES)]
+    print_table(
+        "Sampling, in tokens/s (and gptlet's speed as a multiple)",
+        header,
+        list(zip(rivals, *columns, strict=True)),
+    )
+    kl = divergence(exact, fast, torch.tensor(ids, device=device))
+    print(f"\nMean KL divergence of --precision auto from float32 over {len(ids)} tokens: {kl:.1e}")

@@ -1,0 +1,104 @@
+"""Training tokens a second for GPT-2 124M. Each turn has a process of its own, to measure its memory."""
+
+import json
+import resource
+import statistics
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from importlib.util import find_spec
+from multiprocessing import get_context
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import gptlet
+from benchmarks.common import GPT2, gpt2_folder, print_table
+from gptlet.runtime import Runtime, choose_dtype
+
+
+def shape(device: torch.device) -> tuple[int, int, int]:
+    """Batch, context and steps. The first third of the steps is not timed."""
+    if device.type == "cuda":
+        large = torch.cuda.get_device_properties(device).total_memory > 70e9
+        return 32 if large else 4, 1024, 45
+    return 2, 512, 4
+
+
+def peak_memory(device: torch.device) -> float:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def ours(folder: Path, device: torch.device, optimizer: str) -> tuple[float, float]:
+    """The real loop, batches and logging included."""
+    batch, context, steps = shape(device)
+    with tempfile.TemporaryDirectory() as name:
+        np.random.default_rng(0).integers(50_000, size=2_000_000).astype("<u2").tofile(f"{name}/train.bin")
+        run = gptlet.train(
+            f"{name}/train.bin",
+            **{
+                "config": "gpt2-124m",
+                "tokenizer": folder,
+                "optimizer": optimizer,
+                "lr": 1e-4,
+                "val_fraction": 0,
+            },
+            **{"batch_size": batch, "context": context, "steps": steps, "out": f"{name}/run"},
+            **{"device": str(device), "compile": device.type == "cuda"},
+        )
+        clock = [json.loads(line)["seconds"] for line in (run / "metrics.jsonl").read_text().splitlines()]
+    # A GPU runs a little behind the clock, by about as much at one step as at another.
+    return statistics.median(np.diff(clock[steps // 3 - 1 :])), peak_memory(device)
+
+
+def theirs(folder: Path, device: torch.device, optimizer: str) -> tuple[float, float]:
+    """transformers as its Trainer runs it: fused attention and fused AdamW. No dropout, as in ours."""
+    import transformers
+
+    batch, context, steps = shape(device)
+    runtime = Runtime(device, choose_dtype("auto", device))
+    torch.backends.cuda.matmul.allow_tf32 = True
+    config = transformers.GPT2Config.from_pretrained(folder, embd_pdrop=0.0, resid_pdrop=0.0, attn_pdrop=0.0)
+    model = transformers.AutoModelForCausalLM.from_config(config).to(device).train()
+    adamw, clock = torch.optim.AdamW(model.parameters(), 1e-4, fused=True), []
+    for _ in range(steps):
+        ids = torch.randint(50_000, (batch, context), device=device)
+        with runtime.autocast():
+            loss = model(ids, labels=ids, use_cache=False).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        adamw.step()
+        adamw.zero_grad()
+        runtime.synchronize()
+        clock.append(time.perf_counter())
+    return statistics.median(np.diff(clock[steps // 3 - 1 :])), peak_memory(device)
+
+
+def report(device: torch.device, rounds: int, scratch: Path, peak_flops: float) -> None:
+    folder, (batch, context, _) = gpt2_folder(scratch), shape(device)
+    rivals = {"gptlet, AdamW": (ours, "adamw")}
+    if device.type == "cuda":  # at a CPU's batch size, orthogonalizing would cost more than the batch
+        rivals["gptlet, Muon"], rounds = (ours, "muon"), 1
+    if find_spec("transformers"):
+        rivals["transformers, AdamW"] = (theirs, "adamw")
+    results: dict[str, list[tuple[float, float]]] = {name: [] for name in rivals}
+    for _ in range(rounds):
+        for name, (measure, optimizer) in rivals.items():
+            with ProcessPoolExecutor(1, get_context("spawn")) as process:
+                results[name].append(process.submit(measure, folder, device, optimizer).result())
+
+    rows, reference = [], np.median(results["gptlet, AdamW"], axis=0)[0]
+    for name, turns in results.items():
+        seconds, memory = np.median(turns, axis=0)
+        speed = batch * context / seconds
+        used = speed * replace(GPT2, context=context).flops_per_token / peak_flops
+        rows.append(
+            [name, f"{speed:,.0f} ({seconds / reference:.2f})", f"{memory / 1e9:.1f} GB", f"{used:.0%}"]
+        )
+    header = ["", "Tokens/s (gptlet's multiple)", "Peak memory", "Share of the measured FLOP/s"]
+    print_table(f"Training, {batch} x {context} tokens a step", header, rows)

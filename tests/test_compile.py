@@ -1,0 +1,80 @@
+"""What can be proved of the GPU path without a GPU, and the rest of it with one."""
+
+import pytest
+import torch
+from helpers import logits_of, random_model, rows, train
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.testing import assert_close
+
+import gptlet
+from gptlet.model import loss, precision
+from gptlet.model.cache import KVCache
+from gptlet.model.decoding import decode
+from gptlet.model.sample_settings import SampleSettings
+from gptlet.model.sampling import next_tokens
+from gptlet.training.optimizers import make_optimizers
+from gptlet.training.settings import Settings
+
+
+@pytest.fixture
+def counter():
+    torch.compiler.reset()
+    return CompileCounterWithBackend("aot_eager")
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_the_model_and_its_loss_compile_as_one_graph(device, counter, autocast, monkeypatch):
+    monkeypatch.setattr(loss, "chunk_rows", lambda *_: 8)
+    model = random_model(device).train()
+    compiled = torch.compile(model, backend=counter, fullgraph=True)
+    for _ in range(3):
+        ids = torch.randint(257, (2, 10), device=device)
+        with torch.autocast(device, torch.bfloat16, enabled=autocast):
+            losses = [network(ids, targets=ids) for network in (compiled, model)]
+        ours, eager = (torch.autograd.grad(each, model.wte.weight)[0] for each in losses)
+        assert (ours - eager).norm() <= (0.05 if autocast else 1e-5) * eager.norm()
+    assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize("weights", ["float32", "bfloat16"])
+@torch.no_grad()
+def test_the_decode_step_is_one_graph_as_the_position_moves_and_for_a_new_cache(device, counter, weights):
+    model, ids = random_model(device), torch.randint(257, (2, 12), device=device)
+    precision.lower_precision(model, weights, at_once=True)
+    step = torch.compile(decode, backend=counter, fullgraph=True, dynamic=False)
+    for _ in range(2):
+        cache = KVCache(model.config, 2, 16, torch.device(device), torch.float32)
+        cache.make_static()
+        logits = torch.stack([step(model, cache, tokens.clone()) for tokens in ids.T.contiguous()], dim=1)
+        assert_close(logits, model(ids), atol=1e-4 if weights == "float32" else 0.05, rtol=0)
+    assert counter.frame_count == 1
+
+
+def test_a_training_step_and_a_decode_step_never_read_from_the_device():
+    """A tensor on the meta device has no values, so .item() or a branch on one would raise."""
+    model, ids = random_model("meta").train(), torch.zeros(2, 8, dtype=torch.long, device="meta")
+    model(ids, targets=ids).backward()
+    assert torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).is_meta
+    settings = Settings(
+        optimizer="muon", lr=1.0, muon_lr=1.0, muon_momentum=0.9, weight_decay=0.1, beta1=0.9, beta2=0.9
+    )
+    make_optimizers(model, settings, torch.bfloat16)[1].step()
+
+    cache = KVCache(model.config, 2, 16, torch.device("meta"), torch.float32)
+    logits = decode(model.eval(), cache, ids[:, 0])
+    filters = SampleSettings(top_k=9, top_p=0.9, min_p=0.1, repetition_penalty=1.1)
+    tokens = next_tokens(logits, logits > 0, filters, None)
+    assert tokens.is_meta and tokens.shape == (2,)
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA GPU")
+def test_compiled_training_and_cuda_graphs_give_eager_results(trained):
+    eager, compiled = (
+        train(out=str(on), device="cuda", precision="float32", compile=on) for on in (False, True)
+    )
+    assert rows(compiled)[-1]["val_loss"] == pytest.approx(rows(eager)[-1]["val_loss"], rel=0.01)
+    assert_close(logits_of(compiled), logits_of(eager), atol=0.1, rtol=0)
+    plain, graphed = (gptlet.load(trained, "cuda", "float32", compile=on) for on in (False, True))
+    for prompts in (["The", "A longer prompt"], ["and", "again"]):
+        assert graphed.generate(prompts, temperature=0) == plain.generate(prompts, temperature=0)
