@@ -37,11 +37,8 @@ def baseline(train: str, val: str, device: torch.device) -> tuple[float, float]:
         return F.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten())
 
     gains = [weight for weight in model.parameters() if weight.ndim == 1]
-    adamw = torch.optim.AdamW(
-        [{"params": matrices.values()}, {"params": gains, "weight_decay": 0}],
-        betas=(0.9, 0.99),
-        weight_decay=0.1,
-    )
+    adamw = torch.optim.AdamW(matrices.values(), betas=(0.9, 0.99), weight_decay=0.1)
+    adamw.add_param_group({"params": gains, "weight_decay": 0.0})
     windows, started = train_ids.unfold(0, 65, 1), time.perf_counter()
     for step in range(2000):
         cosine = (1 + math.cos(math.pi * max(0, step - 100) / 1900)) / 2

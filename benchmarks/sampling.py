@@ -28,8 +28,8 @@ def transformers_model(folder: Path, device: torch.device) -> Generate:
 
     transformers.logging.set_verbosity_error()
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, device_map=None)
-    model.to(device, torch.float16 if device.type == "cuda" else torch.float32)  # type: ignore[arg-type]
-    return lambda ids, count: model.generate(  # type: ignore[misc]
+    model.to(device, torch.float16 if device.type == "cuda" else torch.float32)
+    return lambda ids, count: model.generate(
         torch.tensor(ids, device=device), min_new_tokens=count, max_new_tokens=count, do_sample=False
     ).tolist()
 

@@ -35,6 +35,8 @@ def model_file(model: str, name: str) -> Path | None:
         path = Path(model).expanduser() / name
         return path if path.is_file() else None
     repo = SHORT_NAMES.get(model, model)
+    if (RUNS / model / "run.toml").exists() and model not in SHORT_NAMES:
+        raise Error(f"there is no model {model}. Did you mean {RUNS / model}?")
     if Path(model).is_file():
         raise Error(f"{model} is a file. Name the folder that holds the model.")
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repo) or repo.startswith(f"{RUNS}/"):

@@ -90,7 +90,6 @@ class LanguageModel:
         return filter(None, self._extend([Continuation(prompt, settings.stop)], settings))
 
     def _encode(self, prompt: str) -> list[int]:
-        require(isinstance(prompt, str), f"a prompt must be a string, not {type(prompt).__name__}.")
         ids, context = self.tokenizer.encode(prompt), self.model.config.context
         if prompt.endswith(" ") and prompt.strip() and self.tokenizer.merges:
             note("The prompt ends in a space, which hurts: tokens carry their space in front. Leave it out.")
@@ -99,6 +98,10 @@ class LanguageModel:
         return ids[-context:] or [self.tokenizer.eot]
 
     def _extend(self, rows: list[Continuation], settings: SampleSettings) -> Iterator[str]:
+        for row in rows:
+            require(
+                isinstance(row.prompt, str), f"a prompt must be a string, not {type(row.prompt).__name__}."
+            )
         if not rows or not settings.max_new_tokens:
             return iter(())
         ids = {prompt: self._encode(prompt) for prompt in dict.fromkeys(row.prompt for row in rows)}

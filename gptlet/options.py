@@ -4,6 +4,7 @@ import difflib
 import numbers
 import os
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, get_args, get_origin
 
@@ -45,7 +46,7 @@ def checked(kind: type, given: Mapping[str, Any], file: object = None) -> dict[s
     for key, value in given.items():
         name = key.replace("-", "_")
         if name not in known:
-            hint = suggestion(name, known) or " --help lists them."
+            hint = suggestion(name, known) or f" There are: {', '.join(known)}."
             raise Error(f"{f'{file}: ' if file else ''}there is no setting {key!r}.{hint}")
         if value is None:
             continue
@@ -60,12 +61,15 @@ def checked(kind: type, given: Mapping[str, Any], file: object = None) -> dict[s
 
 
 def _convert(kind: Any, value: Any, label: str) -> Any:
+    if isinstance(value, str) and kind in (int, float):  # "3", or 1e3 for a whole number
+        with suppress(ValueError):
+            value = int(value) if value.isdigit() else float(value)
     number = isinstance(value, numbers.Real) and not isinstance(value, bool) and value - value == 0  # finite
     if get_origin(kind) is tuple:
         values = value if isinstance(value, list | tuple) else [value]
         return tuple(_convert(str, each, label) for each in values)
-    if get_origin(kind) is Literal and value in get_args(kind):
-        return value
+    if get_origin(kind) is Literal and str(value).lower() in get_args(kind):
+        return value.lower()
     if kind is str and (isinstance(value, str | os.PathLike) or type(value).__name__ == "device"):
         return str(value)
     if kind is bool and isinstance(value, bool):

@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 from gptlet.errors import Error, brief, require
-from gptlet.terminal import note
+from gptlet.terminal import note, plural
 
 T = TypeVar("T")
 
@@ -79,7 +79,7 @@ class Runtime:
         if self.device.type == "cuda":
             name += f" ({torch.cuda.get_device_name(self.device)})"
         elif self.device.type == "cpu":
-            name += f" ({torch.get_num_threads()} threads)"
+            name += f" ({plural(torch.get_num_threads(), 'thread')})"
         processes = f", {self.world_size} processes" if self.world_size > 1 else ""
         return f"{name}, {str(self.dtype).removeprefix('torch.')}{processes}"
 

@@ -18,6 +18,11 @@ from gptlet.data.batches import window_starts
 
 transformers = pytest.importorskip("transformers")
 PROMPTS = ["The", "In a small village by the sea,", TEXT[:170]]
+PROSE = (
+    "The ferry left at six, as it had every morning for thirty years. Nobody on the quay looked up, "
+    "except a boy with a bucket, who counted the cars (there were 14) and wrote the number on his hand. "
+    "“Why?” asked his aunt.\n\nHe said that somebody had to, and that yesterday there had been only nine."
+)
 THOROUGH = pytest.mark.skipif(not os.environ.get("GPTLET_TEST_SLOW"), reason="slow: set GPTLET_TEST_SLOW=1")
 
 
@@ -32,7 +37,7 @@ def both(name):
 def test_ids_logits_attention_and_greedy_text(name):
     lm, theirs, tokenizer = both(name)
     assert [lm.tokenizer.encode(text) for text in [*UNICODE, TEXT]] == tokenizer([*UNICODE, TEXT]).input_ids
-    ids = torch.tensor([lm.tokenizer.encode(TEXT[:500])])
+    ids = torch.tensor([lm.tokenizer.encode(PROSE)])
     expected = theirs(ids, output_attentions=True)
     assert_close(lm.model(ids), expected.logits, atol=1e-3, rtol=0)
     assert_close(lm.model.attention_weights(ids), torch.stack(expected.attentions, dim=1), atol=1e-4, rtol=0)
@@ -42,6 +47,15 @@ def test_ids_logits_attention_and_greedy_text(name):
     for sample in batch:  # each token that we drew is the one that transformers would draw there
         text = torch.tensor([lm.tokenizer.encode(sample.prompt) + sample.token_ids])
         assert theirs(text).logits[0, -101:-1].argmax(-1).tolist() == sample.token_ids
+
+
+@torch.no_grad()
+def test_in_float64_even_text_that_magnifies_rounding_agrees():
+    """Here float32 is 3e-3 from the true logits, and transformers' two kernels are 2e-3 from each other."""
+    ours = gptlet.load(repo := hub_model("gpt2"), "cpu", "float32")
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(repo).double()
+    ids = torch.tensor([ours.tokenizer.encode(TEXT[:500])])
+    assert_close(ours.model.double()(ids), theirs(ids).logits, atol=1e-8, rtol=0)
 
 
 @pytest.mark.parametrize("name", [pytest.param("gpt2", marks=THOROUGH), "distilgpt2"])

@@ -232,6 +232,21 @@ def test_a_damaged_run_is_reported_and_never_restarted_over(name, damage, messag
     assert before == {file: file.read_bytes() for file in RUN.glob("[!.]*")}
 
 
+def test_a_lost_model_is_written_again_from_the_state():
+    before = logits_of(train())
+    (RUN / "model.safetensors").write_bytes(b"damaged")
+    with pytest.raises(gptlet.Error, match="delete it"):
+        train()
+    (RUN / "model.safetensors").unlink()
+    assert logits_of(train()).equal(before)
+
+
+def test_a_run_that_is_passed_over_is_named_with_the_reason(capsys):
+    stopped(5)
+    Path("book.txt").write_text(TEXT + "More.", encoding="utf-8")
+    assert train().name == "book-2" and "runs/book is another: its text" in capsys.readouterr().err
+
+
 def test_a_run_made_by_other_code_is_noted_and_still_opens(monkeypatch, capsys):
     stopped(5)
     monkeypatch.setattr(folder, "code_hash", lambda: "edited")

@@ -179,6 +179,29 @@ def test_a_chat_export_gives_a_line_for_each_turn():
     ]
 
 
+def test_messages_in_parts_and_under_ids():
+    parts = [{"type": "text", "text": "a block"}, {"type": "image", "url": "no"}]
+    turns = [
+        {"content": "plain"},
+        {"content": parts},
+        {"content": ["a ", {"type": "bold", "text": "b"}, "!"]},
+    ]
+    name = write("chat.jsonl", json_lines([{"messages": turns}]))
+    assert documents(name, field="messages.content") == ["plain\na block\na b!"]
+    mapping = {str(i) * 36: {"message": {"parts": [f"turn of {i}"]}} for i in range(2)}
+    name = write("conversations.json", json.dumps([{"title": "A chat", "mapping": mapping}]))
+    with pytest.raises(gptlet.Error, match=r"title, mapping\.\*\.message\.parts"):
+        documents(name)
+    assert documents(name, field="mapping.*.message.parts") == ["turn of 0\nturn of 1"]
+
+
+def test_field_reads_json_under_any_name_and_says_when_it_was_not_used():
+    assert documents(write("export", '{"body": "one"}\n'), field="body") == ["one"]
+    assert all(
+        f"--{flag} was not used" in notes("book.txt", field="a", split="b") for flag in ("field", "split")
+    )
+
+
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
@@ -217,7 +240,7 @@ def test_a_folder_gives_its_text_in_order_and_counts_the_rest(capsys):
         "c.png": b"\x89PNG",
     }.items():
         write("texts/" + name, content)
-    write("texts/package.json", '{"name": "x", "version": "1"}')
+    write("texts/package.json", '{"name": "x", "description": "some words"}')
     with zipfile.ZipFile("texts/d.docx", "w") as docx:
         docx.writestr("word/document.xml", "no")
     train(out="texts/runs/old", steps=1)

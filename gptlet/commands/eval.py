@@ -15,7 +15,10 @@ from gptlet.terminal import show
 
 @dataclass(frozen=True)
 class Flags(ReadSettings, ModelSettings):
-    """Score a model on TEXT. With no TEXT, LAMBADA and HellaSwag come from the hub."""
+    """Score a model on all of TEXT: for a fair figure, one that it was not trained on.
+
+    With no TEXT, LAMBADA and HellaSwag come from the hub.
+    """
 
     task: Literal["text", "lambada", "hellaswag"] = "text"
     """What TEXT holds."""

@@ -5,7 +5,7 @@ import re
 import warnings
 from contextlib import redirect_stderr
 from dataclasses import fields, make_dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import tyro
 
@@ -58,7 +58,8 @@ def parse(kind: type, arguments: list[str], usage: str, words: str = "") -> dict
 
 
 def _tyro(kind: type, arguments: list[str], usage: str, words: str) -> Any:
-    positional = [(words, tyro.conf.Positional[tuple[str, ...]], ())] if words else []
+    label = tyro.conf.arg(metavar=f"{words.upper()} ...", help_behavior_hint="")
+    positional = [(words, Annotated[tyro.conf.Positional[tuple[str, ...]], label], ())] if words else []
     namespace = {"__doc__": kind.__doc__, "__post_init__": lambda self: None}
     shown = make_dataclass(kind.__name__, positional, bases=(kind,), frozen=True, namespace=namespace)
     markers = (tyro.conf.UseAppendAction, tyro.conf.DisallowNone)

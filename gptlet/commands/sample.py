@@ -32,6 +32,10 @@ def run(arguments: list[str]) -> None:
     flags = Flags(**given)
     require(flags.prompt.count("-") < 2, "standard input holds one prompt. Give - only once.")
     prompts = [read_prompt(prompt) for prompt in flags.prompt]
+    if prompts[1:] and not any(" " in prompt for prompt in prompts) and not flags.json:
+        note(f"These are {len(prompts)} prompts. To make them one, put quotes around them.")
+    if not prompts and sys.stdin and not sys.stdin.isatty():
+        note("The prompt is empty. To read one from standard input, give - as the prompt.")
     model = gptlet.load(flags.model, flags.device, flags.precision, compile=flags.compile)
     options = {each.name: getattr(flags, each.name) for each in fields(SampleSettings)}
     if prompts or not (sys.stdin and sys.stdin.isatty() and sys.stdout.isatty()):

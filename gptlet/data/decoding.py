@@ -159,8 +159,10 @@ def _guess(source: Source, evidence: bytes) -> str:
     if not matches:
         raise Error(f"{source.name} is not UTF-8, and its encoding is unclear. Name it with --encoding.")
     best = matches[0]
+    # A few accents fit many encodings alike, and Windows-1252 is by far the likeliest. But its
+    # Icelandic letters are more often Turkish, Czech or Baltic ones misread.
     for match in matches:
-        about_as_good = match.chaos <= best.chaos + 0.05 and match.coherence >= best.coherence - 0.03
-        if about_as_good and "cp1252" in match.could_be_from_charset:
+        about_as_good = match.coherence - match.chaos >= best.coherence - best.chaos - 0.15
+        if about_as_good and "cp1252" in match.could_be_from_charset and not re.search("[ðýþ]", str(match)):
             return "cp1252"
     return min(best.could_be_from_charset, key=LEGACY.index)

@@ -1,8 +1,9 @@
 """All sources as one stream of text, with end-of-text before each document."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from typing import Any
 
@@ -30,7 +31,7 @@ class Summary:
     records: int = 0
     record_characters: int = 0
     empty_records: int = 0
-    fields: set[str] = field(default_factory=set)
+    fields: dict[str, str] = field(default_factory=dict)  # each with the first file that used it
     guesses: dict[str, list[tuple[str, str]]] = field(default_factory=lambda: defaultdict(list))
     damaged: Counter[str] = field(default_factory=Counter)
     skipped: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
@@ -38,7 +39,8 @@ class Summary:
     def lines(self) -> list[str]:
         lines = []
         if self.records:
-            names = ", ".join(repr(name) for name in sorted(self.fields) if name)
+            where = " in {1}" if len(self.fields) > 1 else ""
+            names = ", ".join(("{0!r}" + where).format(*each) for each in self.fields.items() if each[0])
             empty = f", and skipped {self.empty_records:,} with no text" if self.empty_records else ""
             lines.append(f"Read {plural(self.records, 'record')}{names and f' from field {names}'}{empty}.")
             if self.record_characters < 100 * self.records:
@@ -90,13 +92,18 @@ def read_text(
                     summary.damaged[source.name] += piece.count("\ufffd")
                 yield piece
     if not summary.files:
-        cause = unfit[0] if unfit else f"{sources[0].name} is empty. Give a few pages of text at least."
+        empty = "has no record with text in it" if summary.empty_records else "is empty"
+        cause = unfit[0] if unfit else f"{sources[0].name} {empty}. Give a few pages of text at least."
         raise Error(f"found no text: {cause}")
 
 
 def _read_source(
     source: Source, settings: ReadSettings, splits: list[str], summary: Summary
 ) -> Iterator[str]:
+    if source.kind == "text" and source.named and settings.field:  # JSON under another name?
+        with open_text(source, find_encoding(source, settings.encoding)[0]) as file:
+            if re.match(r'\s*\[?\s*{\s*"', file.read(1000)):
+                source = replace(source, kind="json")
     if source.kind == "built-in":
         yield END_OF_TEXT + built_in_text()
     elif source.kind == "text":
@@ -111,19 +118,15 @@ def _read_source(
     else:
         records = read_records(source, settings, splits, summary)
         first_few = list(islice(records, 100))
-        name = choose_field(first_few, settings.field, source.name) if first_few else ""
-        summary.fields.add(name)
+        name = choose_field(first_few, settings.field, source) if first_few else ""
+        summary.fields.setdefault(name, source.name)
         for record in chain(first_few, records):
             if text := text_of(record, name):
                 summary.records += 1
                 summary.record_characters += len(text)
-                # JSON can spell half a surrogate pair, which UTF-8 cannot.
-                whole = (
-                    text
-                    if text.isascii()
-                    else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-                )
-                yield END_OF_TEXT + whole.replace("\r\n", "\n")
+                if not text.isascii():  # JSON can spell half a surrogate pair, which UTF-8 cannot
+                    text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+                yield END_OF_TEXT + text.replace("\r\n", "\n")
             else:
                 summary.empty_records += 1
 

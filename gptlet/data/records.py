@@ -156,19 +156,31 @@ def _strings(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, 
             yield from _strings(item, path, depth + 1)
     elif isinstance(value, dict) and depth < DEEPEST_FIELD:
         for key, item in value.items():
-            yield from _strings(item, f"{path}.{key}" if depth and path else key, depth + 1)
+            name = "*" if depth and len(key) >= 32 else key  # such a key is an id
+            yield from _strings(item, f"{path}.{name}" if path else name, depth + 1)
+
+
+def _pick(value: Any, keys: list[str], depth: int = 0) -> list[str]:
+    if isinstance(value, list) and depth < DEEPEST_FIELD:
+        texts = [text for item in value for text in _pick(item, keys, depth + 1)]
+        # One message may be a list of parts, such as ["a ", {"type": "bold", "text": "word"}].
+        in_parts = not keys and {str, dict} <= set(map(type, value))
+        return ["".join(texts)] if in_parts else texts
+    if isinstance(value, dict) and depth < DEEPEST_FIELD:
+        key, *rest = keys or ["text"]
+        chosen = (item for name, item in value.items() if key in ("*", name.lower()))
+        return [text for item in chosen for text in _pick(item, rest, depth + 1)]
+    return [value] if isinstance(value, str) and value and not keys else []
 
 
 def text_of(record: Any, field: str) -> str:
     """Several strings under one name, as the turns of a chat are, get a line each."""
-    if isinstance(record, str):
-        return record
     if isinstance(record, dict) and isinstance(record.get(field), str):
         return record[field]
-    return "\n".join(text for path, text in _strings(record) if path.lower() == field.lower())
+    return "\n".join(_pick(record, field.lower().split(".") if isinstance(record, dict) else []))
 
 
-def choose_field(records: list[Any], given: str | None, name: str) -> str:
+def choose_field(records: list[Any], given: str | None, source: Source) -> str:
     values = defaultdict(list)
     for record in records:
         for path, text in _strings(record):
@@ -179,14 +191,18 @@ def choose_field(records: list[Any], given: str | None, name: str) -> str:
         if key.strip().lower() == wanted.strip().lower():
             return key
 
+    if any(text_of(record, wanted) for record in records):
+        return wanted
+
     words = re.compile(r"[^\W\d]\S? [^\W\d]|[^\x00-\x7f]{8}")
     strings = [key for key, texts in values.items() if not isinstance(texts[0], Number)]
     prose = [key for key in strings if any(words.search(text[:1000]) for text in values[key])]
-    for candidates in (prose, strings):
-        if len(candidates) == 1 and (not given or candidates == [""]):
+    # A lone object in a folder is more likely a package.json than a text.
+    for candidates in (prose, strings) if not given and (source.named or len(records) > 1) else ():
+        if len(candidates) == 1:
             return candidates[0]
-    fields = ", ".join(key[:40] for key in islice(dict.fromkeys(keys), 20)) or "none"
+    fields = ", ".join(key[:60] for key in islice(dict.fromkeys([*prose, *keys]), 12)) or "none"
     raise Unfit(
-        f"{name} has no field {wanted!r}. Its fields are: {fields}. Choose one with --field.",
-        f"no field {wanted!r}: see --field",
+        f"{source.name} has no field {wanted!r}. Its fields are: {fields}. Choose one with --field.",
+        f"no field {wanted!r}" + (f"; --field can choose among {', '.join(prose[:4])}" if prose[1:] else ""),
     )

@@ -53,6 +53,8 @@ def _expand(text: str, skipped: Counter[str]) -> list[Source]:
         return [Source(text, "hub")]
     if is_url(text):
         return [_file(_download(text), text)]
+    is_name = len(text) < 4000 and all(len(part) < 256 for part in Path(text).parts) and "\0" not in text
+    require(is_name, f"{text[:40]!r}... is not a file name. Save the text in a file, and name that.")
     path = Path(os.path.expanduser(text))
     if is_prepared(path):
         require((path / MANIFEST).exists(), f"{text} is only half prepared. Delete it and prepare it again.")

@@ -155,4 +155,11 @@ def write_tokens(
     else:
         val_ids = held_out.blocks()
     val_shards = write_shards(val_ids, tokenizer, folder / "val")
-    return {"train": train_shards, "val": val_shards, "notes": summary.lines() + val_summary.lines()}
+    notes = summary.lines() + val_summary.lines()
+    if settings.field and not summary.records + val_summary.records:
+        notes.append(
+            "--field was not used: the text was read as plain text. A table's name must end in .csv."
+        )
+    if settings.split and all(source.kind != "hub" for source in sources):
+        notes.append("--split was not used: only a hub dataset has splits.")
+    return {"train": train_shards, "val": val_shards, "notes": notes}

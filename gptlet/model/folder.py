@@ -62,7 +62,8 @@ def open_tensors(path: Path, way_out: str = "Copy or download it again.") -> Ite
 def weights_metadata(folder: Path) -> dict[str, str]:
     if not (folder / "model.safetensors").is_file():
         return {}
-    with open_tensors(folder / "model.safetensors") as file:
+    way_out = "Restore it or, in a run, delete it: gptlet train --out RUN then writes the latest weights."
+    with open_tensors(folder / "model.safetensors", way_out) as file:
         return file.metadata() or {}
 
 
@@ -125,8 +126,8 @@ def weight_files(model: str) -> list[Path]:
         names = sorted({Path(name).name for name in read_json(index).get("weight_map", {}).values()})
         return [model_file(model, name) or index.with_name(name) for name in names]
     raise Error(
-        f"{model} has no model.safetensors. gptlet never opens pickled weights (pytorch_model.bin), "
-        "which can run code.\nIf you trust them, convert them with transformers' save_pretrained."
+        f"{model} has no model.safetensors, and gptlet never opens pickled weights, which can run code.\n"
+        "If it has a pytorch_model.bin that you trust, convert that with transformers' save_pretrained."
     )
 
 

@@ -128,7 +128,7 @@ class Log:
             -20:
         ]
         if "train_loss" in row:
-            line += f"  loss {sum(self.recent_losses) / len(self.recent_losses):.3f}"
+            line += f"  train loss {sum(self.recent_losses) / len(self.recent_losses):.3f}"
             left = (self.state.seconds - self.state.stretch_seconds) * max(0, 1 / max(progress, 1e-9) - 1)
             pace = f"  {count(row['tokens_per_second'])} tokens/s  {duration(left)} left"
             self.bar.update(self.task, completed=progress, description=line + pace)

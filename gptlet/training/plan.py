@@ -14,7 +14,7 @@ from gptlet.data.shards import Corpus
 from gptlet.data.tokenizer_files import load_tokenizer
 from gptlet.errors import require
 from gptlet.model.config import GPTConfig
-from gptlet.model.folder import load_config, note_other_code, weight_files
+from gptlet.model.folder import load_config, note_other_code, weight_files, weights_metadata
 from gptlet.runtime import Runtime, choose_device, choose_dtype
 from gptlet.terminal import count, note, plural, size
 from gptlet.training import sizing
@@ -47,7 +47,8 @@ def make_plan(given: dict[str, Any], runtime: Runtime, held: ExitStack) -> Plan 
     if not settings.steps:
         settings = replace(settings, minutes=settings.minutes or (10.0 if settings.init else 2.0))
     state = _resume(run, settings, held) if run else None
-    if run and state and state.finished and all(state.budget.get(n) == getattr(settings, n) for n in BUDGET):
+    spent = state and state.finished and all(state.budget.get(n) == getattr(settings, n) for n in BUDGET)
+    if run and spent and weights_metadata(run.folder):
         return run.folder
 
     # A resumed run has its own tokenizer and shape, and needs nothing of the model it began from.
@@ -109,6 +110,17 @@ def plan_lines(plan: Plan, settings: Settings, corpus: Corpus, runtime: Runtime,
         budget = f"{settings.minutes:g} minute{'' if settings.minutes == 1 else 's'}: roughly"
     fixed, each = sizing.memory_needs(config, settings, runtime)
     passes = math.ceil(settings.batch_size / runtime.world_size / settings.micro_batch_size)
+    name = (
+        Path(settings.text[0]).name or settings.text[0] if settings.text else "the built-in Python reference"
+    )
+    name += f" and {len(settings.text) - 1} more" if settings.text[1:] else ""
+    more = "For more, raise --minutes or --steps."
+    if (
+        plan.state
+        and not settings.init
+        and any(plan.state.budget.get(n) != getattr(settings, n) for n in BUDGET)
+    ):
+        more = "The model keeps its size: with a new --out it would be sized for this budget."
     origin = f"{settings.init}, " if settings.init else ""
     resumed = f", resumed at step {plan.state.step:,}" if plan.state else ""
     scored = (
@@ -118,13 +130,12 @@ def plan_lines(plan: Plan, settings: Settings, corpus: Corpus, runtime: Runtime,
     )
     return [
         f"Run      {folder}{resumed}",
-        f"Text     {describe(corpus)}{scored}",
+        f"Text     {name}: {describe(corpus)}{scored}",
         f"Model    {origin}{count(config.parameter_count)} parameters: {plural(config.n_layer, 'layer')}, "
         f"{plural(config.n_head, 'head')}, width {config.n_embd}, context {config.context}",
         f"Batch    {settings.batch_size} x {settings.context} tokens"
         + (f", in {passes} passes" if passes > 1 else ""),
         f"Recipe   {rates}, weight decay {settings.weight_decay:g}, dropout {settings.dropout:g}",
         f"Device   {runtime.describe()}, about {size(fixed + each * settings.micro_batch_size)} for tensors",
-        f"Budget   {budget} {count(tokens)} tokens, {tokens / len(corpus.train):,.2f} epochs. "
-        "For more, raise --minutes or --steps.",
+        f"Budget   {budget} {count(tokens)} tokens, {tokens / len(corpus.train):,.2f} epochs. {more}",
     ]

@@ -17,6 +17,7 @@ from gptlet.errors import Error, require
 from gptlet.files import numbered, write_text
 from gptlet.hub import RUNS, is_local
 from gptlet.options import checked, flag
+from gptlet.terminal import note
 from gptlet.training.settings import BUDGET, EXECUTION, NOT_STORED, Settings, read_toml
 from gptlet.training.state import STATE, read_state
 from gptlet.training.wandb_log import in_sweep
@@ -88,10 +89,18 @@ def find_run(given: dict[str, Any]) -> tuple[Run | None, Text, Text]:
     if "out" in given and (Path(given["out"]) / "run.toml").exists():
         run = read_run(Path(given["out"]))
     elif "out" in given:
-        require(
-            _is_free(Path(given["out"])), f"{given['out']} holds other files. Choose a new or empty --out."
-        )
-    text = find_text(given.get("text") or (run.settings.get("text", ()) if run else ()))
+        out = Path(given["out"])
+        lost = " (a model, but no run.toml: --init can train on from it)" * (out / "config.json").exists()
+        require(_is_free(out), f"{out} holds other files{lost}. Choose a new or empty --out.")
+    if run and not given.get("text"):
+        try:
+            text = find_text(run.settings.get("text", ()))
+        except Error as error:
+            raise Error(
+                f"{error}\nIt is the text of {run.folder}. If it moved, give its new path too."
+            ) from error
+    else:
+        text = find_text(given.get("text", ()))
     val = find_val(given.get("val", ()))
     if "out" not in given:
         run = _best_match(given, text, val)
@@ -100,13 +109,16 @@ def find_run(given: dict[str, Any]) -> tuple[Run | None, Text, Text]:
     if run and (difference := _difference(run, given, text, val)):
         if "out" not in given:  # its held-out text has been edited
             return None, text, find_val(given.get("val", ()))
-        raise Error(f"{run.folder} holds another run: {difference}. Choose a new --out.")
+        raise Error(
+            f"{run.folder} holds another run: {difference}.\n"
+            f"Choose a new --out, and to train on from that model, add --init {run.folder}."
+        )
     return run, text, val
 
 
 def _best_match(given: dict[str, Any], text: Text, val: Text) -> Run | None:
     """Of those that match, prefer one started with the same flags, and then the latest."""
-    runs = []
+    runs, passed_over = [], None
     for path in RUNS.glob("*/run.toml"):
         try:
             run = read_run(path.parent)
@@ -115,10 +127,15 @@ def _best_match(given: dict[str, Any], text: Text, val: Text) -> Run | None:
                 raise  # it may well be the run that is meant
             continue
         trial = not in_sweep() or run.facts.get("wandb_id") == os.environ.get("WANDB_RUN_ID")
-        if trial and not _difference(run, given, text, val if "val" in given else None):
+        difference = _difference(run, given, text, val if "val" in given else None) if trial else None
+        if difference and run.folder.name == short_name(given.get("text", ())):
+            passed_over = f"This is a new run, since {run.folder} is another: {difference}."
+        if trial and not difference:
             same_flags = run.facts.get("given") == _identity(given)
             same_budget = all(given.get(name) == run.settings.get(name) for name in BUDGET)
             runs.append(((same_flags, same_budget, path.stat().st_mtime), run))
+    if passed_over and not runs:
+        note(passed_over)
     return max(runs, key=lambda entry: entry[0])[1] if runs else None
 
 
@@ -132,7 +149,7 @@ def _difference(run: Run, given: dict[str, Any], text: Text, val: Text | None) -
         if name in _identity(given) and name != "val" and value != stored[name]:
             return f"its {flag(name)} is {'unset' if stored[name] is None else stored[name]}, not {value}"
     if (run.folder / DIVERGED).exists():
-        return "one whose loss diverged"
+        return "its loss diverged"
     for name in BUDGET:
         if name in given and stored[name] and given[name] < stored[name]:
             return f"its {flag(name)} is {stored[name]:g}, and a budget can only grow"

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from gptlet.data.settings import TextSettings
 from gptlet.errors import Error, brief, require
 from gptlet.options import Precision, checked, option
+from gptlet.terminal import note
 
 # On resume the budget may grow and execution is free. All the rest is the run's identity.
 BUDGET = ("minutes", "steps")
@@ -120,6 +121,8 @@ def given_settings(keywords: dict[str, Any]) -> dict[str, Any]:
         if given.get("tokenizer", "auto") != "auto":
             from_file.pop("vocab_size", None)
         given = overlay(from_file, given)
+    if [Path(text).suffix for text in given.get("text", ())] == [".toml"]:
+        note(f"Reading {given['text'][0]} as a text to learn. If it holds settings, give it to --config.")
     Settings(**given)
     return given
 

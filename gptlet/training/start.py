@@ -5,18 +5,20 @@ import sys
 import time
 from contextlib import ExitStack
 from dataclasses import asdict, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
-from gptlet.data.shards import open_corpus
+from gptlet.data.shards import Corpus, open_corpus
 from gptlet.data.tokenizer_files import save_tokenizer
 from gptlet.errors import require
-from gptlet.language_model import LanguageModel
+from gptlet.language_model import LanguageModel, load_language_model
 from gptlet.model.folder import save_config, weights_metadata
 from gptlet.runtime import Runtime, choose_device, choose_dtype, process_group, training_arithmetic
-from gptlet.terminal import command, note, show
+from gptlet.terminal import command, note, plural, show
 from gptlet.training.job import Job, make_job
 from gptlet.training.loop import accumulate_gradients, train_loop
 from gptlet.training.metrics import cut_back, duration, read_rows
@@ -29,7 +31,7 @@ from gptlet.training.sizing import fitting_micro_batch, most_epochs
 from gptlet.training.wandb_log import WandbLog, in_sweep
 
 
-def train_run(given: dict[str, Any]) -> Path:
+def train_run(given: dict[str, Any], closing_sample: bool = False) -> Path:
     with process_group() as runtime, ExitStack() as held:
         plan = runtime.from_first(lambda: make_plan(given, runtime, held))
         if isinstance(plan, Path):
@@ -51,7 +53,29 @@ def train_run(given: dict[str, Any]) -> Path:
             job = make_job(settings, runtime, corpus, plan.config, folder, resumed=bool(plan.state))
             with exit_if_out_of_memory(job, save_first=False):
                 _train(job, plan)
-        return folder
+    if closing_sample and runtime.rank == 0:
+        del job
+        _show_sample(folder, _opening(corpus, settings), settings.seed)
+    return folder
+
+
+def _opening(corpus: Corpus, settings: Settings) -> str:
+    """Left to itself, a fine-tuned model starts as it learned to before. So give it a few words."""
+    if not settings.init:
+        return ""
+    ids = (corpus.val if len(corpus.val) else corpus.train).windows(np.array([1]), 12)[0]
+    return (
+        corpus.tokenizer.decode(ids).split(corpus.tokenizer.end_token)[0].strip().rpartition(" ")[0].rstrip()
+    )
+
+
+def _show_sample(folder: Path, opening: str, seed: int) -> None:
+    model = load_language_model(folder, "cpu", "float32", compile=False)
+    note("\nA sample:")
+    for piece in chain([opening], model.stream(opening, max_new_tokens=120, seed=seed, stop="\n" * 6)):
+        show(piece, end="")
+    show("")
+    note(f'\nFor more: {command("sample", "--model", folder)} "Your opening words"')
 
 
 def _place(plan: Plan, runtime: Runtime, micro_batch_is_given: bool) -> Settings:
@@ -92,7 +116,8 @@ def _write_start(job: Job, plan: Plan) -> None:
 def _train(job: Job, plan: Plan) -> None:
     settings, runtime = job.settings, job.runtime
     runtime.from_first(lambda: _write_start(job, plan))
-    if not plan.state:  # from here on the folder is a whole model, and can be resumed
+    # From here on the folder is a whole model, and can be resumed.
+    if runtime.from_first(lambda: not plan.state or not weights_metadata(job.folder)):
         started = time.perf_counter()
         save(job, must=True)
         job.schedule.save_seconds = 2 * runtime.combine([time.perf_counter() - started], "MAX")[0]
@@ -102,8 +127,8 @@ def _train(job: Job, plan: Plan) -> None:
         job.model.zero_grad()
 
     def sample() -> str:
-        writer = LanguageModel(job.model, job.corpus.tokenizer)
-        return writer.generate(max_new_tokens=100, seed=settings.seed)[0].text
+        writer, opening = LanguageModel(job.model, job.corpus.tokenizer), _opening(job.corpus, settings)
+        return opening + writer.generate(opening, max_new_tokens=100, seed=settings.seed)[0].text
 
     if runtime.rank == 0 and (settings.wandb or in_sweep()):
         config = {name: value for name, value in asdict(settings).items() if value is not None}
@@ -118,7 +143,7 @@ def _train(job: Job, plan: Plan) -> None:
             if job.log.wandb and not signal:
                 job.log.wandb.log_sample(job.state.step, sample())
         except KeyboardInterrupt:  # the second Ctrl-C: nothing more is worth waiting for
-            note(f"Left at once. To go on from the last save: {command('train', '--out', job.folder)}")
+            note(f"Left at once. To go on from the last save: {_resume_command(job)}")
             raise
         finally:
             if not isinstance(sys.exception(), KeyboardInterrupt):
@@ -129,10 +154,16 @@ def _train(job: Job, plan: Plan) -> None:
         leave(signal or stop.signal)
 
 
+def _resume_command(job: Job) -> str:
+    return (
+        "the same torchrun command" if job.runtime.world_size > 1 else command("train", "--out", job.folder)
+    )
+
+
 def _report(job: Job) -> None:
     state, best = job.state, weights_metadata(job.folder)
     if not state.finished:
-        note(f"Stopped and saved at step {state.step:,}. To go on: {command('train', '--out', job.folder)}")
+        note(f"Stopped and saved at step {state.step:,}. To go on: {_resume_command(job)}")
         return
     if job.schedule.text_is_used_up():
         note(
@@ -145,7 +176,7 @@ def _report(job: Job) -> None:
             f"the best model, from step {int(best['step']):,}: held-out loss {float(best['val_loss']):.3f}, "
             f"{float(best['val_bits_per_byte']):.3f} bits per byte"
         )
-    note(f"Trained {state.step:,} steps in {duration(state.seconds)}. {job.folder} keeps {kept}.")
+    note(f"Trained {plural(state.step, 'step')} in {duration(state.seconds)}. {job.folder} keeps {kept}.")
     first = next(iter(read_rows(job.folder)), {}) if job.settings.init and job.runtime.rank == 0 else {}
     if first.get("step") == 0 and "val_loss" in best:
         gain = (
