@@ -27,8 +27,8 @@ VAL_SPLITS = ["validation", "valid", "val", "dev", "test"]
 
 
 def vocab_size_for(length: int) -> int:
-    """A token should be seen often enough to be learned: 1,024 for 1 MB, doubling at 4 times that."""
-    return 2 ** min(15, max(9, round(math.log2(length) / 2)))
+    """A token should be seen often enough to be learned: 1,536 for 1 MB, and 32,768 from 1 GB."""
+    return min(2**15, 256 * round(2 + math.sqrt(length) / 256))
 
 
 def _fraction(settings: TextSettings) -> float:

@@ -110,4 +110,4 @@ def initialize(model: GPT, classic: bool = False) -> None:
         column = torch.arange(config.n_embd)
         frequency = 10_000 ** (-(column - column % 2) / config.n_embd)
         angle = torch.arange(config.context)[:, None] * frequency  # (context, n_embd)
-        model.wpe.weight.copy_(std * torch.where(column % 2 == 0, angle.sin(), angle.cos()))
+        model.wpe.weight.copy_(2 * std * torch.where(column % 2 == 0, angle.sin(), angle.cos()))

@@ -48,16 +48,20 @@ class ChunkedCrossEntropy(torch.autograd.Function):
         for chunk, wanted in zip(x.to(dtype).split(rows), targets[:, None].split(rows), strict=True):
             scored, wanted = wanted != IGNORE, wanted.clamp(min=0)  # (rows, 1)
             logits = (chunk @ head.T).to(wte.dtype)  # (rows, vocab + padding)
-            logits[:, vocab_size:] = -math.inf
-            log_p = logits.log_softmax(dim=-1)
-            total = total - (log_p.gather(1, wanted) * scored).sum()
-            if grad:
-                error = log_p.exp_().scatter_add_(1, wanted, -torch.ones_like(log_p[:, :1])).to(dtype)
+            if padding:
+                logits[:, vocab_size:] = -math.inf
+            if grad:  # one pass of exponentials serves both the loss and its gradient
+                p = logits.softmax(dim=-1)
+                log_p = p.gather(1, wanted).clamp(min=1e-37).log()
+                error = p.scatter_add_(1, wanted, -torch.ones_like(log_p)).to(dtype)
                 x_grads.append(error @ head * scored)  # (rows, n_embd)
                 if dtype == wte.dtype:
                     wte_grad.addmm_(error.T, chunk * scored)
                 else:
                     wte_grad += error.T @ (chunk * scored)
+            else:
+                log_p = logits.log_softmax(dim=-1).gather(1, wanted)
+            total = total - (log_p * scored).sum()
         if grad:
             ctx.save_for_backward(torch.cat(x_grads).to(x.dtype), wte_grad[:vocab_size])
         return total

@@ -1,5 +1,6 @@
 """Everything that the loop works with, built for a new run or restored for an old one."""
 
+import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from gptlet.model.config import GPTConfig
 from gptlet.model.folder import empty_model, load_model, weights_metadata
 from gptlet.model.gpt import GPT, initialize
 from gptlet.runtime import Runtime, can_compile
+from gptlet.training.embeddings import start_from_text
 from gptlet.training.metrics import Log
 from gptlet.training.optimizers import make_optimizers
 from gptlet.training.schedule import Schedule
@@ -41,6 +43,7 @@ class Job:
 def make_job(
     settings: Settings, runtime: Runtime, corpus: Corpus, config: GPTConfig, folder: Path, resumed: bool
 ) -> Job:
+    state = State()
     if settings.init and not resumed:
         model = load_model(settings.init, config.vocab_size, config.dropout)
     elif resumed:
@@ -49,12 +52,16 @@ def make_job(
         torch.default_generator.manual_seed(hashed("weights", settings.seed))
         model = GPT(config)
         initialize(model, classic=settings.initial_weights == "classic")
+        if settings.initial_weights == "quick":
+            started = time.perf_counter()
+            start_from_text(model, corpus.train)
+            # That was learning too, so it is on the budget's clock.
+            state.seconds = runtime.combine([time.perf_counter() - started], "MAX")[0]
     model.to(runtime.device).train()
     model.checkpointing = settings.activation_checkpointing
     optimizers = make_optimizers(model, settings, runtime.dtype)
     scaler = torch.amp.GradScaler(runtime.device.type, enabled=runtime.dtype == torch.float16)
 
-    state = State()
     if resumed:
         state = read_state(folder)
         load_state(folder, model, optimizers)

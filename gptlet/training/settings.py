@@ -47,8 +47,8 @@ class Settings(TextSettings):
     """How many tokens the model sees at once."""
     dropout: float = option(least=0, most=0.9)
     """Dropout on the embeddings and on what each block adds to them."""
-    initial_weights: Literal["sinusoid", "classic"] = "sinusoid"
-    """classic is GPT-2's: normal at 0.02, for positions too."""
+    initial_weights: Literal["quick", "classic"] = "quick"
+    """quick starts the embeddings from the text's own statistics. classic is GPT-2's: normal at 0.02."""
 
     batch_size: int = option(least=1, most=2**20)
     """Sequences in each optimizer step, over all processes."""

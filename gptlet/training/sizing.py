@@ -140,7 +140,7 @@ def _recipe(settings: Settings, tokens: float, text_tokens: int) -> Settings:
         settings,
         optimizer="muon",
         lr=_rounded(0.015 * (64 / settings.n_embd) ** 0.65 if muon else 0.5 / settings.n_embd),
-        muon_lr=0.02,
+        muon_lr=0.03 if tokens / step_tokens < 600 else 0.02,
         muon_momentum=0.85 if short else 0.95,
         beta1=0.7 if short and muon else 0.9,
         beta2=0.99 if short else 0.95,
