@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test test-gpu lint
+.PHONY: run test gpu lint
 
 run: .venv/installed
 	$(BIN)/python train.py --minutes 1
@@ -10,8 +10,9 @@ run: .venv/installed
 test: .venv/installed
 	$(BIN)/python -m pytest -n auto --maxprocesses 4
 
-test-gpu: .venv/installed
-	$(BIN)/python -m pytest -m cuda
+# Installs nothing, so that it works with no network in any Python that has the packages.
+gpu:
+	$(PYTHON) -m pytest -m cuda; tests=$$?; $(PYTHON) -m benchmarks --device cuda && exit $$tests
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -1,5 +1,6 @@
 """Greedy tokens a second from GPT-2 124M after an 8-token prompt."""
 
+import re
 from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
@@ -69,9 +70,11 @@ def report(device: torch.device, rounds: int, scratch: Path, text: Path | None) 
         if find_spec("ctranslate2") and device.type == "cpu":
             rivals["CTranslate2, float32"] = ctranslate2_model(folder, scratch, exact.tokenizer.vocab)
 
+    # Tokens that come back the same from text, since gptlet takes its prompts as text.
+    words = [i for i in ids * 9 if re.fullmatch(rb" [A-Za-z]+", exact.tokenizer.token_bytes[i])]
     columns = []
     for batch, count in SHAPES:
-        prompts = [ids[8 * row : 8 * row + 8] for row in range(batch)]
+        prompts = [words[8 * row : 8 * row + 8] for row in range(batch)]
         for generate in rivals.values():  # packing and compiling happen here
             generate(prompts, 5)
         seconds = in_turns(

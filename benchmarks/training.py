@@ -34,6 +34,10 @@ def peak_memory(device: torch.device) -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
+def utilisation(tokens_per_second: float, context: int, peak_flops: float) -> float:
+    return tokens_per_second * replace(GPT2, context=context).flops_per_token / peak_flops
+
+
 def ours(folder: Path, device: torch.device, optimizer: str) -> tuple[float, float]:
     """The real loop, batches and logging included."""
     batch, context, steps = shape(device)
@@ -96,7 +100,7 @@ def report(device: torch.device, rounds: int, scratch: Path, peak_flops: float) 
     for name, turns in results.items():
         seconds, memory = np.median(turns, axis=0)
         speed = batch * context / seconds
-        used = speed * replace(GPT2, context=context).flops_per_token / peak_flops
+        used = utilisation(speed, context, peak_flops)
         rows.append(
             [name, f"{speed:,.0f} ({seconds / reference:.2f})", f"{memory / 1e9:.1f} GB", f"{used:.0%}"]
         )

@@ -9,7 +9,7 @@ import torch
 
 from gptlet.data.shards import Tokens
 from gptlet.data.tokenizer import Tokenizer
-from gptlet.model.gpt import GPT
+from gptlet.model.gpt import GPT, evaluating
 from gptlet.model.loss import IGNORE
 from gptlet.runtime import Runtime
 
@@ -51,8 +51,6 @@ def score_text(
     starts = (np.arange(used) * count // used * context)[runtime.rank :: runtime.world_size]
     width = min(context, len(tokens) - 1)
 
-    was_training = model.training
-    model.eval()
     sums, token_count, byte_count, stopped = [], 0, 0, False
     for at in range(0, len(starts), batch_size):
         batch = starts[at : at + batch_size]
@@ -62,11 +60,10 @@ def score_text(
         token_count += int(scored.sum())
         byte_count += int(tokenizer.byte_counts[targets[scored]].sum())
         ids, wanted = runtime.to_device(windows)[:, :-1], runtime.to_device(np.where(scored, targets, IGNORE))
-        with runtime.autocast():
+        with evaluating(model), runtime.autocast():
             sums.append(model(ids, targets=wanted))
         if stopped := not go_on(targets.size):
             break
-    model.train(was_training)
 
     totals = runtime.combine([sum(each.item() for each in sums), token_count, byte_count, stopped])
     return None if totals[3] else Score(totals[0], max(1, int(totals[1])), int(totals[2]))

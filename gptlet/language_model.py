@@ -16,7 +16,7 @@ from gptlet.errors import require
 from gptlet.model.cache import KVCache
 from gptlet.model.decoding import generate_tokens
 from gptlet.model.folder import load_config, load_model, note_other_code
-from gptlet.model.gpt import GPT
+from gptlet.model.gpt import GPT, evaluating
 from gptlet.model.precision import lower_precision
 from gptlet.model.sample_settings import SampleSettings
 from gptlet.options import checked
@@ -124,17 +124,15 @@ class LanguageModel:
         return self._as_text(rows, steps, settings.max_new_tokens)
 
     def _as_text(self, rows: list[Continuation], steps: Iterator[list[int]], most: int) -> Iterator[str]:
-        was_training = self.model.training
-        self.model.eval()
-        try:
-            for count, tokens in enumerate(steps, start=1):
-                for row, token in zip(rows, tokens, strict=True):
-                    if not row.finish:
-                        yield row.add(token, self.tokenizer, last=count == most)
-                if all(row.finish for row in rows):
-                    return
-        finally:
-            self.model.train(was_training)
+        for count in range(1, most + 1):
+            # Modes are set for one step at a time, since a stream may be abandoned at any yield.
+            with evaluating(self.model), torch.inference_mode(not self._compile), torch.no_grad():
+                tokens = next(steps)
+            for row, token in zip(rows, tokens, strict=True):
+                if not row.finish:
+                    yield row.add(token, self.tokenizer, last=count == most)
+            if all(row.finish for row in rows):
+                return
 
 
 def load_language_model(

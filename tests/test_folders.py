@@ -129,3 +129,16 @@ def test_what_we_cannot_run_rightly_is_refused(copy, damage, message):
     damage(copy)
     with pytest.raises(gptlet.Error, match=message):
         gptlet.load(copy)
+
+
+def test_ctranslate2_converts_a_run_and_gives_our_greedy_text(trained):
+    ctranslate2 = pytest.importorskip("ctranslate2")
+    generator = ctranslate2.Generator(
+        ctranslate2.converters.TransformersConverter(str(trained)).convert("ct2")
+    )
+    tokenizer, lm = transformers.AutoTokenizer.from_pretrained(trained), gptlet.load(trained, "cpu")
+    for prompt in ("The assert", "A class definition", "If the"):
+        [result] = generator.generate_batch(
+            [tokenizer.tokenize(prompt)], max_length=16, include_prompt_in_result=False
+        )
+        assert result.sequences_ids[0] == lm.generate(prompt, max_new_tokens=16, temperature=0)[0].token_ids

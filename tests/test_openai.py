@@ -162,3 +162,15 @@ def test_the_attention_guide_prints_what_it_says(capsys):
     for code, shown in steps:
         exec(code, names)
         assert capsys.readouterr().out == shown
+
+
+def test_precision_auto_barely_moves_the_probabilities_and_repeats_itself():
+    from benchmarks.sampling import divergence
+
+    exact, fast = (
+        gptlet.load(hub_model("distilgpt2"), "cpu", precision) for precision in ("float32", "auto")
+    )
+    assert fast.generate(PROMPTS, max_new_tokens=9, seed=0) == fast.generate(
+        PROMPTS, max_new_tokens=9, seed=0
+    )
+    assert divergence(exact, fast, torch.tensor(exact.tokenizer.encode(PROSE))) < 1e-4

@@ -2,6 +2,7 @@
 
 import json
 import random
+import tomllib
 from itertools import islice
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from gptlet.data.blocks import cut_blocks, held_out_flags
 from gptlet.data.sources import built_in_text
 from gptlet.data.tokenizer import learn
 from gptlet.data.tokenizer_files import load_tokenizer
+from gptlet.training import sizing
 
 ATOMS = [*"  \n\n\tab'sé.,19中🙂\x1c\u00a0", "the", " the", "'ll", "\r\n", "   ", EOT]
 
@@ -207,3 +209,11 @@ def test_an_epoch_visits_each_window_once(seed):
 def test_the_built_in_corpus_repeats_no_paragraph():
     paragraphs = built_in_text().strip().split("\n\n")
     assert len(paragraphs) == len(set(paragraphs)) > 1000
+
+
+def test_the_vocabulary_grows_with_the_text_as_far_as_a_budget_in_minutes_affords(monkeypatch):
+    assert [tokenizing.vocab_size_for(length) for length in (300, 10**6, 10**10)] == [512, 1536, 32768]
+    monkeypatch.setattr(tokenizing, "vocab_size_for", lambda length: 2560)
+    monkeypatch.setattr(sizing, "training_flops", lambda runtime: 1e9)
+    runs = [train(out="timed", minutes=0.001), train(out="counted", steps=1)]
+    assert [tomllib.loads((run / "run.toml").read_text())["vocab_size"] for run in runs] == [2048, 2560]

@@ -1,4 +1,5 @@
 import math
+import random
 import shutil
 import tomllib
 from dataclasses import replace
@@ -9,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import EOT, ROOT, TEXT, assert_same_weights, logits_of, random_model, rows, train
+from helpers import EOT, ROOT, TEXT, assert_same_weights, corpus_of, logits_of, random_model, rows, train
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
@@ -17,6 +18,7 @@ import gptlet
 from gptlet import runtime
 from gptlet.model.folder import weights_metadata
 from gptlet.training import loop, sizing
+from gptlet.training.embeddings import embeddings_from_text
 from gptlet.training.optimizers import make_optimizers, orthogonalize
 from gptlet.training.settings import Settings, given_settings
 from gptlet.training.state import read_state
@@ -212,7 +214,7 @@ def test_a_budget_in_minutes_is_kept_by_the_clock_evaluation_included(monkeypatc
     monkeypatch.setattr(loop, "time", SimpleNamespace(perf_counter=lambda: now[-1]))
     monkeypatch.setattr(loop, "accumulate_gradients", taking(1, accumulate))
     monkeypatch.setattr(loop, "evaluate", taking(5, evaluate))
-    log = rows(train(minutes=1, eval_every=20))
+    log = rows(train(minutes=1, eval_every=20, initial_weights="classic"))
     assert log[-1]["seconds"] == now[-1] == pytest.approx(60, abs=1)
     assert log[-1]["lr"] < 0.1 * max(row["lr"] for row in log)
 
@@ -371,3 +373,11 @@ def test_fine_tuning_that_only_harms_keeps_the_original(trained, capsys):
 def test_fine_tuning_cannot_change_shape_or_tokenizer(trained, clash):
     with pytest.raises(gptlet.Error, match=next(iter(clash)).replace("_", ".")):
         gptlet.train("book.txt", init=trained, **clash)
+
+
+def test_tokens_that_keep_the_same_company_start_close_together():
+    rng = random.Random(0)
+    Path("pairs.txt").write_text("".join(rng.choice(["<a>", "<b>", "[x]", "[y]"]) for _ in range(3000)))
+    corpus = corpus_of("pairs.txt")
+    a, b, x = embeddings_from_text(corpus.train, 257, 16)[corpus.tokenizer.encode("abx")]
+    assert a @ b > 0.9 and a @ x < 0.5 and a.norm() == pytest.approx(1, abs=1e-5)

@@ -16,7 +16,7 @@ from gptlet.data.shards import FORMAT_VERSION, MANIFEST, Corpus, id_type, is_pre
 from gptlet.data.sources import Source, absolute, content_hash, find_sources, short_name
 from gptlet.data.tokenizer import Tokenizer
 from gptlet.data.tokenizer_files import load_tokenizer, save_tokenizer
-from gptlet.data.tokenizing import learn_tokenizer, only_ids, write_tokens
+from gptlet.data.tokenizing import LARGEST_VOCAB, learn_tokenizer, only_ids, write_tokens
 from gptlet.errors import Error, require
 from gptlet.files import numbered, read_json, write_json
 from gptlet.options import flag
@@ -48,8 +48,14 @@ def find_val(texts: tuple[str, ...]) -> Text:
     return val
 
 
-def cached_corpus(text: Text, val: Text, settings: TextSettings, tokenizer: Tokenizer | None) -> Corpus:
-    """With no `tokenizer`, one is learned, or a prepared folder's own is used."""
+def cached_corpus(
+    text: Text,
+    val: Text,
+    settings: TextSettings,
+    tokenizer: Tokenizer | None,
+    most_vocab: int = LARGEST_VOCAB,
+) -> Corpus:
+    """With no `tokenizer` one is learned, or a prepared folder's own is used."""
     if text.sources[0].kind == "prepared":
         return _prepared_corpus(text.sources[0].path, settings, tokenizer)
     folder = cache_folder() / "tokens"
@@ -57,12 +63,12 @@ def cached_corpus(text: Text, val: Text, settings: TextSettings, tokenizer: Toke
     with _locked(folder / key):
         for manifest in sorted(folder.glob(f"{key}-*/{MANIFEST}")):
             try:
-                if _matches(read_json(manifest), key, settings, tokenizer):
+                if _matches(read_json(manifest), key, settings, tokenizer, most_vocab):
                     return open_corpus(manifest.parent)
             except Error:  # it is only a cache
                 shutil.rmtree(manifest.parent)
-        out = folder / f"{key}-{tokenizer.hash if tokenizer else settings.vocab_size or 'auto'}"
-        return _build(text, val, settings, tokenizer, out)
+        out = folder / f"{key}-{tokenizer.hash if tokenizer else settings.vocab_size or f'auto{most_vocab}'}"
+        return _build(text, val, settings, tokenizer, out, most_vocab)
 
 
 def prepare(settings: TextSettings, out: str | None) -> Corpus:
@@ -121,14 +127,19 @@ def _key(text: Text, val: Text, settings: TextSettings) -> str:
     return f"{hashed(FORMAT_VERSION, READER_VERSION, text.hash, val.hash, options):016x}"
 
 
-def _matches(manifest: dict[str, Any], key: str, settings: TextSettings, tokenizer: Tokenizer | None) -> bool:
+def _matches(
+    manifest: dict[str, Any],
+    key: str,
+    settings: TextSettings,
+    tokenizer: Tokenizer | None,
+    most_vocab: int = LARGEST_VOCAB,
+) -> bool:
     if manifest.get("key") != key:
         return False
     if tokenizer:
         return manifest.get("tokenizer_hash") == tokenizer.hash
-    if settings.vocab_size:
-        return manifest.get("vocab_size") == settings.vocab_size
-    return bool(manifest.get("vocab_size_was_chosen"))
+    aim = settings.vocab_size or min(manifest.get("vocab_size_for_text", 0), most_vocab)
+    return manifest.get("vocab_size") == aim
 
 
 @contextmanager
@@ -145,7 +156,14 @@ def _locked(folder: Path) -> Iterator[None]:
         lock.release()
 
 
-def _build(text: Text, val: Text, settings: TextSettings, tokenizer: Tokenizer | None, out: Path) -> Corpus:
+def _build(
+    text: Text,
+    val: Text,
+    settings: TextSettings,
+    tokenizer: Tokenizer | None,
+    out: Path,
+    most_vocab: int = LARGEST_VOCAB,
+) -> Corpus:
     """Work beside `out` and rename at the end, so that a half-made folder is never taken for whole."""
     if only_ids(text.sources) or only_ids(val.sources):
         require(
@@ -157,9 +175,9 @@ def _build(text: Text, val: Text, settings: TextSettings, tokenizer: Tokenizer |
     sources = [s for s in text.sources if s.named or s.path.resolve() not in held_out]
     require(sources, "--val takes in all of the training text. Name other files.")
 
-    vocab_size = None
+    sizes: dict[str, int] = {}
     if tokenizer is None:
-        tokenizer, vocab_size = learn_tokenizer(sources, settings)
+        tokenizer, sizes = learn_tokenizer(sources, settings, most_vocab)
     target = out.resolve()
     draft = target.with_name(f".{target.name}.partial")
     shutil.rmtree(draft, ignore_errors=True)
@@ -171,8 +189,7 @@ def _build(text: Text, val: Text, settings: TextSettings, tokenizer: Tokenizer |
             "text": [absolute(each) for each in settings.text],
             "text_hash": text.hash,
             "tokenizer_hash": tokenizer.hash,
-            "vocab_size": vocab_size,  # what a learned tokenizer aimed at
-            "vocab_size_was_chosen": bool(vocab_size and not settings.vocab_size),
+            **sizes,
             "options": {name: getattr(settings, name) for name in READING},
             "key": _key(text, val, settings),
             **write_tokens(sources, val.sources, settings, tokenizer, draft),

@@ -20,6 +20,7 @@ from gptlet.data.tokenizer import END_OF_TEXT, Tokenizer, learn
 from gptlet.errors import require
 from gptlet.terminal import working
 
+LARGEST_VOCAB = 32_768  # that is chosen unasked
 MOST_HELD_OUT = 10_000_000  # bytes
 MERGE_SAMPLE = 16_000_000  # characters
 CHARACTERS_PER_TOKEN = 4  # to judge --max-tokens before there is a tokenizer
@@ -28,7 +29,7 @@ VAL_SPLITS = ["validation", "valid", "val", "dev", "test"]
 
 def vocab_size_for(length: int) -> int:
     """A token should be seen often enough to be learned: 1,536 for 1 MB, and 32,768 from 1 GB."""
-    return min(2**15, 256 * round(2 + math.sqrt(length) / 256))
+    return min(LARGEST_VOCAB, 256 * round(2 + math.sqrt(length) / 256))
 
 
 def _fraction(settings: TextSettings) -> float:
@@ -49,8 +50,10 @@ def _expected_bytes(sources: Sequence[Source]) -> int | None:
     return sum(source.path.stat().st_size for source in sources) if plain else None
 
 
-def learn_tokenizer(sources: Sequence[Source], settings: TextSettings) -> tuple[Tokenizer, int]:
-    """Learn merges from a sample of the training text. Also return the vocabulary size aimed at."""
+def learn_tokenizer(
+    sources: Sequence[Source], settings: TextSettings, most: int
+) -> tuple[Tokenizer, dict[str, int]]:
+    """Learn merges from a sample of the training text. Also return its sizes, for the manifest."""
     sample, length = EvenSample(MERGE_SAMPLE), 0
     blocks = zip(
         _training_blocks(sources, settings, Summary()), held_out_flags(_fraction(settings)), strict=False
@@ -63,8 +66,9 @@ def learn_tokenizer(sources: Sequence[Source], settings: TextSettings) -> tuple[
                 bar(completed=length)
                 if length >= _most_characters(settings):
                     break
-        vocab_size = settings.vocab_size or vocab_size_for(max(1, length))
-        return learn(sample.blocks(), vocab_size), vocab_size
+        suited = vocab_size_for(length)
+        aim = settings.vocab_size or min(suited, most)
+        return learn(sample.blocks(), aim), {"vocab_size": aim, "vocab_size_for_text": suited}
 
 
 def encode_blocks(blocks: Iterable[str], tokenizer: Tokenizer) -> Iterator[np.ndarray]:

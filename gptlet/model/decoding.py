@@ -39,11 +39,10 @@ def compiled_decode() -> Callable[[GPT, KVCache, Tensor], Tensor]:
     return torch.compile(decode, mode="reduce-overhead", dynamic=False)
 
 
-@torch.no_grad()
 def generate_tokens(
     model: GPT, cache: KVCache, prompts: list[list[int]], settings: SampleSettings, generator: torch.Generator
 ) -> Iterator[list[int]]:
-    """Yield the next token of every row, for as long as the caller asks."""
+    """Yield the next token of every row, for as long as the caller asks. Run it without gradients."""
     texts = [list(prompt) for prompt in prompts]  # what each row of the cache holds
     logits = prefill(model, cache, dict(enumerate(texts)))
     cache.set_lengths([len(text) for text in texts])

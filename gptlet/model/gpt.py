@@ -1,7 +1,8 @@
 """GPT-2 (Radford et al., 2019). The weights have OpenAI's names, so its files load as they are."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 import torch.nn.functional as F
@@ -90,6 +91,19 @@ class GPT(nn.Module):
             x, weights = block(x, explicit=True)
             layers.append(weights)
         return torch.stack(layers, dim=1)  # (batch, layer, head, query, key)
+
+
+@contextmanager
+def evaluating(model: GPT) -> Iterator[None]:
+    """Turn dropout off for a while."""
+    if not model.training:
+        yield
+        return
+    model.eval()
+    try:
+        yield
+    finally:
+        model.train()
 
 
 @torch.no_grad()

@@ -5,6 +5,7 @@ matrix products change: sums of residuals, LayerNorm and softmax stay in float32
 """
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import torch
@@ -41,19 +42,31 @@ class LowLinear(nn.Module):
     def __init__(self, weight: Tensor, bias: Tensor | None, make: Callable[..., Product], lazy: bool) -> None:
         super().__init__()
         self.weight, self.bias, self.make, self.lazy = weight, bias, make, lazy
-        self.product = None if lazy else make(weight.detach(), bias)
+        self.product: Product | None = None
+        self.family: list[LowLinear] = []  # all of the model's, which are converted together
 
     def forward(self, x: Tensor) -> Tensor:
         if torch.is_grad_enabled():
             self.product = None  # the weights may be about to change
         # Reading a prompt is bound by arithmetic, not by memory, and need not wait for the copy.
         elif not self.lazy or (x.ndim == 3 and x.shape[1] == 1):
-            self.product = self.product or self.make(self.weight, self.bias)
-            return self.product(x)
+            if self.product is None:
+                _convert(self.family)
+            return self.product(x)  # type: ignore[misc]
         return F.linear(x, self.weight, self.bias)
 
 
-@torch.no_grad()
+def _convert(layers: list[LowLinear]) -> None:
+    """Packing a matrix takes one core, so do several at once."""
+
+    @torch.no_grad()
+    def convert(layer: LowLinear) -> None:
+        layer.product = layer.make(layer.weight, layer.bias)
+
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        list(pool.map(convert, layers))
+
+
 def lower_precision(model: GPT, precision: str, at_once: bool) -> None:
     device, lazy = model.wte.weight.device, False
     if precision == "auto":  # never bfloat16, whose 8 bits of precision do change the results
@@ -64,9 +77,14 @@ def lower_precision(model: GPT, precision: str, at_once: bool) -> None:
     if precision == "float32":
         return
     linear, head = (partial(make, dtype=getattr(torch, precision)) for make in (_product, _head_product))
+    layers = [LowLinear(model.wte.weight, None, head, lazy)]
+    model.fast_head = layers[0].forward  # as a plain function it stays out of the state dict
     for parent in list(model.modules()):
         for name, layer in list(parent.named_children()):
             if isinstance(layer, nn.Linear):
-                setattr(parent, name, LowLinear(layer.weight, layer.bias, linear, lazy))
-    # As a plain function it stays out of the state dict.
-    model.fast_head = LowLinear(model.wte.weight, None, head, lazy).forward
+                layers.append(LowLinear(layer.weight, layer.bias, linear, lazy))
+                setattr(parent, name, layers[-1])
+    for layer in layers:
+        layer.family = layers
+    if not lazy:
+        _convert(layers)

@@ -58,16 +58,17 @@ def make_plan(given: dict[str, Any], runtime: Runtime, held: ExitStack) -> Plan 
         weight_files(settings.init)
         settings = _tokenizer_of_init(settings)
     source = origin or settings.tokenizer
-    corpus = cached_corpus(text, val, settings, None if source == "auto" else load_tokenizer(source))
-    for line in corpus.manifest.get("notes", []):
-        note(line)
-    require(len(corpus.val) > 1 or not val.sources, "--val has no text to score. Name another file.")
     device = choose_device(settings.device, quiet=True)
     dtype = torch.float32 if device.type == "cpu" else choose_dtype(settings.precision, device)
     flops = sizing.training_flops(replace(runtime, device=device, dtype=dtype)) if settings.minutes else 0
+    tokenizer = None if source == "auto" else load_tokenizer(source)
+    corpus = cached_corpus(text, val, settings, tokenizer, sizing.most_vocab(settings, flops))
+    for line in corpus.manifest.get("notes", []):
+        note(line)
+    require(len(corpus.val) > 1 or not val.sources, "--val has no text to score. Name another file.")
     if not state:
         settings = sizing.resolve(settings, corpus, base, flops)
-        if settings.tokenizer == "auto":
+        if settings.tokenizer == "auto" and "vocab_size" in corpus.manifest:
             settings = replace(settings, vocab_size=corpus.manifest["vocab_size"])
 
     config = sizing.model_config(settings, corpus.tokenizer.vocab_size)

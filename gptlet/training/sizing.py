@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 
 from gptlet.data.shards import Corpus
+from gptlet.data.tokenizing import LARGEST_VOCAB
 from gptlet.errors import require
 from gptlet.model.config import GPTConfig
 from gptlet.model.loss import chunk_rows
@@ -13,21 +14,29 @@ from gptlet.runtime import Runtime, free_memory, matmul_flops
 from gptlet.terminal import count, size
 from gptlet.training.settings import Settings
 
-# (n_layer, n_embd, context), each with about twice the weights of the one before
-SHAPES = [(1, 64, 32), (1, 96, 32), (2, 96, 64), (2, 128, 64), (3, 160, 128), (4, 192, 128), (4, 256, 256)]
-SHAPES += [(6, 320, 256), (6, 384, 256), (8, 512, 512), (10, 640, 512), (12, 768, 1024)]
+SHAPES = [  # (n_layer, n_embd, context)
+    *((1, 64, 32), (1, 96, 32), (2, 96, 64), (2, 128, 64), (2, 160, 64), (3, 192, 128), (4, 256, 128)),
+    *((6, 320, 256), (6, 384, 256), (8, 512, 512), (10, 640, 512), (12, 768, 1024)),
+]
 LEAST_TOKENS = 32
 
 
 def most_epochs(settings: Settings) -> int:
     """Past this, more passes over the same text no longer make a better model."""
-    return 5 if settings.init else 60
+    return 5 if settings.init else 40
 
 
 def training_flops(runtime: Runtime) -> float:
     """The FLOP/s that training should reach: a share of what a large matrix product does."""
     share = 0.45 if runtime.device.type == "cpu" else 0.25
     return share * matmul_flops(runtime) * runtime.world_size
+
+
+def most_vocab(settings: Settings, flops_per_second: float) -> int:
+    """A small budget cannot afford a large head, however long the text is."""
+    if not settings.minutes:
+        return LARGEST_VOCAB
+    return max(2048, _power_of_two(4096 * (flops_per_second * 60 * settings.minutes / 6e12) ** 0.25))
 
 
 def _power_of_two(value: float) -> int:
@@ -144,9 +153,9 @@ def _recipe(settings: Settings, tokens: float, text_tokens: int) -> Settings:
         muon_momentum=0.85 if short else 0.95,
         beta1=0.7 if short and muon else 0.9,
         beta2=0.99 if short else 0.95,
-        # Weights forget over 1 / (rate * decay) steps, which this makes about two epochs.
-        weight_decay=_rounded(min(0.7, step_tokens / text_tokens / 0.02 / 1.5)) if muon else 0.1,
-        dropout=_rounded(min(0.2, max(0.0, 0.08 * math.log2(epochs / 8)))),
+        # The more often the text repeats, the more it takes to keep a model from learning it by heart.
+        weight_decay=_rounded(min(0.7, max(0.01, 0.025 * epochs))) if muon else 0.1,
+        dropout=round(min(0.25, max(0.0, 0.13 * math.log2(epochs / 12))), 2),
     )
 
 
