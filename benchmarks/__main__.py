@@ -7,9 +7,7 @@ from benchmarks import machine, prepare, quality, sampling, training
 from gptlet.runtime import choose_device
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Time gptlet beside its rivals.")
-parser.add_argument(
-    "which", nargs="*", help="any of sampling, training (the default pair), prepare and quality"
-)
+parser.add_argument("which", nargs="*", help="any of sampling, training (the default pair), prepare and quality")
 parser.add_argument("--device", default="auto")
 parser.add_argument("--rounds", type=int, default=3, help="turns that each rival takes; the median is shown")
 parser.add_argument("--text", type=Path, help="a text file: quality needs one, and the others have a default")

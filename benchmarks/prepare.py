@@ -27,14 +27,9 @@ def report(rounds: int, scratch: Path, source: Path | None) -> None:
             list(pool.map(lambda piece: len(encoding.encode_to_numpy(piece, disallowed_special=())), pieces))
 
     def ours() -> None:
-        prepare(
-            TextSettings(text=(str(scratch / "text.txt"),), tokenizer=str(folder)), str(scratch / "tokens")
-        )
+        prepare(TextSettings(text=(str(scratch / "text.txt"),), tokenizer=str(folder)), str(scratch / "tokens"))
         shutil.rmtree(scratch / "tokens")
 
     seconds = in_turns({"gptlet prepare": ours, "bare tiktoken": bare}, rounds)
-    rows = [
-        [name, f"{byte_count / 1e6 / s:.1f} ({s / seconds['gptlet prepare']:.2f})"]
-        for name, s in seconds.items()
-    ]
+    rows = [[name, f"{byte_count / 1e6 / s:.1f} ({s / seconds['gptlet prepare']:.2f})"] for name, s in seconds.items()]
     print_table(f"Tokenizing {byte_count / 1e6:.0f} MB", ["", "MB/s (gptlet's multiple)"], rows)

@@ -21,9 +21,7 @@ def baseline(train: str, val: str, device: torch.device) -> tuple[float, float]:
     torch.manual_seed(0)
     alphabet = {character: i for i, character in enumerate(sorted(set(train + val)))}
     train_ids, val_ids = (torch.tensor([alphabet[c] for c in text], device=device) for text in (train, val))
-    layer = nn.TransformerEncoderLayer(
-        128, 4, 512, 0.0, "gelu", batch_first=True, norm_first=True, bias=False
-    )
+    layer = nn.TransformerEncoderLayer(128, 4, 512, 0.0, "gelu", batch_first=True, norm_first=True, bias=False)
     stack = nn.TransformerEncoder(layer, 4, nn.LayerNorm(128, bias=False), enable_nested_tensor=False)
     wte, wpe = nn.Embedding(len(alphabet), 128), nn.Embedding(64, 128)
     model = nn.ModuleList([wte, wpe, stack]).to(device)
@@ -55,12 +53,7 @@ def baseline(train: str, val: str, device: torch.device) -> tuple[float, float]:
 
 
 def report(
-    device: torch.device,
-    rounds: int,
-    scratch: Path,
-    source: Path,
-    budgets: list[float] | None,
-    plot: Path | None,
+    device: torch.device, rounds: int, scratch: Path, source: Path, budgets: list[float] | None, plot: Path | None
 ) -> None:
     text = text_of(source)
     train, val = text[: int(0.9 * len(text))], text[int(0.9 * len(text)) :]
@@ -75,9 +68,7 @@ def report(
         results = []
         for seed in range(rounds if budget < 10 else 1):  # short runs are the noisy ones
             options = {"val": scratch / "val.txt", "out": scratch / f"run-{budget}-{seed}", "seed": seed}
-            log = read_rows(
-                gptlet.train(scratch / "train.txt", minutes=budget / 60, device=str(device), **options)
-            )
+            log = read_rows(gptlet.train(scratch / "train.txt", minutes=budget / 60, device=str(device), **options))
             results.append((log[-1]["seconds"], min(row.get("val_bits_per_byte", math.inf) for row in log)))
         seconds, bits = map(statistics.median, zip(*results, strict=True))
         points.append((seconds, bits))

@@ -19,9 +19,7 @@ Generate = Callable[[list[list[int]], int], object]
 
 def ours(lm: gptlet.LanguageModel) -> Generate:
     lm.tokenizer.eot = -1  # like its rivals here, it may not stop early
-    return lambda ids, count: lm.generate(
-        list(map(lm.tokenizer.decode, ids)), max_new_tokens=count, temperature=0
-    )
+    return lambda ids, count: lm.generate(list(map(lm.tokenizer.decode, ids)), max_new_tokens=count, temperature=0)
 
 
 def transformers_model(folder: Path, device: torch.device) -> Generate:
@@ -42,10 +40,7 @@ def ctranslate2_model(folder: Path, scratch: Path, vocab: dict[str, int]) -> Gen
     model = ctranslate2.Generator(converted, compute_type="float32", intra_threads=torch.get_num_threads())
     spelled = {index: token for token, index in vocab.items()}
     return lambda ids, count: model.generate_batch(
-        [[spelled[i] for i in row] for row in ids],
-        min_length=count,
-        max_length=count,
-        include_prompt_in_result=False,
+        [[spelled[i] for i in row] for row in ids], min_length=count, max_length=count, include_prompt_in_result=False
     )
 
 
@@ -77,15 +72,11 @@ def report(device: torch.device, rounds: int, scratch: Path, text: Path | None) 
         prompts = [words[8 * row : 8 * row + 8] for row in range(batch)]
         for generate in rivals.values():  # packing and compiling happen here
             generate(prompts, 5)
-        seconds = in_turns(
-            {name: partial(generate, prompts, count) for name, generate in rivals.items()}, rounds
-        )
+        seconds = in_turns({name: partial(generate, prompts, count) for name, generate in rivals.items()}, rounds)
         columns.append([f"{batch * count / s:,.0f} ({s / seconds['gptlet']:.2f})" for s in seconds.values()])
     header = ["", *(f"Batch {batch}, {count} tokens" for batch, count in SHAPES)]
     print_table(
-        "Sampling, in tokens/s (and gptlet's speed as a multiple)",
-        header,
-        list(zip(rivals, *columns, strict=True)),
+        "Sampling, in tokens/s (and gptlet's speed as a multiple)", header, list(zip(rivals, *columns, strict=True))
     )
     kl = divergence(exact, fast, torch.tensor(ids, device=device))
     print(f"\nMean KL divergence of --precision auto from float32 over {len(ids)} tokens: {kl:.1e}")

@@ -2,7 +2,6 @@
 
 import json
 import resource
-import statistics
 import sys
 import tempfile
 import time
@@ -45,19 +44,13 @@ def ours(folder: Path, device: torch.device, optimizer: str) -> tuple[float, flo
         np.random.default_rng(0).integers(50_000, size=2_000_000).astype("<u2").tofile(f"{name}/train.bin")
         run = gptlet.train(
             f"{name}/train.bin",
-            **{
-                "config": "gpt2-124m",
-                "tokenizer": folder,
-                "optimizer": optimizer,
-                "lr": 1e-4,
-                "val_fraction": 0,
-            },
+            **{"config": "gpt2-124m", "tokenizer": folder, "optimizer": optimizer, "lr": 1e-4, "val_fraction": 0},
             **{"batch_size": batch, "context": context, "steps": steps, "out": f"{name}/run"},
             **{"device": str(device), "compile": device.type == "cuda"},
         )
         clock = [json.loads(line)["seconds"] for line in (run / "metrics.jsonl").read_text().splitlines()]
     # A GPU runs a little behind the clock, by about as much at one step as at another.
-    return statistics.median(np.diff(clock[steps // 3 - 1 :])), peak_memory(device)
+    return np.diff(clock[steps // 3 - 1 :]).mean(), peak_memory(device)
 
 
 def theirs(folder: Path, device: torch.device, optimizer: str) -> tuple[float, float]:
@@ -80,7 +73,7 @@ def theirs(folder: Path, device: torch.device, optimizer: str) -> tuple[float, f
         adamw.zero_grad()
         runtime.synchronize()
         clock.append(time.perf_counter())
-    return statistics.median(np.diff(clock[steps // 3 - 1 :])), peak_memory(device)
+    return np.diff(clock[steps // 3 - 1 :]).mean(), peak_memory(device)
 
 
 def report(device: torch.device, rounds: int, scratch: Path, peak_flops: float) -> None:
@@ -101,8 +94,6 @@ def report(device: torch.device, rounds: int, scratch: Path, peak_flops: float) 
         seconds, memory = np.median(turns, axis=0)
         speed = batch * context / seconds
         used = utilisation(speed, context, peak_flops)
-        rows.append(
-            [name, f"{speed:,.0f} ({seconds / reference:.2f})", f"{memory / 1e9:.1f} GB", f"{used:.0%}"]
-        )
+        rows.append([name, f"{speed:,.0f} ({seconds / reference:.2f})", f"{memory / 1e9:.1f} GB", f"{used:.0%}"])
     header = ["", "Tokens/s (gptlet's multiple)", "Peak memory", "Share of the measured FLOP/s"]
     print_table(f"Training, {batch} x {context} tokens a step", header, rows)

@@ -32,20 +32,14 @@ def train(text: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = (), 
 
 
 def load(
-    model: str | os.PathLike[str] | None = None,
-    device: str = "auto",
-    precision: str = "auto",
-    *,
-    compile: bool = False,
+    model: str | os.PathLike[str] | None = None, device: str = "auto", precision: str = "auto", *, compile: bool = False
 ) -> "LanguageModel":
     """Open a run, a GPT-2 folder, a hub id or a name like "gpt2". With none, the newest run."""
     from gptlet.hub import newest_run
     from gptlet.options import ModelSettings, checked
 
     with as_errors():
-        settings = ModelSettings(
-            **checked(ModelSettings, {"model": model, "device": device, "precision": precision})
-        )
+        settings = ModelSettings(**checked(ModelSettings, {"model": model, "device": device, "precision": precision}))
         name = settings.model or newest_run()
         from gptlet.language_model import load_language_model
 

@@ -45,9 +45,7 @@ def look(lm: LanguageModel, prompt: str, layer: int | None, head: int | None) ->
 
 def _label(token: str) -> str:
     """Short, on one line, and never blank."""
-    return (
-        printable(token.strip(" ")).replace("\n", "\\n").replace("\t", "\\t") or ("_" if token else "...")
-    )[:14]
+    return (printable(token.strip(" ")).replace("\n", "\\n").replace("\t", "\\t") or ("_" if token else "..."))[:14]
 
 
 def table(maps: Maps) -> str:
@@ -68,9 +66,7 @@ def table(maps: Maps) -> str:
         lines.append(" " * first + "".join(map(right, labels, widths)))
     for i, row in enumerate(mean):
         if fits:
-            cells = [
-                right(f"{weight:.2f}", width) for weight, width in zip(row[: i + 1], widths, strict=False)
-            ]
+            cells = [right(f"{weight:.2f}", width) for weight, width in zip(row[: i + 1], widths, strict=False)]
         else:
             strongest = sorted(range(i + 1), key=lambda j: -row[j])[:4]
             cells = [f"  {row[j]:.2f} {labels[j]} ({j})" for j in strongest]
@@ -86,15 +82,11 @@ def draw(maps: Maps, path: Path) -> None:
     gap = max(1, time // 12)
     pitch = time + gap
     future = torch.ones(time, time, dtype=torch.bool).triu(1)
-    tiles = torch.nn.functional.pad(
-        maps.weights.masked_fill(future, torch.nan), (0, gap, 0, gap), value=torch.nan
-    )
+    tiles = torch.nn.functional.pad(maps.weights.masked_fill(future, torch.nan), (0, gap, 0, gap), value=torch.nan)
     mosaic = tiles.transpose(1, 2).reshape(rows * pitch, columns * pitch)[:-gap, :-gap]
 
     labelled = time <= MOST_LABELS * (3 if rows * columns == 1 else 1)
-    inches = min(
-        max(0.125 * pitch if labelled else 1.5, 4.5 / max(rows, columns), 0.8), 40 / max(rows, columns)
-    )
+    inches = min(max(0.125 * pitch if labelled else 1.5, 4.5 / max(rows, columns), 0.8), 40 / max(rows, columns))
     figure = Figure(figsize=(columns * inches + 2.4, rows * inches + 1.6), dpi=110, layout="constrained")
     axes = figure.subplots()
     image = axes.imshow(mosaic.numpy(), cmap="viridis", vmin=0, vmax=1, interpolation="nearest")

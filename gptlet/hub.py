@@ -41,8 +41,7 @@ def model_file(model: str, name: str) -> Path | None:
         raise Error(f"{model} is a file. Name the folder that holds the model.")
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repo) or repo.startswith(f"{RUNS}/"):
         raise Error(
-            f"there is no model {model}. Name a folder, a hub id (owner/name), "
-            f"or one of {', '.join(SHORT_NAMES)}."
+            f"there is no model {model}. Name a folder, a hub id (owner/name), or one of {', '.join(SHORT_NAMES)}."
         )
     return _download(repo, name)
 

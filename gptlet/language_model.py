@@ -43,9 +43,7 @@ class Continuation:
     pieces: list[str] = field(default_factory=list)
     held: str = ""  # may yet turn out to be the start of a stop string
     # A token can end in the middle of a character.
-    utf8: codecs.IncrementalDecoder = field(
-        default_factory=lambda: codecs.getincrementaldecoder("utf-8")("replace")
-    )
+    utf8: codecs.IncrementalDecoder = field(default_factory=lambda: codecs.getincrementaldecoder("utf-8")("replace"))
 
     def add(self, token: int, tokenizer: Tokenizer, last: bool) -> str:
         """Take a token, and return the text that is now certain."""
@@ -99,9 +97,7 @@ class LanguageModel:
 
     def _extend(self, rows: list[Continuation], settings: SampleSettings) -> Iterator[str]:
         for row in rows:
-            require(
-                isinstance(row.prompt, str), f"a prompt must be a string, not {type(row.prompt).__name__}."
-            )
+            require(isinstance(row.prompt, str), f"a prompt must be a string, not {type(row.prompt).__name__}.")
         if not rows or not settings.max_new_tokens:
             return iter(())
         ids = {prompt: self._encode(prompt) for prompt in dict.fromkeys(row.prompt for row in rows)}
@@ -135,9 +131,7 @@ class LanguageModel:
                 return
 
 
-def load_language_model(
-    name: str | os.PathLike[str], device: str, precision: str, compile: bool
-) -> LanguageModel:
+def load_language_model(name: str | os.PathLike[str], device: str, precision: str, compile: bool) -> LanguageModel:
     name, where = os.fspath(name), choose_device(device)
     load_config(name)  # first, since it tells best whether this is a GPT-2 at all
     tokenizer = load_tokenizer(name)

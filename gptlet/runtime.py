@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import statistics
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -191,7 +192,7 @@ def free_memory(device: torch.device) -> int:
 
 
 def matmul_flops(runtime: Runtime) -> float:
-    """The device's speed at large matrix products, in FLOP/s: the best of a few quick tries."""
+    """The device's speed at large matrix products, in FLOP/s: the median of a few quick tries."""
     n = 512 if runtime.device.type == "cpu" else 4096
     x = torch.ones(n, n, device=runtime.device, dtype=runtime.dtype)
     seconds: list[float] = []
@@ -200,4 +201,4 @@ def matmul_flops(runtime: Runtime) -> float:
         torch.mm(x, x)
         runtime.synchronize()
         seconds.append(time.perf_counter() - started)
-    return 2 * n**3 / min(seconds)
+    return 2 * n**3 / statistics.median(seconds)

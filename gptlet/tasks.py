@@ -20,10 +20,7 @@ from gptlet.runtime import Runtime
 from gptlet.terminal import note, working
 
 # Where each task is on the hub, and the split that has its answers.
-ON_THE_HUB = {
-    "lambada": ("hf:EleutherAI/lambada_openai:en", "test"),
-    "hellaswag": ("hf:Rowan/hellaswag", "validation"),
-}
+ON_THE_HUB = {"lambada": ("hf:EleutherAI/lambada_openai:en", "test"), "hellaswag": ("hf:Rowan/hellaswag", "validation")}
 Pair = tuple[list[int], list[int]]  # a context, and the ending that is scored after it
 
 
@@ -71,9 +68,7 @@ def score_endings(lm: LanguageModel, pairs: list[Pair]) -> list[tuple[float, int
     """For each ending: its summed loss, its length, and whether greedy decoding would write it."""
     model, device = lm.model, lm.model.wpe.weight.device
     # What does not fit loses its beginning.
-    texts = [
-        ((context or [lm.tokenizer.eot]) + ending)[-model.config.context - 1 :] for context, ending in pairs
-    ]
+    texts = [((context or [lm.tokenizer.eot]) + ending)[-model.config.context - 1 :] for context, ending in pairs]
     waiting = sorted(range(len(pairs)), key=lambda i: -len(texts[i]))  # like lengths waste little padding
     results = {}
     with working("Scoring", sum(map(len, texts))) as bar:

@@ -46,9 +46,7 @@ def flags(**settings):
 def random_model(device="cpu", seed=0, **shape):
     """Every weight is random, biases and norms too, so that no mistake can hide behind a 0 or a 1."""
     torch.manual_seed(seed)
-    model = GPT(
-        GPTConfig(**{"vocab_size": 257, "context": 48, "n_layer": 2, "n_head": 4, "n_embd": 32} | shape)
-    )
+    model = GPT(GPTConfig(**{"vocab_size": 257, "context": 48, "n_layer": 2, "n_head": 4, "n_embd": 32} | shape))
     for weight in model.parameters():
         torch.nn.init.normal_(weight, std=0.3)
     return model.to(device).eval()

@@ -8,10 +8,7 @@ from benchmarks import machine, training
 
 def test_flops_per_token_is_what_torch_counts():
     model, ids = random_model(), torch.zeros(1, 48, dtype=torch.long)
-    with (
-        FlopCounterMode(display=False) as counter,
-        torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH),
-    ):
+    with FlopCounterMode(display=False) as counter, torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
         model(ids).sum().backward()
     assert counter.get_total_flops() == 48 * model.config.flops_per_token
 

@@ -85,27 +85,14 @@ def test_a_dry_run_prints_the_plan_and_makes_no_run(cli):
 
 def test_json_samples_and_standard_input(cli, trained, monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO("\ufeffa é\r\nb\r\n".encode())))
-    line = [
-        "sample",
-        "-",
-        "- item",
-        "--model",
-        trained,
-        "--json",
-        "--num-samples=2",
-        "--seed=1",
-        "--stop",
-        r"\n",
-    ]
+    line = ["sample", "-", "- item", "--model", trained, "--json", "--num-samples=2", "--seed=1", "--stop", r"\n"]
     samples = [json.loads(line) for line in cli(*line)[1].splitlines()]
     expected = gptlet.load(trained).generate(["a é\nb", "- item"], num_samples=2, seed=1, stop="\n")
     assert samples == [vars(sample) for sample in expected] and "stop" in {s["finish"] for s in samples}
 
 
 def test_a_closed_pipe_is_a_quiet_exit(trained):
-    process = start(
-        "-m", "gptlet", "sample", "a", "--model", trained, "--max-new-tokens=1000000", "--top-k=20"
-    )
+    process = start("-m", "gptlet", "sample", "a", "--model", trained, "--max-new-tokens=1000000", "--top-k=20")
     process.stdout.read(5)
     process.stdout.close()
     assert (process.stderr.read(), process.wait(60)) == ("", 0)
@@ -143,10 +130,6 @@ def test_attention_as_a_table_as_json_and_as_a_picture(cli, trained):
     whole = json.loads(cli("attention", prompt, "--model", trained, "--json")[1])
     one = json.loads(cli("attention", prompt, "--model", trained, "--json", "--layer=1", "--head=0")[1])
     assert "".join(whole["tokens"]) == prompt and one["weights"] == [[whole["weights"][1][0]]]
-    for arguments, message in (
-        (["a", "--head=2"], "0 to 1"),
-        (["word " * 99], "give 1 to 32"),
-        ([""], "0 tokens"),
-    ):
+    for arguments, message in ((["a", "--head=2"], "0 to 1"), (["word " * 99], "give 1 to 32"), ([""], "0 tokens")):
         status, _, err = cli("attention", *arguments, "--model", trained)
         assert status == 2 and message in err

@@ -70,9 +70,7 @@ def test_a_training_step_and_a_decode_step_never_read_from_the_device():
 @pytest.mark.cuda
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA GPU")
 def test_compiled_training_and_cuda_graphs_give_eager_results(trained):
-    eager, compiled = (
-        train(out=str(on), device="cuda", precision="float32", compile=on) for on in (False, True)
-    )
+    eager, compiled = (train(out=str(on), device="cuda", precision="float32", compile=on) for on in (False, True))
     assert rows(compiled)[-1]["val_loss"] == pytest.approx(rows(eager)[-1]["val_loss"], rel=0.01)
     assert_close(logits_of(compiled), logits_of(eager), atol=0.1, rtol=0)
     plain, graphed = (gptlet.load(trained, "cuda", "float32", compile=on) for on in (False, True))

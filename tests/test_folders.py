@@ -50,14 +50,10 @@ def test_transformers_opens_a_run(trained, settings):
 
 
 @pytest.mark.parametrize("add_prefix_space", [False, True])
-def test_added_tokens_in_tokenizer_json_alone_and_sharded_weights_survive_fine_tuning(
-    trained, add_prefix_space
-):
+def test_added_tokens_in_tokenizer_json_alone_and_sharded_weights_survive_fine_tuning(trained, add_prefix_space):
     tokenizer = transformers.AutoTokenizer.from_pretrained(trained, add_prefix_space=add_prefix_space)
     strip = transformers.AddedToken("<strip>", lstrip=True, rstrip=True)
-    tokenizer.add_tokens(
-        ["<a>", "<a><b>", "néw wörd", strip, transformers.AddedToken("cat", single_word=True)]
-    )
+    tokenizer.add_tokens(["<a>", "<a><b>", "néw wörd", strip, transformers.AddedToken("cat", single_word=True)])
     tokenizer.add_special_tokens({"pad_token": "<pad>", "eos_token": "</s>"})
     model = transformers.AutoModelForCausalLM.from_pretrained(trained)
     model.resize_token_embeddings(len(tokenizer), pad_to_multiple_of=64, mean_resizing=False)
@@ -90,10 +86,7 @@ def test_padding_rows_are_never_sampled_scored_or_saved(copy, trained, cli):
 def test_half_precision_files_with_a_stored_head_and_masks(copy, trained):
     def old_style(weights):
         weights = {name.removeprefix("transformer."): weight.half() for name, weight in weights.items()}
-        return weights | {
-            "lm_head.weight": weights["wte.weight"].clone(),
-            "h.0.attn.bias": torch.ones(1, 1, 32, 32),
-        }
+        return weights | {"lm_head.weight": weights["wte.weight"].clone(), "h.0.attn.bias": torch.ones(1, 1, 32, 32)}
 
     edit_weights(copy, old_style)
     assert_close(logits_of(copy), logits_of(trained), atol=0.05, rtol=0)
@@ -133,12 +126,8 @@ def test_what_we_cannot_run_rightly_is_refused(copy, damage, message):
 
 def test_ctranslate2_converts_a_run_and_gives_our_greedy_text(trained):
     ctranslate2 = pytest.importorskip("ctranslate2")
-    generator = ctranslate2.Generator(
-        ctranslate2.converters.TransformersConverter(str(trained)).convert("ct2")
-    )
+    generator = ctranslate2.Generator(ctranslate2.converters.TransformersConverter(str(trained)).convert("ct2"))
     tokenizer, lm = transformers.AutoTokenizer.from_pretrained(trained), gptlet.load(trained, "cpu")
     for prompt in ("The assert", "A class definition", "If the"):
-        [result] = generator.generate_batch(
-            [tokenizer.tokenize(prompt)], max_length=16, include_prompt_in_result=False
-        )
+        [result] = generator.generate_batch([tokenizer.tokenize(prompt)], max_length=16, include_prompt_in_result=False)
         assert result.sequences_ids[0] == lm.generate(prompt, max_new_tokens=16, temperature=0)[0].token_ids

@@ -63,19 +63,11 @@ def test_twenty_adamw_steps_follow_transformers(name):
     theirs = transformers.AutoModelForCausalLM.from_pretrained(hub_model(name))  # in eval mode: no dropout
     settings = {"context": 16, "batch_size": 1, "lr": 1e-4, "weight_decay": 0.1, "beta1": 0.9, "beta2": 0.95}
     run = gptlet.train(
-        "book.txt",
-        init=name,
-        steps=20,
-        dropout=0,
-        val_fraction=0,
-        device="cpu",
-        precision="float32",
-        **settings,
+        "book.txt", init=name, steps=20, dropout=0, val_fraction=0, device="cpu", precision="float32", **settings
     )
     tokens = corpus_of("book.txt", tokenizer=name).train
     groups = [
-        {"params": [w for w in theirs.parameters() if w.ndim == n], "weight_decay": 0.1 * (n - 1)}
-        for n in (1, 2)
+        {"params": [w for w in theirs.parameters() if w.ndim == n], "weight_decay": 0.1 * (n - 1)} for n in (1, 2)
     ]
     adamw, losses = torch.optim.AdamW(groups, betas=(0.9, 0.95), fused=True), []
     for step, row in enumerate(rows(run)):
@@ -96,23 +88,15 @@ def ending_losses(theirs, tokenizer, context, ending):
     ids = torch.tensor([tokenizer(context).input_ids + tokenizer(ending).input_ids])
     count = len(tokenizer(ending).input_ids)
     logits = theirs(ids, logits_to_keep=count + 1).logits[0, :-1]
-    return F.cross_entropy(logits, ids[0, -count:], reduction="none"), logits.argmax(-1).equal(
-        ids[0, -count:]
-    )
+    return F.cross_entropy(logits, ids[0, -count:], reduction="none"), logits.argmax(-1).equal(ids[0, -count:])
 
 
 def test_a_slice_of_lambada(cli):
     path = public_data("lambada_test.jsonl")
     _, theirs, tokenizer = both("distilgpt2")
-    passages = [
-        json.loads(line)["text"].rpartition(" ") for line in path.read_text("utf-8").splitlines()[:16]
-    ]
+    passages = [json.loads(line)["text"].rpartition(" ") for line in path.read_text("utf-8").splitlines()[:16]]
     losses, right = zip(*(ending_losses(theirs, tokenizer, a, b + c) for a, b, c in passages), strict=True)
-    expected = {
-        "accuracy": sum(right) / 16,
-        "perplexity": math.exp(torch.cat(losses).sum() / 16),
-        "examples": 16,
-    }
+    expected = {"accuracy": sum(right) / 16, "perplexity": math.exp(torch.cat(losses).sum() / 16), "examples": 16}
     out = cli("eval", path, "--task=lambada", "--model=distilgpt2", "--limit=16", "--json", "--device=cpu")[1]
     assert json.loads(out) == pytest.approx(expected, rel=1e-3) and 0 < sum(right) < 16
 
@@ -126,13 +110,8 @@ def test_hellaswag(cli, name, count):
     means = torch.stack([ending_losses(theirs, tokenizer, *pair)[0].mean() for pair in pairs])
     ours = tasks.score_endings(lm, [tuple(map(lm.tokenizer.encode, pair)) for pair in pairs[:32]])
     assert [loss / length for loss, length, _ in ours] == pytest.approx(means[:32].tolist(), rel=1e-3)
-    right = sum(
-        int(row.argmin()) == example["label"]
-        for row, example in zip(means.view(-1, 4), examples, strict=True)
-    )
-    out = cli("eval", path, "--task=hellaswag", "--model", name, "--limit", count, "--json", "--device=cpu")[
-        1
-    ]
+    right = sum(int(row.argmin()) == example["label"] for row, example in zip(means.view(-1, 4), examples, strict=True))
+    out = cli("eval", path, "--task=hellaswag", "--model", name, "--limit", count, "--json", "--device=cpu")[1]
     assert json.loads(out) == {"accuracy": right / len(examples), "examples": len(examples)}
 
 
@@ -167,10 +146,6 @@ def test_the_attention_guide_prints_what_it_says(capsys):
 def test_precision_auto_barely_moves_the_probabilities_and_repeats_itself():
     from benchmarks.sampling import divergence
 
-    exact, fast = (
-        gptlet.load(hub_model("distilgpt2"), "cpu", precision) for precision in ("float32", "auto")
-    )
-    assert fast.generate(PROMPTS, max_new_tokens=9, seed=0) == fast.generate(
-        PROMPTS, max_new_tokens=9, seed=0
-    )
+    exact, fast = (gptlet.load(hub_model("distilgpt2"), "cpu", precision) for precision in ("float32", "auto"))
+    assert fast.generate(PROMPTS, max_new_tokens=9, seed=0) == fast.generate(PROMPTS, max_new_tokens=9, seed=0)
     assert divergence(exact, fast, torch.tensor(exact.tokenizer.encode(PROSE))) < 1e-4

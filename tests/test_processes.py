@@ -18,9 +18,7 @@ TWO = ("--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2")
 
 def torchrun(*options, program=("-m", "gptlet"), **settings):
     arguments = ["train", "book.txt", *flags(**settings)]
-    return start(
-        "-m", "torch.distributed.run", *options, *program, *arguments, env={"GLOO_SOCKET_IFNAME": "lo"}
-    )
+    return start("-m", "torch.distributed.run", *options, *program, *arguments, env={"GLOO_SOCKET_IFNAME": "lo"})
 
 
 def succeeded(process):
@@ -106,6 +104,4 @@ def test_a_disk_that_is_not_shared_is_named():
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="there are not two CUDA GPUs")
 def test_two_gpus_over_nccl():
     succeeded(torchrun(*TWO, steps=20, device="cuda", precision="float32"))
-    assert rows(RUN)[-1]["val_loss"] == pytest.approx(
-        rows(train(out="cpu", steps=20))[-1]["val_loss"], rel=0.01
-    )
+    assert rows(RUN)[-1]["val_loss"] == pytest.approx(rows(train(out="cpu", steps=20))[-1]["val_loss"], rel=0.01)

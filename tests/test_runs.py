@@ -46,9 +46,7 @@ def losses(run):
     return [(row["step"], row["train_loss"], row.get("val_loss")) for row in rows(run)]
 
 
-@pytest.mark.parametrize(
-    "settings", [{}, {"optimizer": "adamw", "micro_batch_size": 3}, {"precision": "float16"}]
-)
+@pytest.mark.parametrize("settings", [{}, {"optimizer": "adamw", "micro_batch_size": 3}, {"precision": "float16"}])
 def test_a_run_stopped_again_and_again_equals_an_unbroken_one(settings, capsys):
     settings = {"dropout": 0.2, "eval_every": 4, **settings}
     stopped(1, **settings)
@@ -64,9 +62,7 @@ def test_a_run_stopped_again_and_again_equals_an_unbroken_one(settings, capsys):
 
 def test_a_run_resumes_on_its_device(device):
     stopped(5, device=device, dropout=0.1, precision="float32")
-    resumed, unbroken = (
-        train(out=out, device=device, dropout=0.1, precision="float32") for out in (RUN, "b")
-    )
+    resumed, unbroken = (train(out=out, device=device, dropout=0.1, precision="float32") for out in (RUN, "b"))
     assert (logits_of(resumed) - logits_of(unbroken)).abs().max() < 1e-2
 
 
@@ -203,11 +199,7 @@ def test_an_out_with_other_files_is_refused():
 
 def test_a_run_moves_with_its_text_and_needs_no_cache():
     stopped(5)
-    (
-        shutil.move(RUN, "moved"),
-        shutil.move("book.txt", "renamed.txt"),
-        shutil.rmtree(os.environ["GPTLET_CACHE"]),
-    )
+    (shutil.move(RUN, "moved"), shutil.move("book.txt", "renamed.txt"), shutil.rmtree(os.environ["GPTLET_CACHE"]))
     assert_same_weights(train("renamed.txt", out="moved"), train("renamed.txt", out="unbroken"))
 
 

@@ -35,9 +35,7 @@ def scripted(monkeypatch, text):
     """A model that writes these bytes, a token each."""
     tokens = list(text.encode()) if isinstance(text, str) else text
     lm = random_lm()
-    ids = [
-        lm.tokenizer.eot if byte is None else lm.tokenizer.token_bytes.index(bytes([byte])) for byte in tokens
-    ]
+    ids = [lm.tokenizer.eot if byte is None else lm.tokenizer.token_bytes.index(bytes([byte])) for byte in tokens]
     monkeypatch.setattr(language_model, "generate_tokens", lambda *_, **__: ([index] for index in ids))
     return lm
 
@@ -66,9 +64,7 @@ def test_text_past_the_context_costs_a_constant_per_token_and_a_shared_prompt_is
 def test_a_seed_reproduces_a_sample_and_leaves_the_global_generator_alone(device):
     lm = random_lm(device)
     state = torch.get_rng_state()
-    first, again, other, high = (
-        lm.generate("a", seed=seed, max_new_tokens=30) for seed in (1, 1, 2, 2**32 + 1)
-    )
+    first, again, other, high = (lm.generate("a", seed=seed, max_new_tokens=30) for seed in (1, 1, 2, 2**32 + 1))
     assert first == again and first != other and first != high
     assert lm.generate("a", max_new_tokens=30) != lm.generate("a", max_new_tokens=30)
     assert "".join(lm.stream("a", seed=1, max_new_tokens=30)) == first[0].text
@@ -76,14 +72,11 @@ def test_a_seed_reproduces_a_sample_and_leaves_the_global_generator_alone(device
 
 
 @pytest.mark.parametrize(
-    "options",
-    [{"temperature": 1e-9}, {"temperature": 2e-5}, {"top_p": 1e-9}, {"top_p": 0}, {"top_k": 1}, {"min_p": 1}],
+    "options", [{"temperature": 1e-9}, {"temperature": 2e-5}, {"top_p": 1e-9}, {"top_p": 0}, {"top_k": 1}, {"min_p": 1}]
 )
 def test_extreme_settings_are_greedy(device, options):
     lm = lively_lm(device)
-    assert lm.generate("a", max_new_tokens=20, **options) == lm.generate(
-        "a", max_new_tokens=20, temperature=0
-    )
+    assert lm.generate("a", max_new_tokens=20, **options) == lm.generate("a", max_new_tokens=20, temperature=0)
 
 
 def test_top_k_above_the_vocabulary_changes_nothing():
@@ -108,13 +101,8 @@ def test_the_filters_equal_transformers_in_its_order(seed):
     transformers = pytest.importorskip("transformers")
     rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
     penalty, temperature, top_k = rng.uniform(0.5, 2), rng.uniform(0.3, 2), rng.randint(1, 120)
-    settings = SampleSettings(
-        temperature=temperature, top_k=top_k, top_p=rng.random(), min_p=rng.random() / 4
-    )
-    logits, ids = (
-        2 * torch.randn(4, 100, generator=generator),
-        torch.randint(100, (4, 30), generator=generator),
-    )
+    settings = SampleSettings(temperature=temperature, top_k=top_k, top_p=rng.random(), min_p=rng.random() / 4)
+    logits, ids = (2 * torch.randn(4, 100, generator=generator), torch.randint(100, (4, 30), generator=generator))
     theirs = logits
     for process in (
         transformers.RepetitionPenaltyLogitsProcessor(penalty),

@@ -51,9 +51,7 @@ def zstd(data):
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize(
-    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
-)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
 def test_one_text_however_saved(encoding, newline):
     name = write("a.txt", WESTERN.replace("\n", newline), encoding)
     assert documents(name) == [WESTERN]
@@ -98,8 +96,7 @@ def test_an_unknown_encoding_is_refused(encoding):
 
 
 @pytest.mark.parametrize(
-    ("suffix", "pack"),
-    [(".gz", gzip.compress), (".bz2", bz2.compress), (".xz", lzma.compress), (".zst", zstd)],
+    ("suffix", "pack"), [(".gz", gzip.compress), (".bz2", bz2.compress), (".xz", lzma.compress), (".zst", zstd)]
 )
 def test_compressed_files_whole_and_cut(suffix, pack):
     assert documents(write("a.txt" + suffix, pack(WESTERN.encode("cp1252")) * 2)) == [WESTERN * 2]
@@ -131,10 +128,7 @@ def test_tables_of_one_column_and_tsv_without_quoting():
         "One, two; three",
         'Four, "five"',
     ]
-    assert documents(write("a.tsv", 'id\ttext\n1\t"Hi," she said\n2\t5" nail\n')) == [
-        '"Hi," she said',
-        '5" nail',
-    ]
+    assert documents(write("a.tsv", 'id\ttext\n1\t"Hi," she said\n2\t5" nail\n')) == ['"Hi," she said', '5" nail']
 
 
 @pytest.mark.parametrize("form", [json_lines, json.dumps, partial(json.dumps, indent=2, ensure_ascii=False)])
@@ -170,22 +164,13 @@ def test_the_field_is_found_where_one_is_plain_and_asked_for_where_not():
 
 
 def test_a_chat_export_gives_a_line_for_each_turn():
-    chat = {
-        "title": "A chat",
-        "messages": [{"role": "user", "content": "hi you"}, {"content": "hello there"}],
-    }
-    assert documents(write("chat.json", json.dumps(chat)), field="messages.content") == [
-        "hi you\nhello there"
-    ]
+    chat = {"title": "A chat", "messages": [{"role": "user", "content": "hi you"}, {"content": "hello there"}]}
+    assert documents(write("chat.json", json.dumps(chat)), field="messages.content") == ["hi you\nhello there"]
 
 
 def test_messages_in_parts_and_under_ids():
     parts = [{"type": "text", "text": "a block"}, {"type": "image", "url": "no"}]
-    turns = [
-        {"content": "plain"},
-        {"content": parts},
-        {"content": ["a ", {"type": "bold", "text": "b"}, "!"]},
-    ]
+    turns = [{"content": "plain"}, {"content": parts}, {"content": ["a ", {"type": "bold", "text": "b"}, "!"]}]
     name = write("chat.jsonl", json_lines([{"messages": turns}]))
     assert documents(name, field="messages.content") == ["plain\na block\na b!"]
     mapping = {str(i) * 36: {"message": {"parts": [f"turn of {i}"]}} for i in range(2)}
@@ -197,9 +182,7 @@ def test_messages_in_parts_and_under_ids():
 
 def test_field_reads_json_under_any_name_and_says_when_it_was_not_used():
     assert documents(write("export", '{"body": "one"}\n'), field="body") == ["one"]
-    assert all(
-        f"--{flag} was not used" in notes("book.txt", field="a", split="b") for flag in ("field", "split")
-    )
+    assert all(f"--{flag} was not used" in notes("book.txt", field="a", split="b") for flag in ("field", "split"))
 
 
 @pytest.mark.parametrize(
@@ -254,11 +237,7 @@ def test_a_folder_gives_its_text_in_order_and_counts_the_rest(capsys):
 def test_folders_with_no_text():
     Path("empty").mkdir()
     write("pictures/a.png", b"\x89PNG")
-    for name, message in {
-        "empty": "holds no text",
-        "pictures": "found no text",
-        "absent": "no file or folder",
-    }.items():
+    for name, message in {"empty": "holds no text", "pictures": "found no text", "absent": "no file or folder"}.items():
         with pytest.raises(gptlet.Error, match=message):
             documents(name)
 
@@ -283,9 +262,7 @@ def test_parquet():
 
 def test_a_hub_dataset_with_configs_and_splits():
     pytest.importorskip("datasets")
-    files = "".join(
-        f"  - split: {split}\n    path: {split}.jsonl\n" for split in ("train", "validation", "extra")
-    )
+    files = "".join(f"  - split: {split}\n    path: {split}.jsonl\n" for split in ("train", "validation", "extra"))
     write("set/README.md", f"---\nconfigs:\n- config_name: small\n  data_files:\n{files}---\n")
     for split in ("train", "validation", "extra"):
         write(f"set/{split}.jsonl", json_lines({"text": f"{split} {i}"} for i in range(3)))

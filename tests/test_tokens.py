@@ -28,9 +28,7 @@ def tokenizer():
 
 
 def random_text(rng, length):
-    return "".join(
-        rng.choice(ATOMS) if rng.random() < 0.9 else chr(rng.randrange(0xD800)) for _ in range(length)
-    )
+    return "".join(rng.choice(ATOMS) if rng.random() < 0.9 else chr(rng.randrange(0xD800)) for _ in range(length))
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -46,9 +44,7 @@ def test_blocks_give_the_tokens_of_the_whole_text(tokenizer, seed):
     text = random_text(random.Random(seed), 5000).replace(EOT, EOT + ".")
     blocks = list(cut_blocks([text], size=30))
     assert len(blocks) > 100
-    assert np.concatenate(list(tokenizing.encode_blocks(blocks, tokenizer))).tolist() == tokenizer.encode(
-        text
-    )
+    assert np.concatenate(list(tokenizing.encode_blocks(blocks, tokenizer))).tolist() == tokenizer.encode(text)
 
 
 def test_blocks_do_not_depend_on_how_the_text_arrives():

@@ -98,9 +98,7 @@ def test_muon_is_torchs_muon_with_q_k_and_v_apart(device):
 
     def parts(tensors):
         return [
-            part
-            for name, t in zip(matrices, tensors, strict=True)
-            for part in t.chunk(3 if "c_attn" in name else 1)
+            part for name, t in zip(matrices, tensors, strict=True) for part in t.chunk(3 if "c_attn" in name else 1)
         ]
 
     start = [part.detach().clone() for part in parts(matrices.values())]
@@ -126,16 +124,12 @@ def test_newton_schulz_brings_singular_values_near_one():
 @pytest.mark.parametrize("warmup", [0.1, 4])
 def test_the_rate_warms_up_holds_and_falls_in_a_line(warmup):
     rates = [row["lr"] for row in rows(train(steps=40, warmup=warmup, lr=0.01))]
-    assert rates == pytest.approx(
-        [0.01 * min(1, (step + 1) / 4, (1 - step / 40) / 0.7) for step in range(40)]
-    )
+    assert rates == pytest.approx([0.01 * min(1, (step + 1) / 4, (1 - step / 40) / 0.7) for step in range(40)])
 
 
 def test_clipping_bounds_the_gradient_that_the_optimizer_sees():
     run = train(steps=1, optimizer="adamw", beta1=0, grad_clip=0.01)
-    means = [
-        t.flatten() for key, t in load_file(run / "state.safetensors").items() if key.endswith("exp_avg")
-    ]
+    means = [t.flatten() for key, t in load_file(run / "state.safetensors").items() if key.endswith("exp_avg")]
     assert torch.cat(means).norm().item() == pytest.approx(0.01, rel=1e-3) and rows(run)[0]["grad_norm"] > 0.1
 
 
@@ -148,9 +142,7 @@ def test_the_last_step_is_evaluated_and_saved():
 
 def test_the_best_model_stays_when_the_held_out_loss_rises(capsys):
     Path("few.txt").write_text(TEXT[:1500])
-    run = train(
-        "few.txt", val="book.txt", steps=150, eval_every=10, dropout=0, weight_decay=0, eval_tokens=999
-    )
+    run = train("few.txt", val="book.txt", steps=150, eval_every=10, dropout=0, weight_decay=0, eval_tokens=999)
     best = min((row for row in rows(run) if "val_loss" in row), key=lambda row: row["val_loss"])
     assert best["step"] < 150 and f"from step {best['step']}:" in capsys.readouterr().err
     assert float(weights_metadata(run)["val_loss"]) == best["val_loss"]
@@ -186,9 +178,7 @@ def test_training_has_its_dropout_again_after_evaluating_and_sampling():
         for name, dropout, every in (("a", 0.3, 1), ("b", 0.3, 99), ("c", 0, 99))
     )
     assert often == never != none
-    lm = gptlet.LanguageModel(
-        random_model(dropout=0.5).train(), gptlet.load(train(tokenizer="bytes")).tokenizer
-    )
+    lm = gptlet.LanguageModel(random_model(dropout=0.5).train(), gptlet.load(train(tokenizer="bytes")).tokenizer)
     assert lm.generate("a", seed=0) == lm.generate("a", seed=0) and lm.model.training
 
 
@@ -219,6 +209,11 @@ def test_a_budget_in_minutes_is_kept_by_the_clock_evaluation_included(monkeypatc
     assert log[-1]["lr"] < 0.1 * max(row["lr"] for row in log)
 
 
+def test_a_budget_that_is_spent_before_the_first_step_takes_one_step(monkeypatch):
+    monkeypatch.setattr("gptlet.training.job.time", SimpleNamespace(perf_counter=count(step=100).__next__))
+    assert len(rows(train(minutes=1))) == 1
+
+
 def test_a_text_that_is_used_up_ends_the_run_early(capsys):
     Path("few.txt").write_text(TEXT[:600])
     run = train("few.txt", minutes=60)
@@ -227,9 +222,7 @@ def test_a_text_that_is_used_up_ends_the_run_early(capsys):
 
 def test_sizing_grows_with_the_budget_and_with_steps_depends_on_the_text_alone():
     def sized(text_tokens, flops, **given):
-        corpus = SimpleNamespace(
-            train=range(text_tokens), val=range(9), tokenizer=SimpleNamespace(vocab_size=2048)
-        )
+        corpus = SimpleNamespace(train=range(text_tokens), val=range(9), tokenizer=SimpleNamespace(vocab_size=2048))
         return sizing.resolve(Settings(**given), corpus, None, flops)
 
     widths = [sized(10**10, 10.0**power, minutes=2).n_embd for power in range(8, 18)]
@@ -267,11 +260,7 @@ def test_devices_that_are_absent_are_refused_and_an_unused_card_is_noted(monkeyp
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
     monkeypatch.setattr(shutil, "which", lambda name: None)
-    for name, message in {
-        "cuda": "no CUDA GPU. Use --device cpu",
-        "mps": "needs a Mac",
-        "gpu": "must be auto",
-    }.items():
+    for name, message in {"cuda": "no CUDA GPU. Use --device cpu", "mps": "needs a Mac", "gpu": "must be auto"}.items():
         with pytest.raises(gptlet.Error, match=message):
             train(device=name)
     assert not Path("runs").exists() and runtime.choose_device("auto").type == "cpu"
@@ -354,10 +343,7 @@ def test_fine_tuning_starts_from_the_model_and_keeps_its_context(trained, capsys
     run = gptlet.train("new.txt", init=trained, context=8, steps=30, device="cpu")
     first, last = rows(run)[0], min(rows(run), key=lambda row: row.get("val_loss", math.inf))
     assert first["step"] == 0 and last["val_loss"] < first["val_loss"] - 0.5
-    assert (
-        f"was {first['val_loss']:.3f} before fine-tuning, and is {last['val_loss']:.3f}"
-        in capsys.readouterr().err
-    )
+    assert f"was {first['val_loss']:.3f} before fine-tuning, and is {last['val_loss']:.3f}" in capsys.readouterr().err
     assert gptlet.load(run).model.config.context == 32
     assert gptlet.train("new.txt", init=trained, steps=35) == run
 
@@ -367,9 +353,7 @@ def test_fine_tuning_that_only_harms_keeps_the_original(trained, capsys):
     assert torch.equal(logits_of(run), logits_of(trained)) and "Nothing improved" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(
-    "clash", [{"n_layer": 5}, {"context": 64}, {"tokenizer": "bytes"}, {"vocab_size": 300}]
-)
+@pytest.mark.parametrize("clash", [{"n_layer": 5}, {"context": 64}, {"tokenizer": "bytes"}, {"vocab_size": 300}])
 def test_fine_tuning_cannot_change_shape_or_tokenizer(trained, clash):
     with pytest.raises(gptlet.Error, match=next(iter(clash)).replace("_", ".")):
         gptlet.train("book.txt", init=trained, **clash)

@@ -34,9 +34,7 @@ class Service(BaseHTTPRequestHandler):
         elif "CreateRunFiles" in query:
             data = {"createRunFiles": {"runID": "b", "uploadHeaders": [], "files": []}}
         elif "viewer" in query:
-            data = {
-                "viewer": {"id": "u", "entity": "me", "username": "me", "flags": "{}", "teams": {"edges": []}}
-            }
+            data = {"viewer": {"id": "u", "entity": "me", "username": "me", "flags": "{}", "teams": {"edges": []}}}
         history = request.get("files", {}).get("wandb-history.jsonl", {})
         self.server.history += map(json.loads, history.get("content", []))
         reply = json.dumps({"data": data}).encode()
@@ -101,9 +99,7 @@ def test_a_resumed_run_goes_on_in_the_same_wandb_run(service):
 def test_training_goes_on_and_ends_when_the_service_is_away(service, monkeypatch, when):
     monkeypatch.setattr(wandb_log, "TIMEOUT", 2)
     step, accumulate = [0], loop.accumulate_gradients
-    monkeypatch.setattr(
-        loop, "accumulate_gradients", lambda job: (step.append(job.state.step), accumulate(job))[1]
-    )
+    monkeypatch.setattr(loop, "accumulate_gradients", lambda job: (step.append(job.state.step), accumulate(job))[1])
     service.away = {
         "before": lambda query: True,
         "while starting": lambda query: "UpsertBucket" in query,
@@ -124,9 +120,6 @@ def test_a_fault_inside_wandb_does_not_stop_training(monkeypatch, capsys):
 def test_a_sweep_turns_logging_on_and_each_trial_gets_a_folder(service):
     for trial in ("one", "two"):
         env = {"WANDB_SWEEP_ID": "sweep", "WANDB_RUN_ID": trial, "WANDB_PROJECT": "demo"}
-        assert (
-            finish(start("-m", "gptlet", "train", "book.txt", *flags(steps=2, lr=0.01), env=env)).returncode
-            == 0
-        )
+        assert finish(start("-m", "gptlet", "train", "book.txt", *flags(steps=2, lr=0.01), env=env)).returncode == 0
     assert sorted(path.name for path in Path("runs").iterdir()) == ["book", "book-2"]
     assert set(service.run_ids) == {"one", "two"}

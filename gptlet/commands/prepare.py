@@ -21,9 +21,6 @@ def run(arguments: list[str]) -> None:
     from gptlet.data.preparing import describe, prepare
 
     corpus = prepare(flags, flags.out)
-    for line in [
-        *corpus.manifest["notes"],
-        f"{describe(corpus)}. To train: {command('train', corpus.folder)}",
-    ]:
+    for line in [*corpus.manifest["notes"], f"{describe(corpus)}. To train: {command('train', corpus.folder)}"]:
         note(line)
     show(str(corpus.folder))

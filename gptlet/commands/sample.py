@@ -66,8 +66,4 @@ def _write(model: "gptlet.LanguageModel", prompts: list[str], options: dict[str,
         show("")
         return
     for index, sample in enumerate(model.generate(prompts, **options)):
-        show(
-            json.dumps(asdict(sample))
-            if as_json
-            else ("\n---\n" if index else "") + sample.prompt + sample.text
-        )
+        show(json.dumps(asdict(sample)) if as_json else ("\n---\n" if index else "") + sample.prompt + sample.text)

@@ -8,14 +8,7 @@ from itertools import chain, islice
 from typing import Any
 
 from gptlet.data.decoding import CHUNK, Unfit, find_encoding, open_text
-from gptlet.data.records import (
-    choose_field,
-    hub_records,
-    json_records,
-    parquet_records,
-    table_records,
-    text_of,
-)
+from gptlet.data.records import choose_field, hub_records, json_records, parquet_records, table_records, text_of
 from gptlet.data.settings import ReadSettings
 from gptlet.data.sources import Source, built_in_text
 from gptlet.data.tokenizer import END_OF_TEXT
@@ -69,9 +62,7 @@ def _some(names: list[str]) -> str:
     return names[0] + (f" and {len(names) - 1:,} more" if len(names) > 1 else "")
 
 
-def read_text(
-    sources: Sequence[Source], settings: ReadSettings, splits: list[str], summary: Summary
-) -> Iterator[str]:
+def read_text(sources: Sequence[Source], settings: ReadSettings, splits: list[str], summary: Summary) -> Iterator[str]:
     """Yield the text in pieces. `splits` are those to look for in a hub dataset, best first."""
     unfit: list[Error] = []
     for source in sources:
@@ -97,9 +88,7 @@ def read_text(
         raise Error(f"found no text: {cause}")
 
 
-def _read_source(
-    source: Source, settings: ReadSettings, splits: list[str], summary: Summary
-) -> Iterator[str]:
+def _read_source(source: Source, settings: ReadSettings, splits: list[str], summary: Summary) -> Iterator[str]:
     if source.kind == "text" and source.named and settings.field:  # JSON under another name?
         with open_text(source, find_encoding(source, settings.encoding)[0]) as file:
             if re.match(r'\s*\[?\s*{\s*"', file.read(1000)):
@@ -112,9 +101,7 @@ def _read_source(
                 yield END_OF_TEXT + first
                 yield from iter(lambda: file.read(CHUNK), "")
     elif source.kind == "ids":
-        raise Unfit(
-            f"{source.name} holds token ids, which cannot be mixed with text. Give one kind.", "token ids"
-        )
+        raise Unfit(f"{source.name} holds token ids, which cannot be mixed with text. Give one kind.", "token ids")
     else:
         records = read_records(source, settings, splits, summary)
         first_few = list(islice(records, 100))
@@ -131,9 +118,7 @@ def _read_source(
                 summary.empty_records += 1
 
 
-def read_records(
-    source: Source, settings: ReadSettings, splits: list[str], summary: Summary
-) -> Iterator[Any]:
+def read_records(source: Source, settings: ReadSettings, splits: list[str], summary: Summary) -> Iterator[Any]:
     if source.kind == "hub":
         yield from hub_records(source, splits)
     elif source.kind == "parquet":

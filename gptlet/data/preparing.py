@@ -49,11 +49,7 @@ def find_val(texts: tuple[str, ...]) -> Text:
 
 
 def cached_corpus(
-    text: Text,
-    val: Text,
-    settings: TextSettings,
-    tokenizer: Tokenizer | None,
-    most_vocab: int = LARGEST_VOCAB,
+    text: Text, val: Text, settings: TextSettings, tokenizer: Tokenizer | None, most_vocab: int = LARGEST_VOCAB
 ) -> Corpus:
     """With no `tokenizer` one is learned, or a prepared folder's own is used."""
     if text.sources[0].kind == "prepared":

@@ -102,13 +102,9 @@ def open_corpus(folder: Path) -> Corpus:
             f"{folder} was prepared by a newer gptlet. Upgrade, or prepare the text again.",
         )
         tokenizer = load_tokenizer(str(folder.absolute()))
-        require(
-            tokenizer.hash == manifest["tokenizer_hash"], f"{folder} has the wrong tokenizer files. {again}"
-        )
+        require(tokenizer.hash == manifest["tokenizer_hash"], f"{folder} has the wrong tokenizer files. {again}")
         dtype = ID_TYPES[manifest["id_type"]]
-        train, val = (
-            Tokens(folder, manifest[part], dtype, tokenizer.vocab_size) for part in ("train", "val")
-        )
+        train, val = (Tokens(folder, manifest[part], dtype, tokenizer.vocab_size) for part in ("train", "val"))
     except (KeyError, TypeError, ValueError) as error:
         raise Error(f"{folder / MANIFEST} is damaged. {again}") from error
     return Corpus(folder, manifest, tokenizer, train, val)

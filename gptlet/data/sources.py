@@ -127,11 +127,7 @@ def _download(url: str) -> Path:
             length = response.headers.get("Content-Length", "")
             total = int(length) if length.isdigit() else 0
             require_room(path.parent, total, url)
-            with (
-                replacing(path) as draft,
-                open(draft, "wb") as file,
-                working("Downloading", total or None) as bar,
-            ):
+            with replacing(path) as draft, open(draft, "wb") as file, working("Downloading", total or None) as bar:
                 for chunk in response.iter_content(2**20):
                     require_room(path.parent, len(chunk), url)
                     bar(advance=file.write(chunk))
@@ -139,9 +135,7 @@ def _download(url: str) -> Path:
         answered = isinstance(error, requests.HTTPError)
         cause = brief(error).split(" for url")[0] if answered else type(error).__name__
         if answered or not path.exists():
-            raise Error(
-                f"{url} could not be downloaded ({cause}). Check the address and the network."
-            ) from error
+            raise Error(f"{url} could not be downloaded ({cause}). Check the address and the network.") from error
         note(f"{url} could not be reached, so the copy from last time is used.")
     return path
 

@@ -33,8 +33,7 @@ def load_tokenizer(model: str) -> Tokenizer:
         return _read(model)
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise Error(
-            f"the tokenizer files of {model} are damaged or disagree ({brief(error)}). "
-            "Restore them from a copy."
+            f"the tokenizer files of {model} are damaged or disagree ({brief(error)}). Restore them from a copy."
         ) from error
 
 

@@ -50,14 +50,10 @@ def _expected_bytes(sources: Sequence[Source]) -> int | None:
     return sum(source.path.stat().st_size for source in sources) if plain else None
 
 
-def learn_tokenizer(
-    sources: Sequence[Source], settings: TextSettings, most: int
-) -> tuple[Tokenizer, dict[str, int]]:
+def learn_tokenizer(sources: Sequence[Source], settings: TextSettings, most: int) -> tuple[Tokenizer, dict[str, int]]:
     """Learn merges from a sample of the training text. Also return its sizes, for the manifest."""
     sample, length = EvenSample(MERGE_SAMPLE), 0
-    blocks = zip(
-        _training_blocks(sources, settings, Summary()), held_out_flags(_fraction(settings)), strict=False
-    )
+    blocks = zip(_training_blocks(sources, settings, Summary()), held_out_flags(_fraction(settings)), strict=False)
     with working("Learning merges", _expected_bytes(sources)) as bar:
         for index, (block, held_out) in enumerate(blocks):
             if not held_out:
@@ -96,8 +92,7 @@ def _id_blocks(sources: Sequence[Source], tokenizer: Tokenizer) -> Iterator[np.n
         unfit = f"{source.name} is not a .bin file of GPT-2's uint16 ids"
         way_out = "Give the text that it was made from."
         require(
-            not source.path.with_name("meta.pkl").exists(),
-            f"{unfit}: meta.pkl marks a tokenizer of its own. {way_out}",
+            not source.path.with_name("meta.pkl").exists(), f"{unfit}: meta.pkl marks a tokenizer of its own. {way_out}"
         )
         require(length and length % 2 == 0, f"{unfit}: it has {length} bytes. {way_out}")
         with open(source.path, "rb") as file:
@@ -112,11 +107,7 @@ def only_ids(sources: Sequence[Source]) -> bool:
 
 
 def write_tokens(
-    sources: Sequence[Source],
-    val: Sequence[Source],
-    settings: TextSettings,
-    tokenizer: Tokenizer,
-    folder: Path,
+    sources: Sequence[Source], val: Sequence[Source], settings: TextSettings, tokenizer: Tokenizer, folder: Path
 ) -> dict[str, Any]:
     """Write the shards, and return what the manifest says of them."""
     summary, val_summary, held_out = Summary(), Summary(), EvenSample(MOST_HELD_OUT)
@@ -148,9 +139,7 @@ def write_tokens(
                     return
 
     most = settings.max_tokens or math.inf
-    train_shards = write_shards(
-        counted(training_ids(), most, _expected_bytes(sources)), tokenizer, folder / "train"
-    )
+    train_shards = write_shards(counted(training_ids(), most, _expected_bytes(sources)), tokenizer, folder / "train")
     if only_ids(val):
         val_ids: Iterable[np.ndarray] = _id_blocks(val, tokenizer)
     elif val:
@@ -161,9 +150,7 @@ def write_tokens(
     val_shards = write_shards(val_ids, tokenizer, folder / "val")
     notes = summary.lines() + val_summary.lines()
     if settings.field and not summary.records + val_summary.records:
-        notes.append(
-            "--field was not used: the text was read as plain text. A table's name must end in .csv."
-        )
+        notes.append("--field was not used: the text was read as plain text. A table's name must end in .csv.")
     if settings.split and all(source.kind != "hub" for source in sources):
         notes.append("--split was not used: only a hub dataset has splits.")
     return {"train": train_shards, "val": val_shards, "notes": notes}

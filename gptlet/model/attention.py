@@ -27,9 +27,7 @@ class CausalSelfAttention(nn.Module):
         self.c_attn = nn.Linear(n_embd, 3 * n_embd)  # W_Q, W_K and W_V of every head, stacked
         self.c_proj = nn.Linear(n_embd, n_embd)  # W_O
 
-    def forward(
-        self, x: Tensor, cache: KVCache | None = None, explicit: bool = False
-    ) -> tuple[Tensor, Tensor | None]:
+    def forward(self, x: Tensor, cache: KVCache | None = None, explicit: bool = False) -> tuple[Tensor, Tensor | None]:
         """Return the output and, if `explicit`, the weights. The fused kernel never forms them."""
         batch, time, n_embd = x.shape
         q, k, v = (

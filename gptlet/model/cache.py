@@ -13,9 +13,7 @@ class KVCache:
     share a batch: whatever lies past a row's length is never visible.
     """
 
-    def __init__(
-        self, config: GPTConfig, batch: int, capacity: int, device: torch.device, dtype: torch.dtype
-    ) -> None:
+    def __init__(self, config: GPTConfig, batch: int, capacity: int, device: torch.device, dtype: torch.dtype) -> None:
         shape = (batch, config.n_head, capacity, config.n_embd // config.n_head)
         self.keys = [torch.zeros(shape, device=device, dtype=dtype) for _ in range(config.n_layer)]
         self.values = [torch.zeros_like(keys) for keys in self.keys]

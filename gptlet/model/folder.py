@@ -93,9 +93,7 @@ def save_config(config: GPTConfig, eot: int, folder: Path) -> None:
 
 def save_weights(model: GPT, folder: Path, metadata: dict[str, str]) -> None:
     tensors = {f"transformer.{name}": _flip(name, w) for name, w in model.state_dict().items()}
-    save_tensors(
-        tensors, folder / "model.safetensors", {"format": "pt", "code_hash": code_hash(), **metadata}
-    )
+    save_tensors(tensors, folder / "model.safetensors", {"format": "pt", "code_hash": code_hash(), **metadata})
 
 
 def load_config(model: str) -> GPTConfig:

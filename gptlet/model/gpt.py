@@ -37,9 +37,7 @@ class Block(nn.Module):
         # The attention weights get no dropout: it would turn the CPU's fused kernel off.
         self.drop = nn.Dropout(config.dropout)
 
-    def forward(
-        self, x: Tensor, cache: KVCache | None = None, explicit: bool = False
-    ) -> tuple[Tensor, Tensor | None]:
+    def forward(self, x: Tensor, cache: KVCache | None = None, explicit: bool = False) -> tuple[Tensor, Tensor | None]:
         attended, weights = self.attn(self.ln_1(x), cache, explicit)
         x = x + self.drop(attended)
         x = x + self.drop(self.mlp(self.ln_2(x)))

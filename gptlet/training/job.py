@@ -71,9 +71,7 @@ def make_job(
         state.owed_row = {"step": 0, "seconds": 0.0, "token_count": 0}
     budget = {name: getattr(settings, name) for name in BUDGET if getattr(settings, name)}
     if budget != state.budget:
-        state = replace(
-            state, budget=budget, stretch_step=state.step, stretch_seconds=state.seconds, finished=False
-        )
+        state = replace(state, budget=budget, stretch_step=state.step, stretch_seconds=state.seconds, finished=False)
 
     best_loss = weights_metadata(folder).get("val_loss") if resumed else None
     schedule = Schedule(settings, state, len(corpus.train), min(settings.eval_tokens, len(corpus.val)))

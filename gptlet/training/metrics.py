@@ -35,9 +35,7 @@ def read_rows(folder: Path) -> list[Row]:
 def cut_back(folder: Path, state: State) -> None:
     """Drop the rows of steps that a resumed run will take again."""
     last = state.step if state.owed_row is None else state.step - 1
-    write_text(
-        folder / METRICS, "".join(json.dumps(row) + "\n" for row in read_rows(folder) if row["step"] <= last)
-    )
+    write_text(folder / METRICS, "".join(json.dumps(row) + "\n" for row in read_rows(folder) if row["step"] <= last))
 
 
 def duration(seconds: float) -> str:
@@ -87,10 +85,7 @@ class Log:
             return []
         rows, losses, norms = zip(*self.steps, strict=True)
         speed = (
-            len(rows)
-            * self.settings.batch_size
-            * self.settings.context
-            / max(1e-9, self.state.seconds - self.read_at)
+            len(rows) * self.settings.batch_size * self.settings.context / max(1e-9, self.state.seconds - self.read_at)
         )
         self.steps, self.read_at = [], self.state.seconds
         summed = self.runtime.combine(torch.stack(losses).tolist())
@@ -104,9 +99,7 @@ class Log:
         if self.runtime.rank or not rows:
             return
         # JSON has no infinity, which is the norm of a step that float16 skipped.
-        finite = [
-            {key: value if math.isfinite(value) else None for key, value in row.items()} for row in rows
-        ]
+        finite = [{key: value if math.isfinite(value) else None for key, value in row.items()} for row in rows]
         self.unwritten += "".join(json.dumps(row) + "\n" for row in finite).encode()
         with suppress(OSError):  # the next save tries again, and says so if it cannot
             self.flush(sync=False)
@@ -124,9 +117,7 @@ class Log:
 
     def _tell(self, rows: list[Row], progress: float) -> None:
         row, line = rows[-1], f"step {rows[-1]['step']:,}"
-        self.recent_losses = [*self.recent_losses, *(r["train_loss"] for r in rows if "train_loss" in r)][
-            -20:
-        ]
+        self.recent_losses = [*self.recent_losses, *(r["train_loss"] for r in rows if "train_loss" in r)][-20:]
         if "train_loss" in row:
             line += f"  train loss {sum(self.recent_losses) / len(self.recent_losses):.3f}"
             left = (self.state.seconds - self.state.stretch_seconds) * max(0, 1 / max(progress, 1e-9) - 1)

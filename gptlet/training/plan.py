@@ -111,31 +111,22 @@ def plan_lines(plan: Plan, settings: Settings, corpus: Corpus, runtime: Runtime,
         budget = f"{settings.minutes:g} minute{'' if settings.minutes == 1 else 's'}: roughly"
     fixed, each = sizing.memory_needs(config, settings, runtime)
     passes = math.ceil(settings.batch_size / runtime.world_size / settings.micro_batch_size)
-    name = (
-        Path(settings.text[0]).name or settings.text[0] if settings.text else "the built-in Python reference"
-    )
+    name = Path(settings.text[0]).name or settings.text[0] if settings.text else "the built-in Python reference"
     name += f" and {len(settings.text) - 1} more" if settings.text[1:] else ""
     more = "For more, raise --minutes or --steps."
-    if (
-        plan.state
-        and not settings.init
-        and any(plan.state.budget.get(n) != getattr(settings, n) for n in BUDGET)
-    ):
+    if plan.state and not settings.init and any(plan.state.budget.get(n) != getattr(settings, n) for n in BUDGET):
         more = "The model keeps its size: with a new --out it would be sized for this budget."
     origin = f"{settings.init}, " if settings.init else ""
     resumed = f", resumed at step {plan.state.step:,}" if plan.state else ""
     scored = (
-        f" ({count(settings.eval_tokens)} held-out tokens are scored)"
-        if settings.eval_tokens < len(corpus.val)
-        else ""
+        f" ({count(settings.eval_tokens)} held-out tokens are scored)" if settings.eval_tokens < len(corpus.val) else ""
     )
     return [
         f"Run      {folder}{resumed}",
         f"Text     {name}: {describe(corpus)}{scored}",
         f"Model    {origin}{count(config.parameter_count)} parameters: {plural(config.n_layer, 'layer')}, "
         f"{plural(config.n_head, 'head')}, width {config.n_embd}, context {config.context}",
-        f"Batch    {settings.batch_size} x {settings.context} tokens"
-        + (f", in {passes} passes" if passes > 1 else ""),
+        f"Batch    {settings.batch_size} x {settings.context} tokens" + (f", in {passes} passes" if passes > 1 else ""),
         f"Recipe   {rates}, weight decay {settings.weight_decay:g}, dropout {settings.dropout:g}",
         f"Device   {runtime.describe()}, about {size(fixed + each * settings.micro_batch_size)} for tensors",
         f"Budget   {budget} {count(tokens)} tokens, {tokens / len(corpus.train):,.2f} epochs. {more}",

@@ -23,9 +23,7 @@ def plot_losses(rows: list[dict[str, Any]], path: Path) -> None:
     if len(val):
         axes.plot(*val.T, marker="o", markersize=4, label="held-out")
         step, loss = val[val[:, 1].argmin()]
-        axes.plot(
-            step, loss, "ko", markersize=11, fillstyle="none", label=f"kept: {loss:.3f} at step {step:,.0f}"
-        )
+        axes.plot(step, loss, "ko", markersize=11, fillstyle="none", label=f"kept: {loss:.3f} at step {step:,.0f}")
     axes.set(xlabel="step", ylabel="loss (nats per token)")
     axes.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
     axes.grid(alpha=0.25)

@@ -39,22 +39,15 @@ def read_run(folder: Path) -> Run:
     facts = values.pop("run", None)
     version = facts.get("format_version") if isinstance(facts, dict) else None
     require(isinstance(version, int), f"{path} has no format version. Restore it, or use a new --out.")
-    require(
-        facts["format_version"] <= FORMAT_VERSION,
-        f"{folder} was made by a newer gptlet. Upgrade to resume it.",
-    )
+    require(facts["format_version"] <= FORMAT_VERSION, f"{folder} was made by a newer gptlet. Upgrade to resume it.")
     return Run(folder, checked(Settings, values, file=path), facts)
 
 
 def write_run(run: Run) -> None:
-    values = {
-        name: value for name, value in run.settings.items() if name not in NOT_STORED and value is not None
-    }
+    values = {name: value for name, value in run.settings.items() if name not in NOT_STORED and value is not None}
     heading = "# The settings as resolved. --config reads this file, and ignores its [run] table.\n"
     # A file name need not be valid Unicode.
-    text = (
-        tomli_w.dumps({**values, "run": run.facts}).encode(errors="surrogateescape").decode(errors="replace")
-    )
+    text = tomli_w.dumps({**values, "run": run.facts}).encode(errors="surrogateescape").decode(errors="replace")
     write_text(run.folder / "run.toml", heading + text)
 
 
@@ -96,9 +89,7 @@ def find_run(given: dict[str, Any]) -> tuple[Run | None, Text, Text]:
         try:
             text = find_text(run.settings.get("text", ()))
         except Error as error:
-            raise Error(
-                f"{error}\nIt is the text of {run.folder}. If it moved, give its new path too."
-            ) from error
+            raise Error(f"{error}\nIt is the text of {run.folder}. If it moved, give its new path too.") from error
     else:
         text = find_text(given.get("text", ()))
     val = find_val(given.get("val", ()))
@@ -172,9 +163,7 @@ def locked(folder: Path) -> Iterator[None]:
     try:
         lock.acquire(blocking=False)
     except Timeout:
-        raise Error(
-            f"another process is training into {folder}. Wait for it, or choose a new --out."
-        ) from None
+        raise Error(f"another process is training into {folder}. Wait for it, or choose a new --out.") from None
     try:
         yield
     finally:

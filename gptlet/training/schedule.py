@@ -40,15 +40,15 @@ class Schedule:
 
     @property
     def evaluation_cost(self) -> float:
-        """In seconds. A forward pass takes about a third as long as a training pass."""
-        return self.eval_seconds or self.step_seconds * self.eval_tokens / self.step_tokens / 3
+        """In seconds. A forward pass takes a little over a quarter as long as a training pass."""
+        return self.eval_seconds or self.step_seconds * self.eval_tokens / self.step_tokens / 3.6
 
     def progress(self) -> float:
         """From 0 to 1 over the stretch. Time is kept back for the last evaluation and save."""
         by_steps = self.steps_done / self.step_limit
         if self.settings.steps:
             return by_steps
-        span = 60 * self.settings.minutes - self.state.stretch_seconds
+        span = max(1e-6, 60 * self.settings.minutes - self.state.stretch_seconds)  # it may be spent already
         span -= min(span / 2, self.evaluation_cost + self.save_seconds)
         return max(by_steps, (self.state.seconds - self.state.stretch_seconds) / span)
 
@@ -59,10 +59,8 @@ class Schedule:
     def lr_scale(self) -> float:
         """A linear rise, a plateau, and a linear fall."""
         progress, warmup = self.progress(), self.settings.warmup
-        if warmup >= 1:
-            rise = (self.steps_done + 1) / warmup
-        else:
-            rise = (progress + self.stride()) / warmup if warmup else 1
+        done = self.steps_done + 1 if warmup >= 1 else progress + self.stride()  # in the warm-up's unit
+        rise = done / warmup if warmup else 1
         return max(0, min(1, rise, (1 - progress) / DECAY))
 
     def is_over(self) -> bool:

@@ -27,8 +27,8 @@ def most_epochs(settings: Settings) -> int:
 
 
 def training_flops(runtime: Runtime) -> float:
-    """The FLOP/s that training should reach: a share of what a large matrix product does."""
-    share = 0.45 if runtime.device.type == "cpu" else 0.25
+    """The FLOP/s that a wide model should reach: a share of what a large matrix product does."""
+    share = 0.7 if runtime.device.type == "cpu" else 0.4
     return share * matmul_flops(runtime) * runtime.world_size
 
 
@@ -36,7 +36,7 @@ def most_vocab(settings: Settings, flops_per_second: float) -> int:
     """A small budget cannot afford a large head, however long the text is."""
     if not settings.minutes:
         return LARGEST_VOCAB
-    return max(2048, _power_of_two(4096 * (flops_per_second * 60 * settings.minutes / 6e12) ** 0.25))
+    return max(2048, _power_of_two(4096 * (flops_per_second * 60 * settings.minutes / 1e13) ** 0.25))
 
 
 def _power_of_two(value: float) -> int:
@@ -49,18 +49,15 @@ def _fill(settings: Settings, **chosen: object) -> Settings:
 
 
 def model_config(settings: Settings, vocab_size: int) -> GPTConfig:
-    return GPTConfig(
-        vocab_size, settings.context, settings.n_layer, settings.n_head, settings.n_embd, settings.dropout
-    )
+    return GPTConfig(vocab_size, settings.context, settings.n_layer, settings.n_head, settings.n_embd, settings.dropout)
 
 
-def affordable_tokens(
-    settings: Settings, text_tokens: int, vocab_size: int, flops_per_second: float
-) -> float:
+def affordable_tokens(settings: Settings, text_tokens: int, vocab_size: int, flops_per_second: float) -> float:
     """The tokens that the budget pays for. With --steps the text alone decides, so it is repeatable."""
     if not settings.minutes:
         return 2 * text_tokens if settings.init else max(text_tokens, min(4 * text_tokens, 1e8))
-    tokens = flops_per_second * 60 * settings.minutes / model_config(settings, vocab_size).flops_per_token
+    efficiency = settings.n_embd / (settings.n_embd + 96)  # a narrow model spends its time between products
+    tokens = efficiency * flops_per_second * 60 * settings.minutes / model_config(settings, vocab_size).flops_per_token
     return min(tokens, most_epochs(settings) * text_tokens)
 
 
@@ -83,32 +80,28 @@ def resolve(settings: Settings, corpus: Corpus, base: GPTConfig | None, flops_pe
     if base:
         settings = _shape_of(base, settings)
         roomy = affordable(_fill(settings, context=base.context)) > 2000 * base.context
-        settings = _fill(
-            settings, context=min(base.context if roomy else 256, base.context, text_tokens // 8)
-        )
+        settings = _fill(settings, context=min(base.context if roomy else 256, base.context, text_tokens // 8))
     else:
         # The largest shape that gets enough tokens for its weights, and has enough text for them.
         candidates = [_with_shape(settings, *shape, text_tokens) for shape in SHAPES]
         settings = candidates[0]
         for shaped in candidates:
             weights = 12 * shaped.n_layer * shaped.n_embd**2
-            enough = min(20, 3.5 * (weights / 4e5) ** 0.35) * weights
+            enough = min(20, 3 * (weights / 4e5) ** 0.35) * weights
             if affordable(shaped) >= enough and weights <= 10 * text_tokens:
                 settings = shaped
 
     tokens = affordable(settings)
     step_tokens = min(max(512, 0.22 * tokens**0.6), 2**19, text_tokens / 4)
     settings = _fill(settings, batch_size=_power_of_two(step_tokens / settings.context))
-    settings = (
-        _fine_tuning_recipe(settings, tokens / text_tokens)
-        if base
-        else _recipe(settings, tokens, text_tokens)
-    )
+    settings = _fine_tuning_recipe(settings, tokens / text_tokens) if base else _recipe(settings, tokens, text_tokens)
 
     if settings.steps:
         tokens = settings.steps * settings.batch_size * settings.context
-    # A forward pass costs a third of a training pass, so 0.15 is 5% of the budget.
-    most = tokens * (0.6 if settings.val and not base else 0.15)
+    # A forward pass costs under a third of a training pass, so 0.15 is at most 5% of the budget.
+    # A --val of the user's own is worth more, if that scores all of it.
+    whole = settings.val and not base and len(corpus.val) <= 0.8 * tokens
+    most = len(corpus.val) if whole else 0.15 * tokens
     if settings.steps:
         most = max(most, 1e13 / model_config(settings, vocab_size).flops_per_token)
     return _fill(settings, eval_tokens=max(1, min(len(corpus.val), max(int(most), 4 * settings.context))))
@@ -119,12 +112,8 @@ def _with_shape(settings: Settings, n_layer: int, n_embd: int, context: int, tex
         n_embd = math.ceil(n_embd / settings.n_head) * settings.n_head
     n_embd = settings.n_embd or n_embd
     head_size = 32 if n_embd < 256 else 64
-    n_head = min(
-        (n for n in range(1, n_embd + 1) if n_embd % n == 0), key=lambda n: abs(n_embd / n - head_size)
-    )
-    return _fill(
-        settings, n_layer=n_layer, n_embd=n_embd, n_head=n_head, context=min(context, text_tokens // 8)
-    )
+    n_head = min((n for n in range(1, n_embd + 1) if n_embd % n == 0), key=lambda n: abs(n_embd / n - head_size))
+    return _fill(settings, n_layer=n_layer, n_embd=n_embd, n_head=n_head, context=min(context, text_tokens // 8))
 
 
 def _shape_of(base: GPTConfig, settings: Settings) -> Settings:
@@ -143,19 +132,20 @@ def _shape_of(base: GPTConfig, settings: Settings) -> Settings:
 
 def _recipe(settings: Settings, tokens: float, text_tokens: int) -> Settings:
     step_tokens, epochs = settings.batch_size * settings.context, tokens / text_tokens
-    short = tokens / step_tokens < 4000
+    steps = tokens / step_tokens
+    short = steps < 4000
     muon = settings.optimizer != "adamw"
     return _fill(
         settings,
         optimizer="muon",
-        lr=_rounded(0.015 * (64 / settings.n_embd) ** 0.65 if muon else 0.5 / settings.n_embd),
-        muon_lr=0.03 if tokens / step_tokens < 600 else 0.02,
-        muon_momentum=0.85 if short else 0.95,
+        lr=_rounded(0.015 * (64 / settings.n_embd) ** 0.8 if muon else 0.5 / settings.n_embd),
+        muon_lr=0.03 if steps < 600 else 0.02,
+        muon_momentum=0.85 if steps < 600 else 0.9 if short else 0.95,
         beta1=0.7 if short and muon else 0.9,
         beta2=0.99 if short else 0.95,
         # The more often the text repeats, the more it takes to keep a model from learning it by heart.
-        weight_decay=_rounded(min(0.7, max(0.01, 0.025 * epochs))) if muon else 0.1,
-        dropout=round(min(0.25, max(0.0, 0.13 * math.log2(epochs / 12))), 2),
+        weight_decay=_rounded(min(0.5, max(0.01, 0.025 * epochs))) if muon else 0.1,
+        dropout=round(min(0.2, max(0.0, 0.11 * math.log2(epochs / 12))), 2),
     )
 
 

@@ -5,29 +5,28 @@ import sys
 import time
 from contextlib import ExitStack
 from dataclasses import asdict, replace
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
-from gptlet.data.shards import Corpus, open_corpus
+from gptlet.data.shards import open_corpus
 from gptlet.data.tokenizer_files import save_tokenizer
 from gptlet.errors import require
-from gptlet.language_model import LanguageModel, load_language_model
+from gptlet.language_model import LanguageModel
 from gptlet.model.folder import save_config, weights_metadata
 from gptlet.runtime import Runtime, choose_device, choose_dtype, process_group, training_arithmetic
-from gptlet.terminal import command, note, plural, show
+from gptlet.terminal import note, show
+from gptlet.training.closing import opening_words, report, resume_command, show_sample
 from gptlet.training.job import Job, make_job
 from gptlet.training.loop import accumulate_gradients, train_loop
-from gptlet.training.metrics import cut_back, duration, read_rows
+from gptlet.training.metrics import cut_back
 from gptlet.training.plan import Plan, make_plan, plan_lines
 from gptlet.training.runs import Run, new_folder, portable, write_run
 from gptlet.training.safekeeping import exit_if_out_of_memory, save
 from gptlet.training.settings import Settings
 from gptlet.training.signals import leave, stop_requests
-from gptlet.training.sizing import fitting_micro_batch, most_epochs
+from gptlet.training.sizing import fitting_micro_batch
 from gptlet.training.wandb_log import WandbLog, in_sweep
 
 
@@ -38,9 +37,7 @@ def train_run(given: dict[str, Any], closing_sample: bool = False) -> Path:
             note(f"{plan} is finished, and is left as it is. To extend it, raise --minutes or --steps.")
             return plan
         settings = _place(plan, runtime, "micro_batch_size" in given)
-        folder = plan.folder or runtime.from_first(
-            lambda: new_folder(settings, None if settings.dry_run else held)
-        )
+        folder = plan.folder or runtime.from_first(lambda: new_folder(settings, None if settings.dry_run else held))
         _require_shared(runtime, [plan.corpus_folder, *([] if settings.dry_run else [folder])])
         corpus = open_corpus(plan.corpus_folder)
         lines = "\n".join(plan_lines(plan, settings, corpus, runtime, folder))
@@ -55,34 +52,15 @@ def train_run(given: dict[str, Any], closing_sample: bool = False) -> Path:
                 _train(job, plan)
     if closing_sample and runtime.rank == 0:
         del job
-        _show_sample(folder, _opening(corpus, settings), settings.seed)
+        show_sample(folder, opening_words(corpus, settings), settings.seed)
     return folder
-
-
-def _opening(corpus: Corpus, settings: Settings) -> str:
-    """Left to itself, a fine-tuned model starts as it learned to before. So give it a few words."""
-    if not settings.init:
-        return ""
-    ids = (corpus.val if len(corpus.val) else corpus.train).windows(np.array([1]), 12)[0]
-    return (
-        corpus.tokenizer.decode(ids).split(corpus.tokenizer.end_token)[0].strip().rpartition(" ")[0].rstrip()
-    )
-
-
-def _show_sample(folder: Path, opening: str, seed: int) -> None:
-    model = load_language_model(folder, "cpu", "float32", compile=False)
-    note("\nA sample:")
-    for piece in chain([opening], model.stream(opening, max_new_tokens=120, seed=seed, stop="\n" * 6)):
-        show(piece, end="")
-    show("")
-    note(f'\nFor more: {command("sample", "--model", folder)} "Your opening words"')
 
 
 def _place(plan: Plan, runtime: Runtime, micro_batch_is_given: bool) -> Settings:
     """Settle this process's device and precision, and a micro-batch that fits in every process."""
     settings = plan.settings
     runtime.device = choose_device(settings.device)
-    # On a CPU, a narrow model loses more to the casts than its small products can gain.
+    # On a CPU, a narrow model's products are too small a part of its work to repay the casts.
     narrow = runtime.device.type == "cpu" and settings.precision == "auto" and settings.n_embd < 256
     runtime.dtype = torch.float32 if narrow else choose_dtype(settings.precision, runtime.device)
     if settings.precision == "auto" and runtime.combine([runtime.dtype == torch.bfloat16], "MIN") == [0]:
@@ -127,7 +105,7 @@ def _train(job: Job, plan: Plan) -> None:
         job.model.zero_grad()
 
     def sample() -> str:
-        writer, opening = LanguageModel(job.model, job.corpus.tokenizer), _opening(job.corpus, settings)
+        writer, opening = LanguageModel(job.model, job.corpus.tokenizer), opening_words(job.corpus, settings)
         return opening + writer.generate(opening, max_new_tokens=100, seed=settings.seed)[0].text
 
     if runtime.rank == 0 and (settings.wandb or in_sweep()):
@@ -139,11 +117,11 @@ def _train(job: Job, plan: Plan) -> None:
             with job.log.showing():
                 signal = train_loop(job, stop)
             exit_code = 0
-            _report(job)
+            report(job)
             if job.log.wandb and not signal:
                 job.log.wandb.log_sample(job.state.step, sample())
         except KeyboardInterrupt:  # the second Ctrl-C: nothing more is worth waiting for
-            note(f"Left at once. To go on from the last save: {_resume_command(job)}")
+            note(f"Left at once. To go on from the last save: {resume_command(job)}")
             raise
         finally:
             if not isinstance(sys.exception(), KeyboardInterrupt):
@@ -152,39 +130,3 @@ def _train(job: Job, plan: Plan) -> None:
                     job.log.wandb.finish(exit_code)
     if signal or stop.signal:
         leave(signal or stop.signal)
-
-
-def _resume_command(job: Job) -> str:
-    return (
-        "the same torchrun command" if job.runtime.world_size > 1 else command("train", "--out", job.folder)
-    )
-
-
-def _report(job: Job) -> None:
-    state, best = job.state, weights_metadata(job.folder)
-    if not state.finished:
-        note(f"Stopped and saved at step {state.step:,}. To go on: {_resume_command(job)}")
-        return
-    if job.schedule.text_is_used_up():
-        note(
-            f"Stopped early: after {most_epochs(job.settings)} epochs the text is used up. "
-            "More text would help; more time would not."
-        )
-    kept = "the last model"
-    if "val_loss" in best:
-        kept = (
-            f"the best model, from step {int(best['step']):,}: held-out loss {float(best['val_loss']):.3f}, "
-            f"{float(best['val_bits_per_byte']):.3f} bits per byte"
-        )
-    note(f"Trained {plural(state.step, 'step')} in {duration(state.seconds)}. {job.folder} keeps {kept}.")
-    first = next(iter(read_rows(job.folder)), {}) if job.settings.init and job.runtime.rank == 0 else {}
-    if first.get("step") == 0 and "val_loss" in best:
-        gain = (
-            ""
-            if best["step"] != "0"
-            else " Nothing improved on the original: try a lower --lr, or more text."
-        )
-        note(
-            f"Held-out loss was {first['val_loss']:.3f} before fine-tuning, "
-            f"and is {float(best['val_loss']):.3f} after.{gain}"
-        )

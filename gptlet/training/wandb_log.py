@@ -21,12 +21,7 @@ def in_sweep() -> bool:
 
 class WandbLog:
     def __init__(
-        self,
-        project: str | None,
-        run_id: str,
-        config: dict[str, Any],
-        folder: Path,
-        sample: Callable[[], str],
+        self, project: str | None, run_id: str, config: dict[str, Any], folder: Path, sample: Callable[[], str]
     ) -> None:
         self.run: Any = None
         self.working = False
@@ -56,9 +51,7 @@ class WandbLog:
                 dir=os.environ.get("WANDB_DIR") or folder,
                 config=config,
                 reinit="create_new",  # the calling program may have a run of its own
-                settings=wandb.Settings(
-                    init_timeout=TIMEOUT, finish_timeout=TIMEOUT, console="off", silent=True
-                ),
+                settings=wandb.Settings(init_timeout=TIMEOUT, finish_timeout=TIMEOUT, console="off", silent=True),
                 **mode,
             )
 
@@ -80,10 +73,7 @@ class WandbLog:
                 wandb.teardown()  # or the id stays taken
         if self.run is None:
             self.run = init(offline=True)
-            note(
-                f"wandb logs offline, as {why}. "
-                f"To upload: wandb sync {shlex.quote(str(Path(self.run.dir).parent))}"
-            )
+            note(f"wandb logs offline, as {why}. To upload: wandb sync {shlex.quote(str(Path(self.run.dir).parent))}")
         # wandb drops rows whose own step goes back, as ours can on resume. So ours is a field.
         self.run.define_metric("*", step_metric="step")
         self.working = True
@@ -92,9 +82,7 @@ class WandbLog:
         """Send the first 100 rows, then one a second, and every evaluation."""
         for row in rows:
             self.row_count += 1
-            if self.working and (
-                self.row_count <= 100 or "val_loss" in row or row["seconds"] >= self.logged_at + 1
-            ):
+            if self.working and (self.row_count <= 100 or "val_loss" in row or row["seconds"] >= self.logged_at + 1):
                 self.logged_at = row["seconds"]
                 with self._optional():
                     self.run.log(row)
