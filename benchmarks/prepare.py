@@ -10,7 +10,7 @@ import tiktoken
 from benchmarks.common import gpt2_folder, in_turns, print_table, text_of
 from gptlet.data.preparing import prepare
 from gptlet.data.settings import TextSettings
-from gptlet.data.tokenizer import WORDS
+from gptlet.data.tokenizer import END_OF_TEXT, WORDS
 from gptlet.data.tokenizer_files import load_tokenizer
 
 
@@ -19,17 +19,25 @@ def report(rounds: int, scratch: Path, source: Path | None) -> None:
     text *= max(1, 100_000_000 // len(text))
     byte_count = (scratch / "text.txt").write_bytes(text.encode())
     ranks = {piece: rank for rank, piece in enumerate(load_tokenizer(str(folder)).token_bytes[:-1])}
-    encoding = tiktoken.Encoding("gpt2", pat_str=WORDS, mergeable_ranks=ranks, special_tokens={})
+    encoding = tiktoken.Encoding("gpt2", pat_str=WORDS, mergeable_ranks=ranks, special_tokens={END_OF_TEXT: len(ranks)})
     pieces = [text[at : at + 2**18] for at in range(0, len(text), 2**18)]
 
     def bare() -> None:  # its fastest call, on text that is in memory already, and writing nothing
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             list(pool.map(lambda piece: len(encoding.encode_to_numpy(piece, disallowed_special=())), pieces))
 
-    def ours() -> None:
-        prepare(TextSettings(text=(str(scratch / "text.txt"),), tokenizer=str(folder)), str(scratch / "tokens"))
+    def ours(name: str) -> None:
+        prepare(TextSettings(text=(str(scratch / name),), tokenizer=str(folder)), str(scratch / "tokens"))
         shutil.rmtree(scratch / "tokens")
 
-    seconds = in_turns({"gptlet prepare": ours, "bare tiktoken": bare}, rounds)
+    (scratch / "page.txt").write_bytes(text[:2000].encode())
+    rivals = {"gptlet prepare": lambda: ours("text.txt"), "bare tiktoken": bare, "start-up": lambda: ours("page.txt")}
+    seconds = in_turns(rivals, rounds)
+    start_up = seconds.pop("start-up")  # reading and writing the tokenizer, which bare tiktoken is spared too
+    seconds["gptlet prepare"] -= start_up
     rows = [[name, f"{byte_count / 1e6 / s:.1f} ({s / seconds['gptlet prepare']:.2f})"] for name, s in seconds.items()]
-    print_table(f"Tokenizing {byte_count / 1e6:.0f} MB", ["", "MB/s (gptlet's multiple)"], rows)
+    print_table(
+        f"Tokenizing {byte_count / 1e6:.0f} MB, less {start_up:.1f} s of start-up",
+        ["", "MB/s (gptlet's multiple)"],
+        rows,
+    )

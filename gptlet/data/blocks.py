@@ -11,7 +11,7 @@ from typing import Any
 from gptlet.data.tokenizer import END_OF_TEXT, WORD_END
 
 BLOCK = 4096  # characters, roughly
-LINE_END = re.compile(r"\S(?=\n)")
+LINE_END = re.compile(r"\n(?<=\S\n)")  # with the literal first, the search is fast
 ANY_WORD_END = re.compile(WORD_END)
 EMPTY_DOCUMENTS = re.compile(f"{re.escape(END_OF_TEXT)}(?:{re.escape(END_OF_TEXT)})+")
 
@@ -49,12 +49,14 @@ def cut_blocks(pieces: Iterable[str], size: int | None = None, most: float = 1e9
 
 def _next_cut(text: str, at: int, size: int) -> int:
     """At a document's end if one is near, else at a line's, else at a word's."""
-    limit = at + 8 * size
-    document = text.find(END_OF_TEXT, at, limit + len(END_OF_TEXT))
-    if 0 <= document < at + size:
+    if (document := text.find(END_OF_TEXT, at, at + size + len(END_OF_TEXT))) >= 0:
         return document
-    if word := LINE_END.search(text, at, at + size) or ANY_WORD_END.search(text, at, limit):
+    if line := LINE_END.search(text, at, at + size):
+        return line.start()
+    limit = at + 8 * size
+    if word := ANY_WORD_END.search(text, at, limit):
         return word.end()
+    document = text.find(END_OF_TEXT, at, limit + len(END_OF_TEXT))
     return document if document >= 0 else limit
 
 

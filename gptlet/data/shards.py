@@ -27,7 +27,7 @@ def id_type(tokenizer: Tokenizer) -> str:
 def write_shards(blocks: Iterable[np.ndarray], tokenizer: Tokenizer, stem: Path) -> list[dict[str, Any]]:
     """Write bare little-endian ids to STEM-0000.bin and on, and return their manifest entries."""
     shards: list[dict[str, Any]] = []
-    stream = iter(blocks)
+    stream = filter(len, blocks)
     ids = next(stream, None)
     if ids is not None and ids[0] != tokenizer.eot:
         ids = np.insert(ids, 0, tokenizer.eot)
@@ -35,10 +35,11 @@ def write_shards(blocks: Iterable[np.ndarray], tokenizer: Tokenizer, stem: Path)
         name, token_count, byte_count = f"{stem.name}-{len(shards):04d}.bin", 0, 0
         with open(stem.with_name(name), "wb") as file:
             while ids is not None and token_count < SHARD_TOKENS:
-                file.write(ids.astype(ID_TYPES[id_type(tokenizer)]).tobytes())
-                token_count += len(ids)
-                byte_count += int(tokenizer.byte_counts[ids].sum())
-                ids = next(stream, None)
+                part, rest = np.split(ids, [SHARD_TOKENS - token_count])
+                file.write(part.astype(ID_TYPES[id_type(tokenizer)]).tobytes())
+                token_count += len(part)
+                byte_count += int(tokenizer.byte_counts.take(part).sum())
+                ids = rest if len(rest) else next(stream, None)
             file.flush()
             os.fsync(file.fileno())
         shards.append({"file": name, "token_count": token_count, "byte_count": byte_count})

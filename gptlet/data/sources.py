@@ -86,7 +86,7 @@ def _glob(pattern: Path) -> list[Path]:
 def _walk(path: Path, skipped: Counter[str]) -> list[Path]:
     if not path.is_dir():
         return [path] if path.is_file() else []
-    if is_prepared(path) or ((path / "run.toml").exists() and (path / ".lock").exists()):
+    if is_prepared(path) or ((path / "run.toml").exists() and any(path.glob("*.safetensors"))):
         skipped["gptlet's own runs and tokens"] += 1
         return []
     files = []

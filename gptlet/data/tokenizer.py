@@ -41,7 +41,8 @@ class Tokenizer:
         # To tiktoken a token's number is its priority, so it gets its own numbering.
         ranked = list(dict.fromkeys([*BYTE_OF, *(left + right for left, right in self.merges)]))
         ranks = {_unspell(token): rank for rank, token in enumerate(ranked)}
-        self._bpe = tiktoken.Encoding("gptlet", pat_str=WORDS, mergeable_ranks=ranks, special_tokens={})
+        unused = {END_OF_TEXT: len(ranks)}  # with no special token at all, tiktoken runs at half its speed
+        self._bpe = tiktoken.Encoding("gptlet", pat_str=WORDS, mergeable_ranks=ranks, special_tokens=unused)
         self._id_of_rank = np.array([self.vocab[token] for token in ranked], dtype=np.uint32)
 
         self.token_bytes = [b""] * self.vocab_size
@@ -90,7 +91,7 @@ class Tokenizer:
                 ranks = self._bpe.encode_to_numpy(piece, disallowed_special=())
             except UnicodeEncodeError:  # a lone surrogate, which this call turns into U+FFFD
                 ranks = np.array(self._bpe.encode_ordinary(piece))
-            parts.append(self._id_of_rank[ranks])
+            parts.append(self._id_of_rank.take(ranks))
             start = stop
         return parts
 

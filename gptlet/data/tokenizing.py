@@ -68,10 +68,16 @@ def learn_tokenizer(sources: Sequence[Source], settings: TextSettings, most: int
 
 
 def encode_blocks(blocks: Iterable[str], tokenizer: Tokenizer) -> Iterator[np.ndarray]:
-    """Threads are enough, since tiktoken lets go of the interpreter's lock."""
+    """Threads are enough, since tiktoken lets go of the interpreter's lock.
+
+    Each call must win that lock back, so many blocks are encoded as one text and then cut apart.
+    """
+    lengths = np.array([len(piece) for piece in tokenizer.token_bytes])
 
     def encode(batch: list[str]) -> list[np.ndarray]:
-        return [tokenizer.encode_array(block, continues=not block.startswith(END_OF_TEXT)) for block in batch]
+        ids = tokenizer.encode_array("".join(batch), continues=not batch[0].startswith(END_OF_TEXT))
+        block_ends = np.cumsum([len(block.encode()) for block in batch[:-1]])
+        return np.split(ids, lengths.take(ids).cumsum().searchsorted(block_ends, side="right"))
 
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     stream = iter(blocks)
@@ -119,24 +125,23 @@ def write_tokens(
             blocks = encode_blocks(_training_blocks(sources, settings, summary), tokenizer)
         put_back: list[np.ndarray] = []
         for index, (ids, chosen) in enumerate(zip(blocks, held_out_flags(_fraction(settings)), strict=False)):
-            if chosen and index:
-                chosen, dropped = held_out.offer(index, ids, int(tokenizer.byte_counts[ids].sum()))
+            taken = False
+            if chosen and index and len(ids):
+                taken, dropped = held_out.offer(index, ids.copy(), int(tokenizer.byte_counts[ids].sum()))
                 put_back += dropped
-            if not (chosen and index):
+            if not taken:
                 yield ids
         yield from put_back
 
-    def counted(blocks: Iterable[np.ndarray], most: float, total: int | None) -> Iterator[np.ndarray]:
+    def counted(blocks: Iterator[np.ndarray], most: float, total: int | None) -> Iterator[np.ndarray]:
         token_count = 0
         with working("Tokenizing", settings.max_tokens or total) as bar:
-            for ids in blocks:
+            while token_count < most and (batch := list(islice(blocks, 32))):
+                ids = np.concatenate(batch)
                 ids = ids[: int(min(len(ids), most - token_count))]
                 token_count += len(ids)
-                bar(advance=len(ids) if settings.max_tokens else int(tokenizer.byte_counts[ids].sum()))
-                if len(ids):
-                    yield ids
-                if token_count >= most:
-                    return
+                bar(advance=len(ids) if settings.max_tokens else 16 * int(tokenizer.byte_counts[ids[::16]].sum()))
+                yield ids
 
     most = settings.max_tokens or math.inf
     train_shards = write_shards(counted(training_ids(), most, _expected_bytes(sources)), tokenizer, folder / "train")

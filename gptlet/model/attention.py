@@ -30,10 +30,8 @@ class CausalSelfAttention(nn.Module):
     def forward(self, x: Tensor, cache: KVCache | None = None, explicit: bool = False) -> tuple[Tensor, Tensor | None]:
         """Return the output and, if `explicit`, the weights. The fused kernel never forms them."""
         batch, time, n_embd = x.shape
-        q, k, v = (
-            part.view(batch, time, self.n_head, -1).transpose(1, 2)  # (batch, head, time, d)
-            for part in self.c_attn(x).split(n_embd, dim=-1)
-        )
+        qkv = self.c_attn(x).view(batch, time, 3, self.n_head, -1)
+        q, k, v = qkv.transpose(1, 3).unbind(dim=2)  # each (batch, head, time, d)
 
         visible = None
         if cache is not None:
@@ -44,7 +42,7 @@ class CausalSelfAttention(nn.Module):
         if explicit:
             heads, weights = attend(q, k, v, visible)
         else:
-            heads = F.scaled_dot_product_attention(q, k, v, visible, is_causal=visible is None)
+            heads = F.scaled_dot_product_attention(q, k, v, visible, is_causal=cache is None)
             weights = None
 
         concatenated = heads.transpose(1, 2).reshape(batch, time, n_embd)

@@ -21,11 +21,12 @@ class KVCache:
         self.rows = torch.arange(batch, device=device)[:, None]
         self.lengths = torch.zeros(batch, dtype=torch.long, device=device)
         self.longest = 0  # max(lengths), known without waiting for the device
+        self.ragged = False  # whether rows differ in length
         self.static = False
 
     def make_static(self) -> None:
         """Attend over every slot, masked, so that no shape changes and one CUDA graph serves all steps."""
-        self.static = True
+        self.static = self.ragged = True
         for tensor in (*self.keys, *self.values, self.rows, self.lengths):
             torch._dynamo.mark_static_address(tensor, guard=False)
 
@@ -37,17 +38,23 @@ class KVCache:
             self.longest += time
         slots = torch.arange(self.capacity if self.static else self.longest, device=self.lengths.device)
         self.positions = self.lengths[:, None] + slots[:time]  # (batch, time)
-        self.visible = slots <= self.positions[:, None, :, None]  # (batch, 1, query, key)
+        # One new token in rows of one length sees every slot, and needs no mask.
+        masked = self.ragged or time > 1
+        self.visible = slots <= self.positions[:, None, :, None] if masked else None  # (batch, 1, query, key)
         self.lengths += time
         return self.positions
 
     def store(self, layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """Keep a layer's new keys and values, and return all that it has so far."""
         keys, values = self.keys[layer], self.values[layer]
-        keys[self.rows, :, self.positions] = k.transpose(1, 2)  # (batch, time, head, d)
-        values[self.rows, :, self.positions] = v.transpose(1, 2)
-        span = self.visible.shape[-1]
-        return keys[:, :, :span], values[:, :, :span]
+        if not self.static:
+            keys, values = keys[:, :, : self.longest], values[:, :, : self.longest]
+        if self.ragged:
+            keys[self.rows, :, self.positions] = k.transpose(1, 2)  # (batch, time, head, d)
+            values[self.rows, :, self.positions] = v.transpose(1, 2)
+        else:
+            keys[:, :, -k.shape[2] :], values[:, :, -k.shape[2] :] = k, v
+        return keys, values
 
     def copy_rows(self, rows: list[int], source: "KVCache", source_rows: list[int]) -> None:
         for mine, theirs in zip(self.keys + self.values, source.keys + source.values, strict=True):
@@ -55,4 +62,4 @@ class KVCache:
 
     def set_lengths(self, lengths: list[int]) -> None:
         self.lengths.copy_(torch.tensor(lengths))
-        self.longest = max(lengths)
+        self.longest, self.ragged = max(lengths), self.static or len(set(lengths)) > 1

@@ -35,7 +35,10 @@ class Block(nn.Module):
         self.ln_2 = nn.LayerNorm(config.n_embd)
         self.mlp = MLP(config.n_embd)
         # The attention weights get no dropout: it would turn the CPU's fused kernel off.
-        self.drop = nn.Dropout(config.dropout)
+        self.dropout = config.dropout
+
+    def drop(self, x: Tensor) -> Tensor:
+        return F.dropout(x, self.dropout) if self.training else x
 
     def forward(self, x: Tensor, cache: KVCache | None = None, explicit: bool = False) -> tuple[Tensor, Tensor | None]:
         attended, weights = self.attn(self.ln_1(x), cache, explicit)

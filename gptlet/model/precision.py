@@ -24,7 +24,8 @@ def _can_pack(device: torch.device) -> bool:
 def _product(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Product:
     if dtype == torch.float16 and _can_pack(weight.device):  # float16 weights, float32 sums
         packed = torch.ops.quantized.linear_prepack_fp16(weight, bias)
-        return lambda x: torch.ops.quantized.linear_dynamic_fp16(x, packed)
+        multiply = torch.ops.quantized.linear_dynamic_fp16.default
+        return lambda x: multiply(x, packed)
     low, low_bias = weight.to(dtype), None if bias is None else bias.to(dtype)
     return lambda x: F.linear(x.to(dtype), low, low_bias).float()
 
