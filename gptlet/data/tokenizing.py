@@ -85,7 +85,7 @@ def encode_blocks(blocks: Iterable[str], tokenizer: Tokenizer) -> Iterator[np.nd
     with ThreadPoolExecutor(cores) as pool:
         while batch := list(islice(stream, 64)):
             pending.append(pool.submit(encode, batch))
-            if len(pending) > 2 * cores:
+            if len(pending) > 6 * cores:  # enough to keep them busy while the next megabytes are read
                 yield from pending.popleft().result()
         for future in pending:
             yield from future.result()
