@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import islice, product
 from pathlib import Path
 
@@ -20,7 +20,7 @@ from gptlet.model.gpt import GPT, initialize
 GPT2 = GPTConfig(vocab_size=50257, context=1024, n_layer=12, n_head=12, n_embd=768)
 
 
-def in_turns(rivals: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+def in_turns(rivals: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
     """Median seconds. Taking turns spreads a noisy machine's moods over all the rivals."""
     seconds: dict[str, list[float]] = {name: [] for name in rivals}
     for _ in range(rounds):

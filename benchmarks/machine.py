@@ -18,7 +18,7 @@ def report(device: torch.device) -> float:
     flops = max(matmul_flops(runtime) for _ in range(5))
     matrix, vector = torch.ones(2**17, 1024, device=device), torch.ones(1024, device=device)  # past any cache
     reads = {"sum": lambda: matrix.sum().item(), "product": lambda: (matrix @ vector)[0].item()}
-    bandwidth = matrix.nbytes / min(in_turns(reads, 9).values())  # type: ignore[arg-type]
+    bandwidth = matrix.nbytes / min(in_turns(reads, 9).values())
     print(f"{name[1] if name else platform.processor()}, {torch.backends.cpu.get_cpu_capability()}")
     print(f"torch {torch.__version__} on {runtime.describe()}")
     print(f"Measured limits: {bandwidth / 1e9:,.1f} GB/s from memory, {flops / 1e9:,.0f} GFLOP/s")
