@@ -365,3 +365,8 @@ def test_tokens_that_keep_the_same_company_start_close_together():
     corpus = corpus_of("pairs.txt")
     a, b, x = embeddings_from_text(corpus.train, 257, 16)[corpus.tokenizer.encode("abx")]
     assert a @ b > 0.9 and a @ x < 0.5 and a.norm() == pytest.approx(1, abs=1e-5)
+
+
+def test_a_wide_model_does_not_start_so_badly_that_it_seems_to_diverge():
+    run = train(n_layer=1, n_embd=1024, tokenizer="bytes", optimizer="adamw", steps=1, eval_tokens=16)
+    assert rows(run)[0]["train_loss"] < 17

@@ -38,4 +38,6 @@ def embeddings_from_text(tokens: Tokens, vocab_size: int, n_embd: int) -> Tensor
 def start_from_text(model: GPT, tokens: Tokens) -> None:
     """A little of the random start stays, to tell apart tokens that the sample never showed."""
     learned = embeddings_from_text(tokens, model.config.vocab_size, model.config.n_embd)
-    model.wte.weight.mul_(0.3).add_(learned, alpha=1.5)
+    # The head is tied, so each token starts with a logit of about length * √n_embd for itself.
+    length = min(1.5, 17 / model.config.n_embd**0.5)
+    model.wte.weight.mul_(0.3).add_(learned, alpha=length)
