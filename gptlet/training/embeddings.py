@@ -8,30 +8,31 @@ from gptlet.data.shards import Tokens
 from gptlet.model.gpt import GPT
 
 SAMPLE = 2**20  # tokens
-NEIGHBOURS = 256  # only the commonest tokens count as company, which keeps the table small
+# To keep the table small, only the commonest tokens have a row, and fewer still count as company.
+ROWS, NEIGHBOURS = 4096, 256
 
 
 def embeddings_from_text(tokens: Tokens, vocab_size: int, n_embd: int) -> Tensor:
-    """(vocab, n_embd) rows of length 1: the table of which token stands next to which, factorized."""
+    """(vocab, n_embd) rows of length 1, or 0 if rare: the table of which token stands next to which, factorized."""
     runs = max(1, min(len(tokens), SAMPLE) // 1024)
     starts = np.arange(runs) * (len(tokens) // runs)
     ids = torch.from_numpy(tokens.windows(starts, min(len(tokens), 1024)))  # (runs, time)
-    counts = ids.flatten().bincount(minlength=vocab_size).double()
-    common = counts.argsort(descending=True, stable=True)[:NEIGHBOURS]
-    column = torch.full((vocab_size,), len(common)).scatter(0, common, torch.arange(len(common)))
-    by_chance = counts[:, None] * counts[common] / ids.numel() + 0.5  # (vocab, common)
+    counts, order = ids.flatten().bincount(minlength=vocab_size).double().sort(descending=True, stable=True)
+    ranks = order.argsort()[ids]  # 0 is the commonest token
+    by_chance = counts[:ROWS, None] * counts[:NEIGHBOURS] / ids.numel() + 0.5  # (rows, neighbours)
 
     sides = []
-    for token, neighbour in ((ids[:, :-1], ids[:, 1:]), (ids[:, 1:], ids[:, :-1])):
-        cells = (token * (len(common) + 1) + column[neighbour]).flatten()
-        pairs = cells.bincount(minlength=vocab_size * (len(common) + 1)).view(vocab_size, -1)[:, :-1]
+    for token, neighbour in ((ranks[:, :-1], ranks[:, 1:]), (ranks[:, 1:], ranks[:, :-1])):
+        cells = (token * NEIGHBOURS + neighbour)[(token < ROWS) & (neighbour < NEIGHBOURS)]
+        pairs = cells.bincount(minlength=by_chance.numel()).view_as(by_chance)
         sides.append((pairs / by_chance).log1p())  # smoothed pointwise mutual information
-    table = torch.cat(sides, dim=1)  # (vocab, 2 * common)
+    table = torch.cat(sides, dim=1)  # (rows, 2 * neighbours)
 
     # In float64, so that the result does not depend on the number of threads.
     u, s, _ = torch.svd_lowrank(table - table.mean(dim=0), q=min(n_embd, *table.shape), niter=1)
     spread = torch.linalg.qr(torch.randn(n_embd, len(s))).Q  # over all channels alike
-    return torch.nn.functional.normalize((u * s.sqrt()).float()) @ spread.T
+    learned = torch.nn.functional.normalize((u * s.sqrt()).float()) @ spread.T  # (rows, n_embd)
+    return torch.zeros(vocab_size, n_embd).index_copy(0, order[:ROWS], learned)
 
 
 @torch.no_grad()
