@@ -8,7 +8,7 @@ run: .venv/installed
 	$(BIN)/python sample.py "A function"
 
 test: .venv/installed
-	$(BIN)/python -m pytest -n auto --maxprocesses 4
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
 
 # Installs nothing, so that it works with no network in any Python that has the packages.
 gpu:

@@ -21,6 +21,14 @@ RUN = Path("runs/book")
 KILLS = int(os.environ.get("GPTLET_TEST_KILLS", 3))
 
 
+@pytest.fixture(autouse=True)
+def ctrl_c_as_on_a_terminal():
+    """A background job, which CI may be, starts with Ctrl-C ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 def at_step(patch, step, action, during="accumulate_gradients"):
     real = getattr(loop, during)
 
