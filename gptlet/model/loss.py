@@ -16,7 +16,7 @@ IGNORE = -1  # a target that is not scored
 
 def chunk_rows(vocab_size: int, device: torch.device) -> int:
     """Few enough rows to spare the memory, and enough to keep the matrix products efficient."""
-    return max(256, (2**19 if device.type == "cpu" else 2**27) >> (vocab_size - 1).bit_length())
+    return max(512, (2**19 if device.type == "cpu" else 2**27) >> (vocab_size - 1).bit_length())
 
 
 def summed_cross_entropy(x: Tensor, wte: Tensor, targets: Tensor) -> Tensor:
@@ -27,6 +27,16 @@ def summed_cross_entropy(x: Tensor, wte: Tensor, targets: Tensor) -> Tensor:
     # Tensor cores are fastest on multiples of 64. Padding lives here alone, never in the weights.
     padding = -len(wte) % 64 if kind == "cuda" else 0
     return ChunkedCrossEntropy.apply(x, wte, targets, dtype, padding, torch.is_grad_enabled())
+
+
+def log_p_and_error(logits: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
+    """log softmax(logits)[wanted], and softmax(logits) - onehot(wanted), which may overwrite the logits."""
+    if torch.compiler.is_compiling():  # which fuses all this, but could not fuse a scatter
+        log_p, onehot = logits.log_softmax(dim=-1), torch.arange(logits.shape[1], device=logits.device) == wanted
+        return log_p.gather(1, wanted), log_p.exp() - onehot.to(log_p.dtype)
+    p = torch.softmax(logits, dim=-1, out=logits if logits.is_cpu else None)
+    log_p = p.gather(1, wanted).clamp(min=1e-37).log()
+    return log_p, p.scatter_add_(1, wanted, -torch.ones_like(log_p))
 
 
 class ChunkedCrossEntropy(torch.autograd.Function):
@@ -44,16 +54,18 @@ class ChunkedCrossEntropy(torch.autograd.Function):
 
         total = x.new_zeros((), dtype=wte.dtype)
         x_grads, wte_grad = [], torch.zeros_like(head, dtype=wte.dtype) if grad else head
-        rows = chunk_rows(vocab_size, x.device)
+        rows = min(len(x), chunk_rows(vocab_size, x.device))
+        # A CPU gets new memory a page at a time, so there the chunks share one buffer.
+        buffer = head.new_empty(rows, len(head)) if x.is_cpu and not torch.compiler.is_compiling() else None
         for chunk, wanted in zip(x.to(dtype).split(rows), targets[:, None].split(rows), strict=True):
             scored, wanted = wanted != IGNORE, wanted.clamp(min=0)  # (rows, 1)
-            logits = (chunk @ head.T).to(wte.dtype)  # (rows, vocab + padding)
+            out = None if buffer is None else buffer[: len(chunk)]
+            logits = torch.mm(chunk, head.T, out=out).to(wte.dtype)  # (rows, vocab + padding)
             if padding:
                 logits[:, vocab_size:] = -math.inf
-            if grad:  # one pass of exponentials serves both the loss and its gradient
-                p = logits.softmax(dim=-1)
-                log_p = p.gather(1, wanted).clamp(min=1e-37).log()
-                error = p.scatter_add_(1, wanted, -torch.ones_like(log_p)).to(dtype)
+            if grad:
+                log_p, error = log_p_and_error(logits, wanted)
+                error = error.to(dtype)
                 x_grads.append(error @ head * scored)  # (rows, n_embd)
                 if dtype == wte.dtype:
                     wte_grad.addmm_(error.T, chunk * scored)

@@ -33,8 +33,9 @@ def _product(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Product
 def _head_product(wte: Tensor, bias: None, dtype: torch.dtype) -> Product:
     """OpenAI's logits sit near -100, where 16 bits are coarse. Their common part stays in float32."""
     mean = wte.mean(dim=0, keepdim=True)
-    centred = _product(wte - mean, bias, dtype)
-    return lambda x: centred(x).add_(F.linear(x, mean))
+    # Packing is three times as fast in slices, which fit in the processor's cache.
+    slices = [_product(rows - mean, bias, dtype) for rows in wte.split(8192 if _can_pack(wte.device) else len(wte))]
+    return lambda x: torch.cat([product(x) for product in slices], dim=-1).add_(F.linear(x, mean))
 
 
 class LowLinear(nn.Module):
