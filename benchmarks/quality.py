@@ -16,22 +16,36 @@ from gptlet.training.metrics import read_rows
 SHARES = (1 / 40, 1 / 20, 1 / 4, 1)  # of the baseline's time
 
 
+class BaselineBlock(nn.Module):
+    """No biases, and the exact GELU. torch's TransformerEncoderLayer is slower, which would lengthen T."""
+
+    def __init__(self, d: int) -> None:
+        super().__init__()
+        self.ln_1, self.ln_2 = (nn.LayerNorm(d, bias=False) for _ in range(2))
+        shapes = ((d, 3 * d), (d, d), (d, 4 * d), (4 * d, d))
+        self.c_attn, self.attn_proj, self.c_fc, self.mlp_proj = (nn.Linear(*shape, bias=False) for shape in shapes)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        q, k, v = self.c_attn(self.ln_1(x)).view(*x.shape[:2], 3, 4, -1).transpose(1, 3).unbind(dim=2)
+        heads = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        x = x + self.attn_proj(heads.transpose(1, 2).reshape(x.shape))
+        return x + self.mlp_proj(F.gelu(self.c_fc(self.ln_2(x))))
+
+
 def baseline(train: str, val: str, device: torch.device) -> tuple[float, float]:
-    """The settings of nanoGPT's CPU quick start, in torch's own layers. Return seconds and bits per byte."""
+    """The settings of nanoGPT's CPU quick start. Return seconds and bits per byte."""
     torch.manual_seed(0)
     alphabet = {character: i for i, character in enumerate(sorted(set(train + val)))}
     train_ids, val_ids = (torch.tensor([alphabet[c] for c in text], device=device) for text in (train, val))
-    layer = nn.TransformerEncoderLayer(128, 4, 512, 0.0, "gelu", batch_first=True, norm_first=True, bias=False)
-    stack = nn.TransformerEncoder(layer, 4, nn.LayerNorm(128, bias=False), enable_nested_tensor=False)
+    stack = nn.Sequential(*(BaselineBlock(128) for _ in range(4)), nn.LayerNorm(128, bias=False))
     wte, wpe = nn.Embedding(len(alphabet), 128), nn.Embedding(64, 128)
     model = nn.ModuleList([wte, wpe, stack]).to(device)
     matrices = {name: weight for name, weight in model.named_parameters() if weight.ndim == 2}
     for name, weight in matrices.items():
-        nn.init.normal_(weight, std=0.02 / 8**0.5 if "out_proj" in name or "linear2" in name else 0.02)
-    mask = nn.Transformer.generate_square_subsequent_mask(64, device)
+        nn.init.normal_(weight, std=0.02 / 8**0.5 if "proj" in name else 0.02)
 
     def loss(windows: torch.Tensor) -> torch.Tensor:
-        logits = stack(wte(windows[:, :-1]) + wpe.weight, mask, is_causal=True) @ wte.weight.T
+        logits = stack(wte(windows[:, :-1]) + wpe.weight) @ wte.weight.T
         return F.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten())
 
     gains = [weight for weight in model.parameters() if weight.ndim == 1]

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 
 from gptlet.data.shards import Tokens
-from gptlet.data.tokenizer import Tokenizer
 from gptlet.model.gpt import GPT, evaluating
 from gptlet.model.loss import IGNORE
 from gptlet.runtime import Runtime
@@ -34,7 +33,6 @@ class Score:
 def score_text(
     model: GPT,
     tokens: Tokens,
-    tokenizer: Tokenizer,
     runtime: Runtime,
     context: int,
     batch_size: int,
@@ -56,14 +54,14 @@ def score_text(
         batch = starts[at : at + batch_size]
         windows = tokens.windows(batch, width + 1)  # (batch, width + 1)
         targets = windows[:, 1:]
-        scored = (targets != tokenizer.eot) & (batch[:, None] + 1 + np.arange(width) < len(tokens))
+        scored = (targets != tokens.tokenizer.eot) & (batch[:, None] + 1 + np.arange(width) < len(tokens))
         token_count += int(scored.sum())
-        byte_count += int(tokenizer.byte_counts[targets[scored]].sum())
+        byte_count += int(tokens.tokenizer.byte_counts[targets[scored]].sum())
         ids, wanted = runtime.to_device(windows)[:, :-1], runtime.to_device(np.where(scored, targets, IGNORE))
         with evaluating(model), runtime.autocast():
             sums.append(model(ids, targets=wanted))
         if stopped := not go_on(targets.size):
             break
 
-    totals = runtime.combine([sum(each.item() for each in sums), token_count, byte_count, stopped])
-    return None if totals[3] else Score(totals[0], max(1, int(totals[1])), int(totals[2]))
+    nats, *counts, any_stopped = runtime.combine([sum(map(float, sums)), token_count, byte_count, stopped])
+    return None if any_stopped else Score(nats, max(1, int(counts[0])), int(counts[1]))

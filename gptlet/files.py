@@ -1,7 +1,8 @@
-"""Files that are either whole or absent, whenever the process dies."""
+"""Write files that are either whole or absent, whenever the process dies, and read small ones."""
 
 import json
 import os
+import re
 import shutil
 import time
 from collections.abc import Iterator
@@ -42,6 +43,16 @@ def write_text(path: Path, text: str) -> None:
 
 def write_json(path: Path, value: object) -> None:
     write_text(path, json.dumps(value, indent=2) + "\n")
+
+
+def decoded(data: bytes) -> str:
+    """A config or a prompt, as editors and shells save it. A byte that is not UTF-8 is Windows-1252."""
+    if data[:2] in (b"\xff\xfe", b"\xfe\xff"):
+        text = data.decode("utf-16", "replace")
+    else:
+        text = data.decode("utf-8-sig", "surrogateescape")
+        text = re.sub("[\udc80-\udcff]", lambda odd: bytes([ord(odd[0]) & 255]).decode("cp1252", "replace"), text)
+    return re.sub("\r\n?", "\n", text)
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 
 from gptlet.data.documents import Summary, read_records
-from gptlet.data.preparing import cached_corpus, find_text, find_val
+from gptlet.data.preparing import Request, cached_corpus
 from gptlet.data.settings import ReadSettings, TextSettings
-from gptlet.data.sources import find_sources
+from gptlet.data.sources import find_sources, find_text, find_val
 from gptlet.errors import Error, require
 from gptlet.evaluation import score_text
 from gptlet.language_model import LanguageModel
@@ -36,14 +36,13 @@ def evaluate_text(lm: LanguageModel, name: str, reading: ReadSettings, limit: in
     """Score all of a text, or the held-out part of a prepared folder. `limit` counts windows."""
     text, context = find_text(reading.text), lm.model.config.context
     options: dict[str, Any] = {**asdict(reading), "tokenizer": name}
-    if text.sources[0].kind != "prepared":
+    if not text.is_prepared:
         options["val_fraction"] = 0.0
         if limit:
             options["max_tokens"] = min(limit * context + 1, reading.max_tokens or math.inf)
         if any(source.kind == "hub" for source in text.sources):
             options["split"] = reading.split or "test"
-    settings = TextSettings(**options)
-    corpus = cached_corpus(text, find_val(()), settings, lm.tokenizer)
+    corpus = cached_corpus(Request(text, find_val(()), TextSettings(**options), lm.tokenizer))
     for line in corpus.manifest.get("notes", []):
         note(line)
     tokens = corpus.val if len(corpus.val) else corpus.train
@@ -52,14 +51,14 @@ def evaluate_text(lm: LanguageModel, name: str, reading: ReadSettings, limit: in
     most_tokens = min(len(tokens), limit * context if limit else len(tokens))
     runtime, batch_size = Runtime(lm.model.wpe.weight.device), max(1, _batch_tokens(lm) // context)
     with working("Scoring", most_tokens) as bar:
-        score = score_text(
-            *(lm.model, tokens, lm.tokenizer, runtime, context, batch_size, most_tokens),
-            go_on=lambda scored: bar(advance=scored) is None,
-        )
+        score = score_text(lm.model, tokens, runtime, context, batch_size, most_tokens, lambda n: not bar(advance=n))
     assert score
     return {
-        **{"loss": score.loss, "perplexity": _exp(score.loss), "bits_per_byte": score.bits_per_byte},
-        **{"token_count": score.token_count, "byte_count": score.byte_count},
+        "loss": score.loss,
+        "perplexity": _exp(score.loss),
+        "bits_per_byte": score.bits_per_byte,
+        "token_count": score.token_count,
+        "byte_count": score.byte_count,
     }
 
 

@@ -89,12 +89,3 @@ def working(description: str, total: float | None) -> Iterator[Callable[..., Non
     with progress_bar(TimeRemainingColumn()) as bar:
         task = bar.add_task(description, total=total)
         yield lambda **changes: bar.update(task, **changes)
-
-
-def read_prompt(argument: str) -> str:
-    """ "-" stands for standard input, less the line end that echo and editors add."""
-    if argument != "-":
-        return os.fsencode(argument).decode(errors="replace") if re.search("[\udc80-\udcff]", argument) else argument
-    data = sys.stdin.buffer.read()
-    text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
-    return text.replace("\r\n", "\n").removesuffix("\n")

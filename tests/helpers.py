@@ -11,9 +11,9 @@ import torch
 from safetensors.torch import load_file
 
 import gptlet
-from gptlet.data.preparing import cached_corpus, find_text, find_val
+from gptlet.data.preparing import Request, cached_corpus
 from gptlet.data.settings import TextSettings
-from gptlet.data.sources import built_in_text
+from gptlet.data.sources import built_in_text, find_text, find_val
 from gptlet.data.tokenizer_files import load_tokenizer
 from gptlet.model.config import GPTConfig
 from gptlet.model.gpt import GPT
@@ -59,7 +59,7 @@ def random_lm(device="cpu", **shape):
 def corpus_of(*texts, tokenizer="bytes", **options):
     settings = TextSettings(text=tuple(map(str, texts)), tokenizer=tokenizer, **{"val_fraction": 0} | options)
     loaded = None if tokenizer == "auto" else load_tokenizer(tokenizer)
-    return cached_corpus(find_text(settings.text), find_val(settings.val), settings, loaded)
+    return cached_corpus(Request(find_text(settings.text), find_val(settings.val), settings, loaded))
 
 
 def ids_of(tokens):

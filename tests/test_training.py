@@ -18,7 +18,7 @@ import gptlet
 from gptlet import runtime
 from gptlet.model.folder import weights_metadata
 from gptlet.training import loop, sizing
-from gptlet.training.embeddings import embeddings_from_text
+from gptlet.training.embeddings import embeddings_from_text, sinusoids
 from gptlet.training.optimizers import make_optimizers, orthogonalize
 from gptlet.training.settings import Settings, given_settings
 from gptlet.training.state import read_state
@@ -365,6 +365,23 @@ def test_tokens_that_keep_the_same_company_start_close_together():
     corpus = corpus_of("pairs.txt")
     a, b, x = embeddings_from_text(corpus.train, 257, 16)[corpus.tokenizer.encode("abx")]
     assert a @ b > 0.9 and a @ x < 0.5 and a.norm() == pytest.approx(1, abs=1e-5)
+
+
+def test_positions_start_so_that_one_linear_map_gives_the_position_before():
+    rows = sinusoids(200, 32).double()
+    assert_close(rows.norm(dim=1), torch.ones(200, dtype=torch.float64), atol=1e-6, rtol=0)
+    step_back = torch.linalg.lstsq(rows[1:], rows[:-1]).solution
+    assert_close(rows[1:] @ step_back, rows[:-1], atol=1e-4, rtol=0)
+
+
+def test_the_embeddings_decay_faster_on_a_text_that_repeats_unless_a_decay_is_given():
+    chosen, given = (settings_of(train(steps=1, **each)) for each in ({"out": "a"}, {"out": "b", "weight_decay": 0}))
+    assert chosen["embedding_decay"] > chosen["weight_decay"] and "embedding_decay" not in given
+    options = {"steps": 1, "lr": 0.01, "warmup": 0, "val_fraction": 0}
+    none, some, more = (load_file(train(embedding_decay=n, **options) / "model.safetensors") for n in (0, 10, 20))
+    wte = "transformer.wte.weight"
+    assert [name for name in none if not none[name].equal(some[name])] == [wte]
+    assert_close(none[wte] - some[wte], some[wte] - more[wte])
 
 
 def test_a_wide_model_does_not_start_so_badly_that_it_seems_to_diverge():

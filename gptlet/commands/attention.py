@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import gptlet
-from gptlet.commands.flags import parse
+from gptlet.commands.flags import parse, read_prompt
 from gptlet.errors import require
 from gptlet.options import ModelSettings, option
-from gptlet.terminal import note, read_prompt, show
+from gptlet.terminal import note, show
 
 
 @dataclass(frozen=True)
@@ -42,8 +42,7 @@ def run(arguments: list[str]) -> None:
     if flags.out:
         attention_maps.draw(maps, Path(flags.out).expanduser())
         note(f"Drew {flags.out}.")
-    show(
-        json.dumps({"tokens": maps.tokens, "weights": maps.weights.tolist()})
-        if flags.json
-        else attention_maps.table(maps)
-    )
+    if flags.json:
+        show(json.dumps({"tokens": maps.tokens, "weights": maps.weights.tolist()}))
+    else:
+        show(attention_maps.table(maps))

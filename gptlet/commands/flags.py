@@ -1,7 +1,9 @@
 """From a command line to the options that it gives. tyro converts the values and writes the help."""
 
 import io
+import os
 import re
+import sys
 import warnings
 from contextlib import redirect_stderr
 from dataclasses import fields, make_dataclass
@@ -10,6 +12,7 @@ from typing import Annotated, Any
 import tyro
 
 from gptlet.errors import Error, require
+from gptlet.files import decoded
 from gptlet.options import checked, flag, suggestion
 
 
@@ -55,6 +58,14 @@ def parse(kind: type, arguments: list[str], usage: str, words: str = "") -> dict
         # What tyro cannot convert goes on as typed, for `checked` to explain in one line.
         result[key] = getattr(values, key) if values else written[-1].partition("=")[2]
     return checked(kind, result)
+
+
+def read_prompt(argument: str) -> str:
+    """A lone - stands for standard input, less the line end that echo and editors add."""
+    if argument == "-":
+        return decoded(sys.stdin.buffer.read()).removesuffix("\n")
+    unreadable = re.search("[\udc80-\udcff]", argument)  # in this locale
+    return decoded(os.fsencode(argument)) if unreadable else argument
 
 
 def _tyro(kind: type, arguments: list[str], usage: str, words: str) -> Any:

@@ -7,11 +7,11 @@ from dataclasses import asdict, dataclass, fields
 from typing import Any
 
 import gptlet
-from gptlet.commands.flags import parse
+from gptlet.commands.flags import parse, read_prompt
 from gptlet.errors import require
 from gptlet.model.sample_settings import SampleSettings
 from gptlet.options import ModelSettings
-from gptlet.terminal import note, read_prompt, show
+from gptlet.terminal import note, show
 
 
 @dataclass(frozen=True)

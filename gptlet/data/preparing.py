@@ -13,7 +13,7 @@ from gptlet.data.blocks import hashed
 from gptlet.data.cache import cache_folder
 from gptlet.data.settings import TextSettings
 from gptlet.data.shards import FORMAT_VERSION, MANIFEST, Corpus, id_type, is_prepared, open_corpus
-from gptlet.data.sources import Source, absolute, content_hash, find_sources, short_name
+from gptlet.data.sources import Text, absolute, find_text, find_val, short_name
 from gptlet.data.tokenizer import Tokenizer
 from gptlet.data.tokenizer_files import load_tokenizer, save_tokenizer
 from gptlet.data.tokenizing import LARGEST_VOCAB, learn_tokenizer, only_ids, write_tokens
@@ -27,59 +27,57 @@ READER_VERSION = 1  # goes up when the same files would give other tokens, to le
 
 
 @dataclass(frozen=True)
-class Text:
-    """The sources that some TEXTs stand for, and the hash of their content."""
+class Request:
+    """All that decides which tokens a text becomes."""
 
-    sources: list[Source]
-    hash: str
+    text: Text
+    val: Text
+    settings: TextSettings
+    tokenizer: Tokenizer | None  # with None one is learned, or a prepared folder's own is used
+    most_vocab: int = LARGEST_VOCAB  # to learn, unless the settings give a size
+
+    @property
+    def key(self) -> str:
+        """A hash of all but the tokenizer."""
+        options = [getattr(self.settings, name) for name in READING]
+        return f"{hashed(FORMAT_VERSION, READER_VERSION, self.text.hash, self.val.hash, options):016x}"
+
+    def is_met_by(self, manifest: dict[str, Any]) -> bool:
+        if manifest.get("key") != self.key:
+            return False
+        if self.tokenizer:
+            return manifest.get("tokenizer_hash") == self.tokenizer.hash
+        aim = self.settings.vocab_size or min(manifest.get("vocab_size_for_text", 0), self.most_vocab)
+        return manifest.get("vocab_size") == aim
 
 
-def find_text(texts: tuple[str, ...]) -> Text:
-    sources = find_sources(texts)
-    return Text(sources, content_hash(sources))
-
-
-def find_val(texts: tuple[str, ...]) -> Text:
-    val = find_text(texts) if texts else Text([], "")
-    require(
-        all(source.kind != "prepared" for source in val.sources),
-        "--val cannot be a prepared folder. Give --val to gptlet prepare, beside the training text.",
-    )
-    return val
-
-
-def cached_corpus(
-    text: Text, val: Text, settings: TextSettings, tokenizer: Tokenizer | None, most_vocab: int = LARGEST_VOCAB
-) -> Corpus:
-    """With no `tokenizer` one is learned, or a prepared folder's own is used."""
-    if text.sources[0].kind == "prepared":
-        return _prepared_corpus(text.sources[0].path, settings, tokenizer)
+def cached_corpus(request: Request) -> Corpus:
+    if request.text.is_prepared:
+        return _prepared_corpus(request.text.sources[0].path, request.settings, request.tokenizer)
     folder = cache_folder() / "tokens"
-    key = _key(text, val, settings)
-    with _locked(folder / key):
-        for manifest in sorted(folder.glob(f"{key}-*/{MANIFEST}")):
+    with _locked(folder / request.key):
+        for manifest in sorted(folder.glob(f"{request.key}-*/{MANIFEST}")):
             try:
-                if _matches(read_json(manifest), key, settings, tokenizer, most_vocab):
+                if request.is_met_by(read_json(manifest)):
                     return open_corpus(manifest.parent)
             except Error:  # it is only a cache
                 shutil.rmtree(manifest.parent)
-        out = folder / f"{key}-{tokenizer.hash if tokenizer else settings.vocab_size or f'auto{most_vocab}'}"
-        return _build(text, val, settings, tokenizer, out, most_vocab)
+        learned = request.settings.vocab_size or f"auto{request.most_vocab}"
+        return _build(request, folder / f"{request.key}-{request.tokenizer.hash if request.tokenizer else learned}")
 
 
 def prepare(settings: TextSettings, out: str | None) -> Corpus:
     """Tokenize into a folder of the user's. An older one made from the same TEXTs is replaced."""
     tokenizer = None if settings.tokenizer == "auto" else load_tokenizer(settings.tokenizer)
-    text, val = find_text(settings.text), find_val(settings.val)
-    require(text.sources[0].kind != "prepared", f"{text.sources[0].name} is prepared already. Train on it.")
-    key = _key(text, val, settings)
+    request = Request(find_text(settings.text), find_val(settings.val), settings, tokenizer)
+    require(not request.text.is_prepared, f"{request.text.sources[0].name} is prepared already. Train on it.")
 
     def manifest_of(folder: Path) -> dict[str, Any]:
         return read_json(folder / MANIFEST) if is_prepared(folder) and (folder / MANIFEST).exists() else {}
 
     def available(folder: Path) -> bool:
         empty = not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
-        return empty or _matches(manifest_of(folder), key, settings, tokenizer)
+        return empty or request.is_met_by(manifest_of(folder))
 
     if out is None:
         folder = next(filter(available, numbered(Path("data") / short_name(settings.text))))
@@ -88,9 +86,7 @@ def prepare(settings: TextSettings, out: str | None) -> Corpus:
         stale = manifest_of(folder).get("text") == [absolute(each) for each in settings.text]
         require(available(folder) or stale, f"{folder} holds something else. Choose a new --out.")
     with _locked(folder.resolve()):
-        if _matches(manifest_of(folder), key, settings, tokenizer):
-            return open_corpus(folder)
-        return _build(text, val, settings, tokenizer, folder)
+        return open_corpus(folder) if request.is_met_by(manifest_of(folder)) else _build(request, folder)
 
 
 def describe(corpus: Corpus) -> str:
@@ -118,26 +114,6 @@ def _prepared_corpus(folder: Path, settings: TextSettings, tokenizer: Tokenizer 
     return corpus
 
 
-def _key(text: Text, val: Text, settings: TextSettings) -> str:
-    options = [getattr(settings, name) for name in READING]
-    return f"{hashed(FORMAT_VERSION, READER_VERSION, text.hash, val.hash, options):016x}"
-
-
-def _matches(
-    manifest: dict[str, Any],
-    key: str,
-    settings: TextSettings,
-    tokenizer: Tokenizer | None,
-    most_vocab: int = LARGEST_VOCAB,
-) -> bool:
-    if manifest.get("key") != key:
-        return False
-    if tokenizer:
-        return manifest.get("tokenizer_hash") == tokenizer.hash
-    aim = settings.vocab_size or min(manifest.get("vocab_size_for_text", 0), most_vocab)
-    return manifest.get("vocab_size") == aim
-
-
 @contextmanager
 def _locked(folder: Path) -> Iterator[None]:
     lock = FileLock(folder.with_name(f".{folder.name}.lock"))
@@ -152,15 +128,9 @@ def _locked(folder: Path) -> Iterator[None]:
         lock.release()
 
 
-def _build(
-    text: Text,
-    val: Text,
-    settings: TextSettings,
-    tokenizer: Tokenizer | None,
-    out: Path,
-    most_vocab: int = LARGEST_VOCAB,
-) -> Corpus:
+def _build(request: Request, out: Path) -> Corpus:
     """Work beside `out` and rename at the end, so that a half-made folder is never taken for whole."""
+    text, val, settings, tokenizer = request.text, request.val, request.settings, request.tokenizer
     if only_ids(text.sources) or only_ids(val.sources):
         require(
             tokenizer and tokenizer.vocab_size > 50_000,
@@ -173,7 +143,7 @@ def _build(
 
     sizes: dict[str, int] = {}
     if tokenizer is None:
-        tokenizer, sizes = learn_tokenizer(sources, settings, most_vocab)
+        tokenizer, sizes = learn_tokenizer(sources, settings, request.most_vocab)
     target = out.resolve()
     draft = target.with_name(f".{target.name}.partial")
     shutil.rmtree(draft, ignore_errors=True)
@@ -187,7 +157,7 @@ def _build(
             "tokenizer_hash": tokenizer.hash,
             **sizes,
             "options": {name: getattr(settings, name) for name in READING},
-            "key": _key(text, val, settings),
+            "key": request.key,
             **write_tokens(sources, val.sources, settings, tokenizer, draft),
         }
         require(manifest["train"], f"found no text in {sources[0].name}. Give a few pages at least.")

@@ -49,8 +49,8 @@ def write_shards(blocks: Iterable[np.ndarray], tokenizer: Tokenizer, stem: Path)
 class Tokens:
     """Memory-mapped shards, read as one long array."""
 
-    def __init__(self, folder: Path, shards: list[dict[str, Any]], dtype: str, vocab_size: int) -> None:
-        self.folder, self.dtype, self.vocab_size = folder, np.dtype(dtype), vocab_size
+    def __init__(self, folder: Path, shards: list[dict[str, Any]], dtype: str, tokenizer: Tokenizer) -> None:
+        self.folder, self.dtype, self.tokenizer = folder, np.dtype(dtype), tokenizer
         self.byte_count = sum(shard["byte_count"] for shard in shards)
         self.offsets = np.cumsum([0, *(shard["token_count"] for shard in shards)])
         self.maps = []
@@ -74,7 +74,7 @@ class Tokens:
             ids[here] = np.frombuffer(mapped, self.dtype)[positions[here] - self.offsets[shard]]
             if len(mapped) > 2**24 and hasattr(mmap, "MADV_DONTNEED"):
                 mapped.madvise(mmap.MADV_DONTNEED)  # or every page we touch counts as our memory
-        if ids.size and ids.max() >= self.vocab_size:
+        if ids.size and ids.max() >= self.tokenizer.vocab_size:
             raise Error(f"the tokens in {self.folder} are damaged. Delete it and prepare it again.")
         return ids
 
@@ -105,7 +105,7 @@ def open_corpus(folder: Path) -> Corpus:
         tokenizer = load_tokenizer(str(folder.absolute()))
         require(tokenizer.hash == manifest["tokenizer_hash"], f"{folder} has the wrong tokenizer files. {again}")
         dtype = ID_TYPES[manifest["id_type"]]
-        train, val = (Tokens(folder, manifest[part], dtype, tokenizer.vocab_size) for part in ("train", "val"))
+        train, val = (Tokens(folder, manifest[part], dtype, tokenizer) for part in ("train", "val"))
     except (KeyError, TypeError, ValueError) as error:
         raise Error(f"{folder / MANIFEST} is damaged. {again}") from error
     return Corpus(folder, manifest, tokenizer, train, val)

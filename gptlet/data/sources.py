@@ -20,7 +20,8 @@ PACKED = (".gz", ".bz2", ".xz", ".zst")
 KINDS = {
     **dict.fromkeys((".json", ".jsonl", ".ndjson"), "json"),
     **dict.fromkeys((".csv", ".tsv"), "table"),
-    **{".parquet": "parquet", ".bin": "ids"},
+    ".parquet": "parquet",
+    ".bin": "ids",
 }
 
 
@@ -30,6 +31,29 @@ class Source:
     kind: str  # text, json, table, parquet, ids, hub, prepared or built-in
     path: Path = Path()
     named: bool = True  # False if found by a folder or a glob: unfit ones are skipped, not refused
+
+
+@dataclass(frozen=True)
+class Text:
+    """The sources that some TEXTs stand for, and the hash of their content."""
+
+    sources: list[Source]
+    hash: str
+
+    @property
+    def is_prepared(self) -> bool:
+        return any(source.kind == "prepared" for source in self.sources)
+
+
+def find_text(texts: tuple[str, ...]) -> Text:
+    sources = find_sources(texts)
+    return Text(sources, _content_hash(sources))
+
+
+def find_val(texts: tuple[str, ...]) -> Text:
+    val = find_text(texts) if texts else Text([], "")
+    require(not val.is_prepared, "--val cannot be a prepared folder. Give --val to gptlet prepare, beside the text.")
+    return val
 
 
 def find_sources(texts: Sequence[str]) -> list[Source]:
@@ -168,7 +192,7 @@ def built_in_text() -> str:
     return "\n\n".join(dict.fromkeys(paragraphs)) + "\n"
 
 
-def content_hash(sources: Sequence[Source]) -> str:
+def _content_hash(sources: Sequence[Source]) -> str:
     """Equal for equal bytes, whatever the files are called. A dataset on the hub goes by its name."""
     total = hashlib.sha256()
     for source in sources:

@@ -85,8 +85,11 @@ def save_config(config: GPTConfig, eot: int, folder: Path) -> None:
         "architectures": ["GPT2LMHeadModel"],
         **dict(zip(SHAPE, shape, strict=True)),
         **{name: allowed[0] for name, allowed in PLAIN.items()},
-        **{"embd_pdrop": config.dropout, "resid_pdrop": config.dropout, "attn_pdrop": 0.0},
-        **{"bos_token_id": eot, "eos_token_id": eot},
+        "embd_pdrop": config.dropout,
+        "resid_pdrop": config.dropout,
+        "attn_pdrop": 0.0,
+        "bos_token_id": eot,
+        "eos_token_id": eot,
     }
     write_json(folder / "config.json", values)
 

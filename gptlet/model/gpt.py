@@ -120,9 +120,3 @@ def initialize(model: GPT, classic: bool = False) -> None:
             weight.normal_(std=std)
         elif name.endswith("bias"):
             weight.zero_()
-    if not classic:
-        # From sinusoids, "the token before me" is a linear map that attention finds at once.
-        column = torch.arange(config.n_embd)
-        frequency = 10_000 ** (-(column - column % 2) / config.n_embd)
-        angle = torch.arange(config.context)[:, None] * frequency  # (context, n_embd)
-        model.wpe.weight.copy_(2 * std * torch.where(column % 2 == 0, angle.sin(), angle.cos()))

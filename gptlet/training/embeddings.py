@@ -1,4 +1,4 @@
-"""A head start for the token embeddings: tokens that keep the same company begin close together."""
+"""A head start for the embeddings: tokens that keep the same company begin close, and so do near positions."""
 
 import numpy as np
 import torch
@@ -35,6 +35,13 @@ def embeddings_from_text(tokens: Tokens, vocab_size: int, n_embd: int) -> Tensor
     return torch.zeros(vocab_size, n_embd).index_copy(0, order[:ROWS], learned)
 
 
+def sinusoids(context: int, n_embd: int) -> Tensor:
+    """(context, n_embd) rows of length 1. "The token before me" is then a linear map, which attention finds at once."""
+    column = torch.arange(n_embd)
+    angle = torch.arange(context)[:, None] * 10_000 ** (-(column - column % 2) / n_embd)
+    return torch.where(column % 2 == 0, angle.sin(), angle.cos()) * (2 / n_embd) ** 0.5
+
+
 @torch.no_grad()
 def start_from_text(model: GPT, tokens: Tokens) -> None:
     """A little of the random start stays, to tell apart tokens that the sample never showed."""
@@ -42,3 +49,4 @@ def start_from_text(model: GPT, tokens: Tokens) -> None:
     # The head is tied, so each token starts with a logit of about length * √n_embd for itself.
     length = min(1.5, 17 / model.config.n_embd**0.5)
     model.wte.weight.mul_(0.3).add_(learned, alpha=length)
+    model.wpe.weight.copy_(2 * length * sinusoids(model.config.context, model.config.n_embd))

@@ -1,7 +1,7 @@
 """Everything that the loop works with, built for a new run or restored for an old one."""
 
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +12,16 @@ from torch.optim import Optimizer
 
 from gptlet.data.blocks import hashed
 from gptlet.data.shards import Corpus
-from gptlet.model.config import GPTConfig
 from gptlet.model.folder import empty_model, load_model, weights_metadata
 from gptlet.model.gpt import GPT, initialize
 from gptlet.runtime import Runtime, can_compile
 from gptlet.training.embeddings import start_from_text
 from gptlet.training.metrics import Log
 from gptlet.training.optimizers import make_optimizers
+from gptlet.training.plan import Plan
 from gptlet.training.schedule import Schedule
-from gptlet.training.settings import BUDGET, Settings
-from gptlet.training.state import State, load_state, read_state
+from gptlet.training.settings import Settings
+from gptlet.training.state import State, load_state
 
 
 @dataclass
@@ -40,45 +40,48 @@ class Job:
     best_loss: float | None  # of model.safetensors; None until a model has been scored
 
 
-def make_job(
-    settings: Settings, runtime: Runtime, corpus: Corpus, config: GPTConfig, folder: Path, resumed: bool
-) -> Job:
-    state = State()
-    if settings.init and not resumed:
-        model = load_model(settings.init, config.vocab_size, config.dropout)
-    elif resumed:
-        model = empty_model(config)
-    else:
-        torch.default_generator.manual_seed(hashed("weights", settings.seed))
-        model = GPT(config)
-        initialize(model, classic=settings.initial_weights == "classic")
-        if settings.initial_weights == "quick":
-            started = time.perf_counter()
-            start_from_text(model, corpus.train)
-            # That was learning too, so it is on the budget's clock.
-            state.seconds = runtime.combine([time.perf_counter() - started], "MAX")[0]
+def make_job(plan: Plan, runtime: Runtime, corpus: Corpus, folder: Path) -> Job:
+    settings, state = plan.settings, plan.state or State()
+    model, seconds = _model(plan, corpus)
+    state.seconds += runtime.combine([seconds], "MAX")[0]
     model.to(runtime.device).train()
     model.checkpointing = settings.activation_checkpointing
     optimizers = make_optimizers(model, settings, runtime.dtype)
     scaler = torch.amp.GradScaler(runtime.device.type, enabled=runtime.dtype == torch.float16)
 
-    if resumed:
-        state = read_state(folder)
+    best_loss = None
+    if plan.state:
         load_state(folder, model, optimizers)
         if state.loss_scale:
             scaler.load_state_dict(state.loss_scale)
+        if stored := weights_metadata(folder).get("val_loss"):
+            best_loss = float(stored)
     elif settings.init and len(corpus.val):  # the model that we start from is the one to beat
         state.owed_row = {"step": 0, "seconds": 0.0, "token_count": 0}
-    budget = {name: getattr(settings, name) for name in BUDGET if getattr(settings, name)}
-    if budget != state.budget:
-        state = replace(state, budget=budget, stretch_step=state.step, stretch_seconds=state.seconds, finished=False)
+    if settings.budget != state.budget:  # a new stretch begins here
+        state.budget, state.finished = settings.budget, False
+        state.stretch_step, state.stretch_seconds = state.step, state.seconds
 
-    best_loss = weights_metadata(folder).get("val_loss") if resumed else None
+    network, log = _network(model, settings, runtime), Log(settings, runtime, state, folder)
     schedule = Schedule(settings, state, len(corpus.train), min(settings.eval_tokens, len(corpus.val)))
-    return Job(
-        *(settings, runtime, corpus, folder, model, _network(model, settings, runtime), optimizers, scaler),
-        *(state, schedule, Log(settings, runtime, state, folder), float(best_loss) if best_loss else None),
-    )
+    return Job(settings, runtime, corpus, folder, model, network, optimizers, scaler, state, schedule, log, best_loss)
+
+
+def _model(plan: Plan, corpus: Corpus) -> tuple[GPT, float]:
+    """The model to start from, and the seconds of the budget that went into it."""
+    settings, config = plan.settings, plan.config
+    if plan.state:
+        return empty_model(config), 0
+    if settings.init:
+        return load_model(settings.init, config.vocab_size, config.dropout), 0
+    torch.default_generator.manual_seed(hashed("weights", settings.seed))
+    model = GPT(config)
+    initialize(model, classic=settings.initial_weights == "classic")
+    if settings.initial_weights == "classic":
+        return model, 0
+    started = time.perf_counter()
+    start_from_text(model, corpus.train)
+    return model, time.perf_counter() - started
 
 
 def _network(model: GPT, settings: Settings, runtime: Runtime) -> Any:

@@ -21,7 +21,7 @@ def accumulate_gradients(job: Job) -> Tensor:
     settings, runtime, step = job.settings, job.runtime, job.state.step
     starts = window_starts(len(job.corpus.train), settings.context, settings.batch_size, settings.seed, step)
     mine = starts[runtime.rank :: runtime.world_size]
-    share = 1 / (settings.batch_size * settings.context)
+    share = 1 / settings.step_tokens
     if not len(mine):  # more processes than sequences, but each must join the exchange
         mine, share = starts[:1], 0
 
@@ -62,13 +62,9 @@ def evaluate(job: Job, stop: StopRequest) -> dict[str, float] | None:
     """The held-out figures, or None if a signal cut the evaluation short."""
     if not len(job.corpus.val):
         return {}
-    settings = job.settings
-    score = score_text(
-        *(job.model, job.corpus.val, job.corpus.tokenizer, job.runtime, settings.context),
-        batch_size=2 * settings.micro_batch_size,  # it keeps no activations
-        most_tokens=settings.eval_tokens,
-        go_on=lambda scored: not stop.signal,
-    )
+    context, most_tokens = job.settings.context, job.settings.eval_tokens
+    rows = 2 * job.settings.micro_batch_size  # it keeps no activations
+    score = score_text(job.model, job.corpus.val, job.runtime, context, rows, most_tokens, lambda _: not stop.signal)
     return {"val_loss": score.loss, "val_bits_per_byte": score.bits_per_byte} if score else None
 
 
@@ -86,7 +82,7 @@ def train_loop(job: Job, stop: StopRequest) -> int:
         return state.seconds - before
 
     while not state.finished and not signal:
-        if state.owed_row is None:
+        if state.owed_row is None:  # a run that was stopped in an evaluation takes that up first
             lr_scale = schedule.lr_scale()
             with exit_if_out_of_memory(job, save_first=True):
                 loss = accumulate_gradients(job)

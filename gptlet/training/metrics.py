@@ -67,11 +67,7 @@ class Log:
 
     def add_step(self, loss: Tensor, norm: Tensor, lr_scale: float) -> None:
         step, settings = self.state.step, self.settings
-        row = {
-            "step": step,
-            "seconds": self.state.seconds,
-            "token_count": step * settings.batch_size * settings.context,
-        }
+        row = {"step": step, "seconds": self.state.seconds, "token_count": step * settings.step_tokens}
         row["lr"] = settings.lr * lr_scale
         if settings.optimizer == "muon":
             row["muon_lr"] = settings.muon_lr * lr_scale
@@ -84,9 +80,7 @@ class Log:
         if not self.steps:
             return []
         rows, losses, norms = zip(*self.steps, strict=True)
-        speed = (
-            len(rows) * self.settings.batch_size * self.settings.context / max(1e-9, self.state.seconds - self.read_at)
-        )
+        speed = len(rows) * self.settings.step_tokens / max(1e-9, self.state.seconds - self.read_at)
         self.steps, self.read_at = [], self.state.seconds
         summed = self.runtime.combine(torch.stack(losses).tolist())
         return [

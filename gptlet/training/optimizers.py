@@ -65,11 +65,13 @@ def make_optimizers(model: GPT, settings: Settings, dtype: torch.dtype) -> list[
             vectors.append(weight)
         elif name.startswith("h.") and settings.optimizer == "muon":
             by_role[name.split(".", 2)[2]].append(weight)
-        else:
+        elif weight is not model.wte.weight:
             matrices.append(weight)
 
+    token_decay = settings.weight_decay if settings.embedding_decay is None else settings.embedding_decay
     adamw = torch.optim.AdamW(
         [
+            {"params": [model.wte.weight], "peak_lr": settings.lr, "weight_decay": token_decay},
             {"params": matrices, "peak_lr": settings.lr, "weight_decay": settings.weight_decay},
             {"params": vectors, "peak_lr": settings.lr, "weight_decay": 0.0},
         ],

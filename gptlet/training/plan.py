@@ -9,18 +9,17 @@ from typing import Any
 
 import torch
 
-from gptlet.data.preparing import cached_corpus, describe
-from gptlet.data.shards import Corpus
+from gptlet.data.preparing import Request, cached_corpus
 from gptlet.data.tokenizer_files import load_tokenizer
 from gptlet.errors import require
 from gptlet.model.config import GPTConfig
 from gptlet.model.folder import load_config, note_other_code, weight_files, weights_metadata
 from gptlet.runtime import Runtime, choose_device, choose_dtype
-from gptlet.terminal import count, note, plural, size
+from gptlet.terminal import note
 from gptlet.training import sizing
 from gptlet.training.metrics import METRICS
 from gptlet.training.runs import Run, find_run, locked, new_facts
-from gptlet.training.settings import BUDGET, Settings, overlay
+from gptlet.training.settings import Settings, overlay
 from gptlet.training.state import STATE, WAY_OUT, State, read_state
 from gptlet.training.wandb_log import in_sweep
 
@@ -33,10 +32,10 @@ class Plan:
     corpus_folder: Path
     config: GPTConfig
     state: State | None  # of the run that is resumed
-    flops: float  # a second, if the budget is in minutes
+    flops: float  # a second, or 0 if the budget is in steps
 
 
-def make_plan(given: dict[str, Any], runtime: Runtime, held: ExitStack) -> Plan | Path:
+def make_plan(given: dict[str, Any], runtime: Runtime, locks: ExitStack) -> Plan | Path:
     """Only the first process calls this. A finished run needs no plan: its folder is returned."""
     choose_device(given.get("device", "auto"), quiet=True)  # a refusal should come before any work
     if "out" in given:
@@ -46,9 +45,8 @@ def make_plan(given: dict[str, Any], runtime: Runtime, held: ExitStack) -> Plan 
     settings = Settings(**overlay(run.settings if run else {}, given))
     if not settings.steps:
         settings = replace(settings, minutes=settings.minutes or (10.0 if settings.init else 2.0))
-    state = _resume(run, settings, held) if run else None
-    spent = state and state.finished and all(state.budget.get(n) == getattr(settings, n) for n in BUDGET)
-    if run and spent and weights_metadata(run.folder):
+    state = _resume(run, settings, locks) if run else None
+    if run and state and state.finished and state.budget == settings.budget and weights_metadata(run.folder):
         return run.folder
 
     # A resumed run has its own tokenizer and shape, and needs nothing of the model it began from.
@@ -62,7 +60,7 @@ def make_plan(given: dict[str, Any], runtime: Runtime, held: ExitStack) -> Plan 
     dtype = torch.float32 if device.type == "cpu" else choose_dtype(settings.precision, device)
     flops = sizing.training_flops(replace(runtime, device=device, dtype=dtype)) if settings.minutes else 0
     tokenizer = None if source == "auto" else load_tokenizer(source)
-    corpus = cached_corpus(text, val, settings, tokenizer, sizing.most_vocab(settings, flops))
+    corpus = cached_corpus(Request(text, val, settings, tokenizer, sizing.most_vocab(settings, flops)))
     for line in corpus.manifest.get("notes", []):
         note(line)
     require(len(corpus.val) > 1 or not val.sources, "--val has no text to score. Name another file.")
@@ -78,9 +76,9 @@ def make_plan(given: dict[str, Any], runtime: Runtime, held: ExitStack) -> Plan 
     return Plan(settings, run.folder if run else None, facts, corpus.folder.absolute(), config, state, flops)
 
 
-def _resume(run: Run, settings: Settings, held: ExitStack) -> State | None:
+def _resume(run: Run, settings: Settings, locks: ExitStack) -> State | None:
     if not settings.dry_run:
-        held.enter_context(locked(run.folder))
+        locks.enter_context(locked(run.folder))
     if (run.folder / STATE).exists():
         note_other_code(str(run.folder))
         return read_state(run.folder)
@@ -98,36 +96,18 @@ def _tokenizer_of_init(settings: Settings) -> Settings:
     return replace(settings, tokenizer=settings.init if settings.tokenizer == "auto" else settings.tokenizer)
 
 
-def plan_lines(plan: Plan, settings: Settings, corpus: Corpus, runtime: Runtime, folder: Path) -> list[str]:
-    config, step_tokens = plan.config, settings.batch_size * settings.context
-    rates = f"AdamW at {settings.lr:g}"
-    if settings.optimizer == "muon":
-        rates = f"Muon at {settings.muon_lr:g}, {rates}"
-    tokens: float
-    if settings.steps:
-        tokens, budget = settings.steps * step_tokens, f"{plural(settings.steps, 'step')}:"
-    else:
-        tokens = sizing.affordable_tokens(settings, len(corpus.train), config.vocab_size, plan.flops)
-        budget = f"{settings.minutes:g} minute{'' if settings.minutes == 1 else 's'}: roughly"
-    fixed, each = sizing.memory_needs(config, settings, runtime)
-    passes = math.ceil(settings.batch_size / runtime.world_size / settings.micro_batch_size)
-    name = Path(settings.text[0]).name or settings.text[0] if settings.text else "the built-in Python reference"
-    name += f" and {len(settings.text) - 1} more" if settings.text[1:] else ""
-    more = "For more, raise --minutes or --steps."
-    if plan.state and not settings.init and any(plan.state.budget.get(n) != getattr(settings, n) for n in BUDGET):
-        more = "The model keeps its size: with a new --out it would be sized for this budget."
-    origin = f"{settings.init}, " if settings.init else ""
-    resumed = f", resumed at step {plan.state.step:,}" if plan.state else ""
-    scored = (
-        f" ({count(settings.eval_tokens)} held-out tokens are scored)" if settings.eval_tokens < len(corpus.val) else ""
-    )
-    return [
-        f"Run      {folder}{resumed}",
-        f"Text     {name}: {describe(corpus)}{scored}",
-        f"Model    {origin}{count(config.parameter_count)} parameters: {plural(config.n_layer, 'layer')}, "
-        f"{plural(config.n_head, 'head')}, width {config.n_embd}, context {config.context}",
-        f"Batch    {settings.batch_size} x {settings.context} tokens" + (f", in {passes} passes" if passes > 1 else ""),
-        f"Recipe   {rates}, weight decay {settings.weight_decay:g}, dropout {settings.dropout:g}",
-        f"Device   {runtime.describe()}, about {size(fixed + each * settings.micro_batch_size)} for tensors",
-        f"Budget   {budget} {count(tokens)} tokens, {tokens / len(corpus.train):,.2f} epochs. {more}",
-    ]
+def place(plan: Plan, runtime: Runtime, micro_batch_is_given: bool) -> None:
+    """Every process calls this, to settle its device and precision and a micro-batch that fits in all."""
+    settings = plan.settings
+    runtime.device = choose_device(settings.device)
+    # On a CPU, a narrow model's products are too small a part of its work to repay the casts.
+    narrow = runtime.device.type == "cpu" and settings.precision == "auto" and settings.n_embd < 256
+    runtime.dtype = torch.float32 if narrow else choose_dtype(settings.precision, runtime.device)
+    if settings.precision == "auto" and runtime.combine([runtime.dtype == torch.bfloat16], "MIN") == [0]:
+        runtime.dtype = choose_dtype("auto", runtime.device, bfloat16=False)  # all must scale alike
+
+    fits = sizing.fitting_micro_batch(plan.config, settings, runtime)
+    fits = settings.micro_batch_size if micro_batch_is_given else int(runtime.combine([fits], "MIN")[0])
+    # A resumed run keeps its micro-batch where that still fits, since dropout depends on it.
+    share = math.ceil(settings.batch_size / runtime.world_size)
+    plan.settings = replace(settings, micro_batch_size=min(fits, share, settings.micro_batch_size or share))

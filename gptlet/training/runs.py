@@ -11,14 +11,13 @@ from typing import Any
 import tomli_w
 from filelock import FileLock, Timeout
 
-from gptlet.data.preparing import Text, find_text, find_val
-from gptlet.data.sources import absolute, short_name
+from gptlet.data.sources import Text, absolute, find_text, find_val, short_name
 from gptlet.errors import Error, require
 from gptlet.files import numbered, write_text
 from gptlet.hub import RUNS, is_local
 from gptlet.options import checked, flag
 from gptlet.terminal import note
-from gptlet.training.settings import BUDGET, EXECUTION, NOT_STORED, Settings, read_toml
+from gptlet.training.settings import BUDGET, EXECUTION, NOT_STORED, REPORTING, Settings, read_toml
 from gptlet.training.state import STATE, read_state
 from gptlet.training.wandb_log import in_sweep
 
@@ -73,7 +72,7 @@ def portable(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _identity(given: dict[str, Any]) -> list[str]:
-    return sorted(set(given) - {"text", *BUDGET, *EXECUTION, *NOT_STORED})
+    return sorted(set(given) - {"text", *BUDGET, *EXECUTION, *REPORTING, *NOT_STORED})
 
 
 def find_run(given: dict[str, Any]) -> tuple[Run | None, Text, Text]:
@@ -170,13 +169,13 @@ def locked(folder: Path) -> Iterator[None]:
         lock.release()
 
 
-def new_folder(settings: Settings, held: ExitStack | None) -> Path:
-    """Choose the folder of a new run, and lock it for as long as `held` lasts."""
+def new_folder(settings: Settings, locks: ExitStack | None) -> Path:
+    """Choose the folder of a new run, and lock it for as long as `locks` is open."""
     for folder in [Path(settings.out)] if settings.out else numbered(RUNS / short_name(settings.text)):
         if _is_free(folder):
             try:
-                if held:
-                    held.enter_context(locked(folder))
+                if locks:
+                    locks.enter_context(locked(folder))
             except Error:
                 continue
             if _is_free(folder):  # another process may have finished there just before

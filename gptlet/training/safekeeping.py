@@ -46,8 +46,8 @@ def keep_if_best(job: Job, row: dict[str, Any], must: bool) -> None:
 
 def save(job: Job, must: bool) -> None:
     if job.best_loss is None and job.state.step:  # no loss has vouched for the last update yet
-        context, corpus = job.settings.context, job.corpus
-        score = score_text(job.model, corpus.train, corpus.tokenizer, job.runtime, context, 1, context)
+        context = job.settings.context
+        score = score_text(job.model, job.corpus.train, job.runtime, context, batch_size=1, most_tokens=context)
         if score and _ruined(job, score.loss):
             _give_up(job, job.state.step, score.loss)
 
@@ -70,9 +70,11 @@ def _ruined(job: Job, loss: float) -> bool:
 def stop_if_diverged(job: Job, rows: list[dict[str, Any]]) -> None:
     """This sees every row before anything is saved."""
     for index, row in enumerate(rows):
-        overflow = not math.isfinite(row.get("grad_norm", 0))
-        skipped = overflow and job.scaler.is_enabled() and job.scaler.get_scale() >= 1
-        loss = row.get("val_loss", 0 if skipped else math.nan if overflow else row.get("train_loss", 0))
+        loss = row.get("train_loss", 0)
+        if not math.isfinite(row.get("grad_norm", 0)):
+            skipped = job.scaler.is_enabled() and job.scaler.get_scale() >= 1  # as float16 does now and then
+            loss = 0 if skipped else math.nan
+        loss = row.get("val_loss", loss)
         if row["step"] and _ruined(job, loss):
             job.log.write(rows[: index + 1], job.schedule.progress())
             _give_up(job, row["step"], loss)

@@ -24,9 +24,8 @@ class Schedule:
 
     def __post_init__(self) -> None:
         self.evaluated_at = self.saved_at = self.state.seconds
-        self.step_tokens = self.settings.batch_size * self.settings.context
         # A stretch has at most this many steps: with --minutes, those that use the text up.
-        self.step_limit = math.ceil(most_epochs(self.settings) * self.text_tokens / self.step_tokens)
+        self.step_limit = math.ceil(most_epochs(self.settings) * self.text_tokens / self.settings.step_tokens)
         if self.settings.steps:
             self.step_limit = self.settings.steps - self.state.stretch_step
 
@@ -41,7 +40,7 @@ class Schedule:
     @property
     def evaluation_cost(self) -> float:
         """In seconds. A forward pass takes a little over a quarter as long as a training pass."""
-        return self.eval_seconds or self.step_seconds * self.eval_tokens / self.step_tokens / 3.6
+        return self.eval_seconds or self.step_seconds * self.eval_tokens / self.settings.step_tokens / 3.6
 
     def progress(self) -> float:
         """From 0 to 1 over the stretch. Time is kept back for the last evaluation and save."""
@@ -73,7 +72,7 @@ class Schedule:
         if self.settings.eval_every:
             return self.state.step % self.settings.eval_every == 0
         tenth = min(1000, math.ceil(self.step_limit / 10))
-        cheap = math.ceil(10 * self.eval_tokens / 3 / self.step_tokens)
+        cheap = math.ceil(10 * self.eval_tokens / 3 / self.settings.step_tokens)
         if self.settings.steps:  # never by the clock, or the best model would depend on it
             return self.steps_done % max(tenth, cheap) == 0
         stretch = self.step_seconds / self.stride()

@@ -7,15 +7,14 @@ from typing import Any, Literal
 
 from gptlet.data.settings import TextSettings
 from gptlet.errors import Error, brief, require
+from gptlet.files import decoded
 from gptlet.options import Precision, checked, option
 from gptlet.terminal import note
 
-# On resume the budget may grow and execution is free. All the rest is the run's identity.
+# On resume the budget may grow, and execution and reporting are free. All the rest is the run's identity.
 BUDGET = ("minutes", "steps")
-EXECUTION = (
-    *("device", "precision", "compile", "micro_batch_size", "activation_checkpointing"),
-    *("eval_every", "save_every", "wandb"),
-)
+EXECUTION = ("device", "precision", "compile", "micro_batch_size", "activation_checkpointing")
+REPORTING = ("eval_every", "save_every", "wandb")
 NOT_STORED = ("out", "config", "dry_run")
 
 
@@ -68,6 +67,8 @@ class Settings(TextSettings):
     """The decay of AdamW's mean squared gradient."""
     weight_decay: float = option(least=0, most=100)
     """Decoupled weight decay, on matrices only."""
+    embedding_decay: float = option(least=0, most=100)
+    """The token embeddings' own weight decay. Unset: more for a text that repeats, or --weight-decay if given."""
     warmup: float = option(0.02, least=0)
     """The warm-up: a share of the budget if below 1, else a number of steps."""
     grad_clip: float = option(1.0, least=0)
@@ -103,6 +104,14 @@ class Settings(TextSettings):
             f"--n-embd ({self.n_embd}) must be divisible by --n-head ({self.n_head}). Change one.",
         )
 
+    @property
+    def budget(self) -> dict[str, float]:
+        return {"steps": self.steps} if self.steps else {"minutes": self.minutes}
+
+    @property
+    def step_tokens(self) -> int:
+        return self.batch_size * self.context
+
 
 def overlay(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
     """A budget displaces a budget of either kind."""
@@ -129,13 +138,8 @@ def given_settings(keywords: dict[str, Any]) -> dict[str, Any]:
 
 def read_toml(path: Path) -> dict[str, Any]:
     require(path.stat().st_size < 10**7, f"{path} is too large to be a file of settings. Check the name.")
-    data = path.read_bytes()
     try:
-        try:
-            text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        except UnicodeDecodeError:
-            text = data.decode("cp1252")
-        return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+        return tomllib.loads(decoded(path.read_bytes()))
     except (ValueError, RecursionError) as error:
         hint = "Strings need quotes, and a Windows path needs 'single' ones."
         raise Error(f"{path} is not valid TOML: {brief(error)}. {hint}") from error

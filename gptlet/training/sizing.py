@@ -97,7 +97,7 @@ def resolve(settings: Settings, corpus: Corpus, base: GPTConfig | None, flops_pe
     settings = _fine_tuning_recipe(settings, tokens / text_tokens) if base else _recipe(settings, tokens, text_tokens)
 
     if settings.steps:
-        tokens = settings.steps * settings.batch_size * settings.context
+        tokens = settings.steps * settings.step_tokens
     # A forward pass costs under a third of a training pass, so 0.15 is at most 5% of the budget.
     # A --val of the user's own is worth more, if that scores all of it.
     whole = settings.val and not base and len(corpus.val) <= 0.8 * tokens
@@ -131,30 +131,41 @@ def _shape_of(base: GPTConfig, settings: Settings) -> Settings:
 
 
 def _recipe(settings: Settings, tokens: float, text_tokens: int) -> Settings:
-    step_tokens, epochs = settings.batch_size * settings.context, tokens / text_tokens
-    steps = tokens / step_tokens
-    short = steps < 4000
-    muon = settings.optimizer != "adamw"
+    steps, epochs = tokens / settings.step_tokens, tokens / text_tokens
+    short, muon = steps < 4000, settings.optimizer != "adamw"
+    lr = _rounded(0.015 * (64 / settings.n_embd) ** 0.8 if muon else 0.5 / settings.n_embd)
+    # The more often the text repeats, the more it takes to keep a model from learning it by heart.
+    weight_decay = _rounded(min(0.3, max(0.01, 0.025 * epochs))) if muon else 0.1
+    if muon and settings.weight_decay is None:
+        most = min(
+            3, 2 * epochs / steps / max(lr, settings.lr or 0)
+        )  # so that an embedding lasts for half an epoch at least
+        settings = _fill(settings, embedding_decay=max(weight_decay, _rounded(min(most, 0.14 * (epochs - 1)))))
     return _fill(
         settings,
         optimizer="muon",
-        lr=_rounded(0.015 * (64 / settings.n_embd) ** 0.8 if muon else 0.5 / settings.n_embd),
+        lr=lr,
         muon_lr=0.03 if steps < 600 else 0.02,
         muon_momentum=0.85 if steps < 600 else 0.9 if short else 0.95,
         beta1=0.7 if short and muon else 0.9,
         beta2=0.99 if short else 0.95,
-        # The more often the text repeats, the more it takes to keep a model from learning it by heart.
-        weight_decay=_rounded(min(0.5, max(0.01, 0.025 * epochs))) if muon else 0.1,
+        weight_decay=weight_decay,
         dropout=round(min(0.2, max(0.0, 0.11 * math.log2(epochs / 12))), 2),
     )
 
 
 def _fine_tuning_recipe(settings: Settings, epochs: float) -> Settings:
-    rate = _rounded(0.08 / settings.n_embd)
+    lr = _rounded(0.08 / settings.n_embd)
     return _fill(
         settings,
-        **{"optimizer": "adamw", "lr": rate, "muon_lr": 5 * rate, "muon_momentum": 0.95},
-        **{"beta1": 0.9, "beta2": 0.99, "weight_decay": 0.01, "dropout": 0.1 if epochs > 2 else 0.0},
+        optimizer="adamw",
+        lr=lr,
+        muon_lr=5 * lr,
+        muon_momentum=0.95,
+        beta1=0.9,
+        beta2=0.99,
+        weight_decay=0.01,
+        dropout=0.1 if epochs > 2 else 0.0,
     )
 
 
@@ -166,7 +177,7 @@ def memory_needs(config: GPTConfig, settings: Settings, runtime: Runtime) -> tup
     """Estimated bytes: those that training always needs, and those for each sequence in a pass."""
     # Weights, gradients and two moments (or Muon's one and its work space), all in float32.
     fixed = (20 if runtime.world_size > 1 else 16) * config.parameter_count
-    rows = min(chunk_rows(config.vocab_size, runtime.device), settings.batch_size * settings.context)
+    rows = min(chunk_rows(config.vocab_size, runtime.device), settings.step_tokens)
     fixed += 12 * config.vocab_size * (config.n_embd + rows)  # the loss's work space
     block = 20 * (4 if runtime.dtype == torch.float32 else 2.75)  # bytes kept for a token and channel
     kept = 4 * config.n_layer + block if settings.activation_checkpointing else block * config.n_layer

@@ -1,85 +1,61 @@
 """A run from end to end: plan it, set it up, call the loop, and report."""
 
-import math
 import sys
 import time
 from contextlib import ExitStack
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
-
-import torch
 
 from gptlet.data.shards import open_corpus
 from gptlet.data.tokenizer_files import save_tokenizer
 from gptlet.errors import require
-from gptlet.language_model import LanguageModel
 from gptlet.model.folder import save_config, weights_metadata
-from gptlet.runtime import Runtime, choose_device, choose_dtype, process_group, training_arithmetic
-from gptlet.terminal import note, show
-from gptlet.training.closing import opening_words, report, resume_command, show_sample
+from gptlet.runtime import Runtime, process_group, training_arithmetic
+from gptlet.terminal import note
 from gptlet.training.job import Job, make_job
 from gptlet.training.loop import accumulate_gradients, train_loop
 from gptlet.training.metrics import cut_back
-from gptlet.training.plan import Plan, make_plan, plan_lines
+from gptlet.training.plan import Plan, make_plan, place
+from gptlet.training.reports import announce, opening_words, report, resume_command, sample_of, show_sample
 from gptlet.training.runs import Run, new_folder, portable, write_run
 from gptlet.training.safekeeping import exit_if_out_of_memory, save
-from gptlet.training.settings import Settings
 from gptlet.training.signals import leave, stop_requests
-from gptlet.training.sizing import fitting_micro_batch
 from gptlet.training.wandb_log import WandbLog, in_sweep
 
 
 def train_run(given: dict[str, Any], closing_sample: bool = False) -> Path:
-    with process_group() as runtime, ExitStack() as held:
-        plan = runtime.from_first(lambda: make_plan(given, runtime, held))
+    with process_group() as runtime, ExitStack() as locks:
+        plan = runtime.from_first(lambda: make_plan(given, runtime, locks))
         if isinstance(plan, Path):
             note(f"{plan} is finished, and is left as it is. To extend it, raise --minutes or --steps.")
             return plan
-        settings = _place(plan, runtime, "micro_batch_size" in given)
-        folder = plan.folder or runtime.from_first(lambda: new_folder(settings, None if settings.dry_run else held))
-        _require_shared(runtime, [plan.corpus_folder, *([] if settings.dry_run else [folder])])
+        place(plan, runtime, "micro_batch_size" in given)
+        dry_run = plan.settings.dry_run
+        folder = plan.folder or runtime.from_first(lambda: new_folder(plan.settings, None if dry_run else locks))
+        _require_shared(runtime, plan.corpus_folder)
         corpus = open_corpus(plan.corpus_folder)
-        lines = "\n".join(plan_lines(plan, settings, corpus, runtime, folder))
-        if settings.dry_run:
-            if runtime.rank == 0:
-                show(lines)
+        announce(plan, corpus, runtime, folder)
+        if dry_run:
             return folder
-        note(lines)
+        _require_shared(runtime, folder)
         with training_arithmetic(runtime.device):
-            job = make_job(settings, runtime, corpus, plan.config, folder, resumed=bool(plan.state))
+            job = make_job(plan, runtime, corpus, folder)
             with exit_if_out_of_memory(job, save_first=False):
-                _train(job, plan)
+                _begin(job, plan)
+                _train(job)
     if closing_sample and runtime.rank == 0:
         del job
-        show_sample(folder, opening_words(corpus, settings), settings.seed)
+        show_sample(folder, opening_words(corpus, plan.settings), plan.settings.seed)
     return folder
 
 
-def _place(plan: Plan, runtime: Runtime, micro_batch_is_given: bool) -> Settings:
-    """Settle this process's device and precision, and a micro-batch that fits in every process."""
-    settings = plan.settings
-    runtime.device = choose_device(settings.device)
-    # On a CPU, a narrow model's products are too small a part of its work to repay the casts.
-    narrow = runtime.device.type == "cpu" and settings.precision == "auto" and settings.n_embd < 256
-    runtime.dtype = torch.float32 if narrow else choose_dtype(settings.precision, runtime.device)
-    if settings.precision == "auto" and runtime.combine([runtime.dtype == torch.bfloat16], "MIN") == [0]:
-        runtime.dtype = choose_dtype("auto", runtime.device, bfloat16=False)  # all must scale alike
-
-    fits = fitting_micro_batch(plan.config, settings, runtime)
-    fits = settings.micro_batch_size if micro_batch_is_given else int(runtime.combine([fits], "MIN")[0])
-    # A resumed run keeps its micro-batch where that still fits, since dropout depends on it.
-    share = math.ceil(settings.batch_size / runtime.world_size)
-    return replace(settings, micro_batch_size=min(fits, share, settings.micro_batch_size or share))
-
-
-def _require_shared(runtime: Runtime, folders: list[Path]) -> None:
-    for folder in folders:
-        require(
-            runtime.combine([folder.is_dir()], "MIN")[0],
-            f"some processes cannot see {folder}. Put the run folder and the tokens (a prepared "
-            "folder, or GPTLET_CACHE) on a disk that all nodes share, at one path.",
-        )
+def _require_shared(runtime: Runtime, folder: Path) -> None:
+    require(
+        runtime.combine([folder.is_dir()], "MIN")[0],
+        f"some processes cannot see {folder}. Put the run folder and the tokens (a prepared "
+        "folder, or GPTLET_CACHE) on a disk that all nodes share, at one path.",
+    )
 
 
 def _write_start(job: Job, plan: Plan) -> None:
@@ -91,26 +67,24 @@ def _write_start(job: Job, plan: Plan) -> None:
         save_config(job.model.config, job.corpus.tokenizer.eot, job.folder)
 
 
-def _train(job: Job, plan: Plan) -> None:
+def _begin(job: Job, plan: Plan) -> None:
+    """All that comes before the clock starts. After it the folder is a whole model, and can be resumed."""
     settings, runtime = job.settings, job.runtime
     runtime.from_first(lambda: _write_start(job, plan))
-    # From here on the folder is a whole model, and can be resumed.
     if runtime.from_first(lambda: not plan.state or not weights_metadata(job.folder)):
         started = time.perf_counter()
         save(job, must=True)
         job.schedule.save_seconds = 2 * runtime.combine([time.perf_counter() - started], "MAX")[0]
-    if hasattr(job.network, "_orig_mod"):  # compile before the clock starts
+    if hasattr(job.network, "_orig_mod"):
         note("Compiling.")
         accumulate_gradients(job)
         job.model.zero_grad()
-
-    def sample() -> str:
-        writer, opening = LanguageModel(job.model, job.corpus.tokenizer), opening_words(job.corpus, settings)
-        return opening + writer.generate(opening, max_new_tokens=100, seed=settings.seed)[0].text
-
     if runtime.rank == 0 and (settings.wandb or in_sweep()):
         config = {name: value for name, value in asdict(settings).items() if value is not None}
-        job.log.wandb = WandbLog(settings.wandb, plan.facts["wandb_id"], config, job.folder, sample)
+        job.log.wandb = WandbLog(settings.wandb, plan.facts["wandb_id"], config, job.folder, lambda: sample_of(job))
+
+
+def _train(job: Job) -> None:
     exit_code = 1
     with stop_requests() as stop:
         try:
@@ -119,7 +93,7 @@ def _train(job: Job, plan: Plan) -> None:
             exit_code = 0
             report(job)
             if job.log.wandb and not signal:
-                job.log.wandb.log_sample(job.state.step, sample())
+                job.log.wandb.log_sample(job.state.step, sample_of(job))
         except KeyboardInterrupt:  # the second Ctrl-C: nothing more is worth waiting for
             note(f"Left at once. To go on from the last save: {resume_command(job)}")
             raise
