@@ -384,6 +384,14 @@ def test_the_embeddings_decay_faster_on_a_text_that_repeats_unless_a_decay_is_gi
     assert_close(none[wte] - some[wte], some[wte] - more[wte])
 
 
+def test_positions_learn_at_their_own_rate():
+    options = {"steps": 1, "lr": 0.01, "warmup": 0, "weight_decay": 0, "val_fraction": 0}
+    runs = [train(out=str(rate), position_lr=rate, **options) for rate in (0, None, 0.01)]
+    still, *moved = (load_file(run / "model.safetensors")["transformer.wpe.weight"] for run in runs)
+    # Adam's first step moves every weight by its rate.
+    assert [(each - still).abs().median().item() for each in moved] == pytest.approx([0.002, 0.01], rel=0.01)
+
+
 def test_a_wide_model_does_not_start_so_badly_that_it_seems_to_diverge():
     run = train(n_layer=1, n_embd=1024, tokenizer="bytes", optimizer="adamw", steps=1, eval_tokens=16)
     assert rows(run)[0]["train_loss"] < 17

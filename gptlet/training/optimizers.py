@@ -65,13 +65,15 @@ def make_optimizers(model: GPT, settings: Settings, dtype: torch.dtype) -> list[
             vectors.append(weight)
         elif name.startswith("h.") and settings.optimizer == "muon":
             by_role[name.split(".", 2)[2]].append(weight)
-        elif weight is not model.wte.weight:
+        elif name.startswith("h."):
             matrices.append(weight)
 
+    position_lr = settings.lr if settings.position_lr is None else settings.position_lr
     token_decay = settings.weight_decay if settings.embedding_decay is None else settings.embedding_decay
     adamw = torch.optim.AdamW(
         [
             {"params": [model.wte.weight], "peak_lr": settings.lr, "weight_decay": token_decay},
+            {"params": [model.wpe.weight], "peak_lr": position_lr, "weight_decay": settings.weight_decay},
             {"params": matrices, "peak_lr": settings.lr, "weight_decay": settings.weight_decay},
             {"params": vectors, "peak_lr": settings.lr, "weight_decay": 0.0},
         ],

@@ -57,6 +57,8 @@ class Settings(TextSettings):
     """Unset: muon (with AdamW for embeddings and vectors), or adamw with --init."""
     lr: float = option(least=0, most=10**6)
     """AdamW's peak learning rate."""
+    position_lr: float = option(least=0, most=10**6)
+    """AdamW's peak rate for the position embeddings. Unset: --lr, or a fifth of it after a quick start."""
     muon_lr: float = option(least=0, most=10**6)
     """Muon's peak learning rate."""
     muon_momentum: float = option(least=0, most=0.999)

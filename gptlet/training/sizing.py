@@ -133,18 +133,17 @@ def _shape_of(base: GPTConfig, settings: Settings) -> Settings:
 def _recipe(settings: Settings, tokens: float, text_tokens: int) -> Settings:
     steps, epochs = tokens / settings.step_tokens, tokens / text_tokens
     short, muon = steps < 4000, settings.optimizer != "adamw"
-    lr = _rounded(0.015 * (64 / settings.n_embd) ** 0.8 if muon else 0.5 / settings.n_embd)
+    settings = _fill(settings, lr=_rounded(0.015 * (64 / settings.n_embd) ** 0.8 if muon else 0.5 / settings.n_embd))
+    if settings.initial_weights == "quick":  # its sinusoids are nearly right already
+        settings = _fill(settings, position_lr=_rounded(settings.lr / 5))
     # The more often the text repeats, the more it takes to keep a model from learning it by heart.
     weight_decay = _rounded(min(0.3, max(0.01, 0.025 * epochs))) if muon else 0.1
     if muon and settings.weight_decay is None:
-        most = min(
-            3, 2 * epochs / steps / max(lr, settings.lr or 0)
-        )  # so that an embedding lasts for half an epoch at least
+        most = min(3, 2 * epochs / steps / (settings.lr or 1))  # an embedding should last half an epoch at least
         settings = _fill(settings, embedding_decay=max(weight_decay, _rounded(min(most, 0.14 * (epochs - 1)))))
     return _fill(
         settings,
         optimizer="muon",
-        lr=lr,
         muon_lr=0.03 if steps < 600 else 0.02,
         muon_momentum=0.85 if steps < 600 else 0.9 if short else 0.95,
         beta1=0.7 if short and muon else 0.9,
