@@ -15,8 +15,18 @@ from gptlet.terminal import count, size
 from gptlet.training.settings import Settings
 
 SHAPES = [  # (n_layer, n_embd, context)
-    *((1, 64, 32), (1, 96, 32), (2, 96, 64), (2, 128, 64), (2, 160, 64), (3, 192, 128), (4, 256, 128)),
-    *((6, 320, 256), (6, 384, 256), (8, 512, 512), (10, 640, 512), (12, 768, 1024)),
+    (1, 64, 32),
+    (1, 96, 32),
+    (1, 128, 64),
+    (2, 128, 64),
+    (2, 160, 64),
+    (3, 192, 128),
+    (4, 256, 128),
+    (6, 320, 256),
+    (6, 384, 256),
+    (8, 512, 512),
+    (10, 640, 512),
+    (12, 768, 1024),
 ]
 LEAST_TOKENS = 32
 
@@ -87,12 +97,13 @@ def resolve(settings: Settings, corpus: Corpus, base: GPTConfig | None, flops_pe
         settings = candidates[0]
         for shaped in candidates:
             weights = 12 * shaped.n_layer * shaped.n_embd**2
-            enough = min(20, 3 * (weights / 4e5) ** 0.35) * weights
+            enough = min(3 * (weights / 4e5) ** 0.35 * weights, 20 * weights, 8 * text_tokens)
             if affordable(shaped) >= enough and weights <= 10 * text_tokens:
                 settings = shaped
 
     tokens = affordable(settings)
-    step_tokens = min(max(512, 0.22 * tokens**0.6), 2**19, text_tokens / 4)
+    least = 512 if base or settings.n_embd < 128 else 1024  # or Muon's own work would weigh too much
+    step_tokens = min(max(least, 0.22 * tokens**0.6), 2**19, text_tokens / 4)
     settings = _fill(settings, batch_size=_power_of_two(step_tokens / settings.context))
     settings = _fine_tuning_recipe(settings, tokens / text_tokens) if base else _recipe(settings, tokens, text_tokens)
 
@@ -149,7 +160,7 @@ def _recipe(settings: Settings, tokens: float, text_tokens: int) -> Settings:
         beta1=0.7 if short and muon else 0.9,
         beta2=0.99 if short else 0.95,
         weight_decay=weight_decay,
-        dropout=round(min(0.2, max(0.0, 0.11 * math.log2(epochs / 12))), 2),
+        dropout=0.15 if epochs > 36 else 0.1 if epochs > 30 else 0.0,
     )
 
 
