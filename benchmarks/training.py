@@ -44,9 +44,17 @@ def ours(folder: Path, device: torch.device, optimizer: str) -> tuple[float, flo
         np.random.default_rng(0).integers(50_000, size=2_000_000).astype("<u2").tofile(f"{name}/train.bin")
         run = gptlet.train(
             f"{name}/train.bin",
-            **{"config": "gpt2-124m", "tokenizer": folder, "optimizer": optimizer, "lr": 1e-4, "val_fraction": 0},
-            **{"batch_size": batch, "context": context, "steps": steps, "out": f"{name}/run"},
-            **{"device": str(device), "compile": device.type == "cuda"},
+            out=f"{name}/run",
+            config="gpt2-124m",
+            tokenizer=folder,
+            val_fraction=0,
+            optimizer=optimizer,
+            lr=1e-4,
+            batch_size=batch,
+            context=context,
+            steps=steps,
+            device=str(device),
+            compile=device.type == "cuda",
         )
         clock = [json.loads(line)["seconds"] for line in (run / "metrics.jsonl").read_text().splitlines()]
     # A GPU runs a little behind the clock, by about as much at one step as at another.

@@ -84,7 +84,7 @@ class GPT(nn.Module):
 
     def logits(self, x: Tensor) -> Tensor:
         """The head is tied: a token's score is the dot product with its own embedding."""
-        return self.fast_head(x) if self.fast_head else F.linear(x, self.wte.weight)  # (..., vocab)
+        return F.linear(x, self.wte.weight) if self.fast_head is None else self.fast_head(x)  # (..., vocab)
 
     def attention_weights(self, ids: Tensor) -> Tensor:
         x, layers = self.embed(ids), []
