@@ -4,12 +4,13 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import machine, prepare, quality, sampling, training
+from gptlet import Error
 from gptlet.runtime import choose_device
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Time gptlet beside its rivals.")
 parser.add_argument("which", nargs="*", help="any of sampling, training (the default pair), prepare and quality")
 parser.add_argument("--device", default="auto")
-parser.add_argument("--rounds", type=int, default=3, help="turns that each rival takes; the median is shown")
+parser.add_argument("--rounds", type=int, default=3, help="turns for each rival, or seeds for a budget under 10 s")
 parser.add_argument("--text", type=Path, help="a text file: quality needs one, and the others have a default")
 parser.add_argument("--seconds", type=float, nargs="+", help="quality: these budgets, and no baseline")
 parser.add_argument("--plot", type=Path, help="quality: draw the results here")
@@ -17,8 +18,17 @@ arguments = parser.parse_args()
 which = arguments.which or ["sampling", "training"]
 if set(which) - {"sampling", "training", "prepare", "quality"} or ("quality" in which and not arguments.text):
     parser.error("choose among sampling, training, prepare and quality, and give quality a --text")
+if arguments.rounds < 1 or min(arguments.seconds or [1]) < 0.1:
+    parser.error("--rounds must be at least 1, and --seconds at least 0.1")
+if arguments.text and not (arguments.text.is_file() and arguments.text.stat().st_size >= 5000):
+    parser.error(f"--text must be a file of at least 5 kB, and {arguments.text} is not")
+if arguments.plot and not arguments.plot.parent.is_dir():
+    parser.error(f"--plot needs the folder {arguments.plot.parent}. Make it first")
 
-device = choose_device(arguments.device)
+try:
+    device = choose_device(arguments.device)
+except Error as error:
+    parser.error(str(error))
 flops = machine.report(device)
 with tempfile.TemporaryDirectory() as name:
     scratch = Path(name)
