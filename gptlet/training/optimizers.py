@@ -65,7 +65,7 @@ def make_optimizers(model: GPT, settings: Settings, dtype: torch.dtype) -> list[
             vectors.append(weight)
         elif name.startswith("h.") and settings.optimizer == "muon":
             by_role[name.split(".", 2)[2]].append(weight)
-        elif name.startswith("h."):
+        elif name not in ("wte.weight", "wpe.weight"):  # these have groups of their own
             matrices.append(weight)
 
     position_lr = settings.lr if settings.position_lr is None else settings.position_lr
