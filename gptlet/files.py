@@ -1,4 +1,4 @@
-"""Write files that are either whole or absent, whenever the process dies, and read small ones."""
+"""Write files that are either whole or absent, whenever the process dies, read small ones, and find room."""
 
 import json
 import os
@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+import platformdirs
 
 from gptlet.errors import Error, brief
 from gptlet.terminal import size
@@ -69,6 +71,14 @@ def numbered(path: Path) -> Iterator[Path]:
     """NAME, NAME-2, NAME-3, ..."""
     yield path
     yield from (path.with_name(f"{path.name}-{number}") for number in range(2, 10**9))
+
+
+def cache_folder() -> Path:
+    """Where tokens and downloads are kept between runs."""
+    folder = Path(os.environ.get("GPTLET_CACHE") or platformdirs.user_cache_dir("gptlet"))
+    folder = folder.expanduser().absolute()
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
 
 
 def require_room(folder: Path, byte_count: float, what: str) -> None:

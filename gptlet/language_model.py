@@ -4,20 +4,22 @@ import codecs
 import os
 import secrets
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from gptlet.data.blocks import hashed
 from gptlet.data.tokenizer import Tokenizer
 from gptlet.data.tokenizer_files import load_tokenizer
 from gptlet.errors import require
+from gptlet.hashing import hashed
 from gptlet.model.cache import KVCache
 from gptlet.model.decoding import generate_tokens
 from gptlet.model.folder import load_config, load_model, note_other_code
 from gptlet.model.gpt import GPT, evaluating
 from gptlet.model.precision import lower_precision
+from gptlet.model.replay import fastest_decode
 from gptlet.model.sample_settings import SampleSettings
 from gptlet.options import checked
 from gptlet.runtime import can_compile, choose_device, free_memory
@@ -70,7 +72,7 @@ class LanguageModel:
 
     model: GPT
     tokenizer: Tokenizer
-    _compile: bool = False
+    _compile: bool | None = None
 
     def generate(self, prompts: str | Sequence[str] = "", **options: Any) -> list[Sample]:
         """Continue all the prompts as one batch. Each prompt's samples come out together."""
@@ -112,17 +114,21 @@ class LanguageModel:
             "free. Ask for fewer, or for shorter ones.",
         )
         cache = KVCache(config, len(rows), capacity, weight.device, weight.dtype)
-        if self._compile:
-            cache.make_static()
+        with self._inference():
+            step = fastest_decode(self.model, cache, self._compile)
         seed = secrets.randbits(63) if settings.seed is None else hashed("sample", settings.seed)
         generator = torch.Generator(weight.device).manual_seed(seed)
-        steps = generate_tokens(self.model, cache, [ids[row.prompt] for row in rows], settings, generator)
+        steps = generate_tokens(self.model, cache, [ids[row.prompt] for row in rows], settings, generator, step)
         return self._as_text(rows, steps, settings.max_new_tokens)
+
+    @contextmanager
+    def _inference(self) -> Iterator[None]:
+        with evaluating(self.model), torch.inference_mode(not self._compile), torch.no_grad():
+            yield
 
     def _as_text(self, rows: list[Continuation], steps: Iterator[list[int]], most: int) -> Iterator[str]:
         for count in range(1, most + 1):
-            # Modes are set for one step at a time, since a stream may be abandoned at any yield.
-            with evaluating(self.model), torch.inference_mode(not self._compile), torch.no_grad():
+            with self._inference():  # for one step at a time, since a stream may be abandoned at any yield
                 tokens = next(steps)
             for row, token in zip(rows, tokens, strict=True):
                 if not row.finish:
@@ -131,11 +137,13 @@ class LanguageModel:
                 return
 
 
-def load_language_model(name: str | os.PathLike[str], device: str, precision: str, compile: bool) -> LanguageModel:
+def load_language_model(
+    name: str | os.PathLike[str], device: str, precision: str, compile: bool | None
+) -> LanguageModel:
     name, where = os.fspath(name), choose_device(device)
     load_config(name)  # first, since it tells best whether this is a GPT-2 at all
     tokenizer = load_tokenizer(name)
     model = load_model(name, tokenizer.vocab_size).to(where)
-    lower_precision(model, precision, at_once=compile)
+    lower_precision(model, precision, at_once=bool(compile))
     note_other_code(name)
-    return LanguageModel(model, tokenizer, compile and can_compile(where))
+    return LanguageModel(model, tokenizer, (can_compile(where) or None) if compile else compile)

@@ -3,7 +3,7 @@
 import difflib
 import numbers
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, get_args, get_origin
@@ -11,6 +11,20 @@ from typing import Any, Literal, get_args, get_origin
 from gptlet.errors import Error
 
 Precision = Literal["auto", "float32", "bfloat16", "float16"]
+# nanoGPT's settings, and those that do their work in our commands. The nearest spelling is often another thing.
+NANOGPT: dict[str, tuple[str, ...]] = {
+    **{"block_size": ("context",), "gradient_accumulation_steps": ("batch_size",), "learning_rate": ("lr",)},
+    **{"max_iters": ("steps",), "warmup_iters": ("warmup",), "dtype": ("precision",)},
+    **{"eval_interval": ("eval_every",), "eval_iters": ("eval_tokens",), "dataset": ("text",), "start": ("prompt",)},
+    **{
+        "out_dir": ("out", "model"),
+        "init_from": ("init", "model"),
+        "wandb_project": ("wandb",),
+        "wandb_log": ("wandb",),
+    },
+    **dict.fromkeys(("min_lr", "decay_lr", "lr_decay_iters", "log_interval", "always_save_checkpoint"), ()),
+    **dict.fromkeys(("bias", "backend", "eval_only", "wandb_run_name"), ()),
+}
 
 
 def option(default: Any = None, least: float | None = None, most: float | None = None) -> Any:
@@ -34,9 +48,13 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def suggestion(word: str, known: Iterable[str]) -> str:
-    close = difflib.get_close_matches(word, list(known), n=1)
-    return f" Did you mean {close[0]}?" if close else ""
+def suggestion(name: str, known: Collection[str], spell: Callable[[str], str] = str) -> str:
+    """What an unknown setting may have meant, given our names and the way to `spell` one."""
+    if name in NANOGPT:
+        ours = [spell(each) for each in NANOGPT[name] if each in known]
+        return f" That is nanoGPT's. {f'Use {ours[0]}' if ours else 'Leave it out'} (docs/training.md has a table)."
+    close = difflib.get_close_matches(name, known, n=1)
+    return f" Did you mean {spell(close[0])}?" if close else ""
 
 
 def checked(kind: type, given: Mapping[str, Any], file: object = None) -> dict[str, Any]:

@@ -85,7 +85,7 @@ class Runtime:
         return f"{name}, {str(self.dtype).removeprefix('torch.')}{processes}"
 
 
-def choose_device(name: str, quiet: bool = False) -> torch.device:
+def choose_device(name: str) -> torch.device:
     match = re.fullmatch(r"(auto|cpu|mps|cuda)(?:(?<=cuda):(\d+))?", name)
     if not match:
         raise Error(f"--device must be auto, cpu, cuda, cuda:N or mps, not {name!r}.")
@@ -110,7 +110,7 @@ def choose_device(name: str, quiet: bool = False) -> torch.device:
             "To use it, install the matching CUDA build from pytorch.org."
         )
     require(kind != "cuda", f"--device {name}: torch finds no CUDA GPU. {unused_card or 'Use --device cpu.'}")
-    if unused_card and not quiet:
+    if unused_card:
         note(unused_card)
     return torch.device("cpu")
 

@@ -7,10 +7,7 @@ for name in [name for name in os.environ if name.startswith("WANDB_")]:
     del os.environ[name]
 
 import pytest  # noqa: E402
-import torch  # noqa: E402
-from helpers import TEXT, train  # noqa: E402
-
-NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA GPU")
+from helpers import NO_GPU, TEXT, train  # noqa: E402
 
 
 @pytest.fixture(autouse=True)

@@ -22,6 +22,7 @@ ROOT = Path(__file__).parents[1]
 EOT = "<|endoftext|>"
 TEXT = built_in_text()[:40_000]
 TINY = {"n_layer": 2, "n_head": 2, "n_embd": 32, "context": 16, "batch_size": 8, "device": "cpu"}
+NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA GPU")
 UNICODE = [
     "Hello, world! It's 2024; they'll pay $1,234.56.",
     "  two spaces,\ttab\n\n\nnewlines \r\n and trailing   ",

@@ -26,6 +26,13 @@ def test_flags_in_every_spelling_and_texts_anywhere():
     ("line", "message"),
     [
         ("train book.txt --n-layers 2", "no flag --n-layers. Did you mean --n-layer?"),
+        ("train book.txt --max_iters=9", "no flag --max-iters. That is nanoGPT's. Use --steps"),
+        ("train book.txt --min_lr=1e-4", "That is nanoGPT's. Leave it out"),
+        ("train --out_dir=out", "Use --out"),
+        ("sample --out_dir=out", "Use --model"),
+        ("sample --start=Once", "Use PROMPT"),
+        ("train --text book.txt", "Did you mean TEXT?"),
+        ("train book.txt --no-compil", "Did you mean --no-compile?"),
         ("train book.txt --n-embd 30 --n-head 4", "--n-embd (30) must be divisible by --n-head (4)"),
         ("train book.txt --lr fast", "--lr must be a number, not 'fast'"),
         ("train book.txt --lr --steps 3", "--lr needs a value"),

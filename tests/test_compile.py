@@ -1,8 +1,10 @@
 """What can be proved of the GPU path without a GPU, and the rest of it with one."""
 
+from functools import partial
+
 import pytest
 import torch
-from helpers import logits_of, random_model, rows, train
+from helpers import NO_GPU, logits_of, random_model, rows, train
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
 
@@ -34,6 +36,16 @@ def test_the_model_and_its_loss_compile_as_one_graph(device, counter, autocast, 
         ours, eager = (torch.autograd.grad(each, model.wte.weight)[0] for each in losses)
         assert (ours - eager).norm() <= (0.05 if autocast else 1e-5) * eager.norm()
     assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_training_compiles_one_block_and_the_loss_and_nothing_else(counter, checkpointing, monkeypatch):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=counter, fullgraph=True))
+    monkeypatch.setattr("gptlet.training.start.can_compile", lambda device: True)
+    settings = {"n_layer": 3, "eval_every": 4, "activation_checkpointing": checkpointing}
+    eager, compiled = (train(out=str(on), compile=on, **settings) for on in (False, True))
+    assert_close(logits_of(compiled), logits_of(eager), atol=1e-3, rtol=0)
+    assert counter.frame_count == 2
 
 
 @pytest.mark.parametrize("weights", ["float32", "bfloat16"])
@@ -68,11 +80,32 @@ def test_a_training_step_and_a_decode_step_never_read_from_the_device():
 
 
 @pytest.mark.cuda
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA GPU")
-def test_compiled_training_and_cuda_graphs_give_eager_results(trained):
-    eager, compiled = (train(out=str(on), device="cuda", precision="float32", compile=on) for on in (False, True))
+@NO_GPU
+@pytest.mark.parametrize(("precision", "dropout"), [("float32", 0), ("bfloat16", 0.1), ("float16", 0)])
+def test_compiled_training_gives_eager_results(precision, dropout):
+    settings = {"device": "cuda", "precision": precision, "dropout": dropout, "activation_checkpointing": dropout > 0}
+    eager, compiled = (train(out=str(on), compile=on, **settings) for on in (False, True))
     assert rows(compiled)[-1]["val_loss"] == pytest.approx(rows(eager)[-1]["val_loss"], rel=0.01)
-    assert_close(logits_of(compiled), logits_of(eager), atol=0.1, rtol=0)
-    plain, graphed = (gptlet.load(trained, "cuda", "float32", compile=on) for on in (False, True))
+    if precision == "float32":
+        assert_close(logits_of(compiled), logits_of(eager), atol=0.1, rtol=0)
+
+
+@pytest.mark.cuda
+@NO_GPU
+@pytest.mark.parametrize("compile", [None, True])
+def test_a_cuda_graph_writes_what_the_eager_step_does_past_the_context_and_in_two_streams_at_once(trained, compile):
+    plain, graphed = (gptlet.load(trained, "cuda", "float32", compile=on) for on in (False, compile))
     for prompts in (["The", "A longer prompt"], ["and", "again"]):
-        assert graphed.generate(prompts, temperature=0) == plain.generate(prompts, temperature=0)
+        assert graphed.generate(prompts, seed=0) == plain.generate(prompts, seed=0)
+    ours, eager = (list(zip(lm.stream("The", seed=1), lm.stream("A", seed=2), strict=False)) for lm in (graphed, plain))
+    assert ours == eager and len(ours) > 100
+
+
+@pytest.mark.cuda
+@NO_GPU
+def test_graphs_do_not_pile_up_in_memory(trained):
+    lm, reserved = gptlet.load(trained, "cuda"), []
+    for _ in range(30):
+        lm.generate("The", max_new_tokens=3)
+        reserved.append(torch.cuda.memory_reserved())
+    assert max(reserved[15:]) <= max(reserved[:15])

@@ -122,7 +122,7 @@ def test_a_run_killed_before_its_first_save_starts_again_in_its_folder(monkeypat
 
 def test_state_is_saved_by_the_clock(monkeypatch):
     clock = iter(range(0, 10**6, 10))
-    monkeypatch.setattr(loop, "time", type("Clock", (), {"perf_counter": lambda: next(clock)}))
+    monkeypatch.setattr("gptlet.training.clock.time", type("Clock", (), {"perf_counter": lambda: next(clock)}))
     stopped(11, action=lambda: (ctrl_c(), ctrl_c()))
     assert read_state(RUN).step >= 6
 
@@ -173,6 +173,20 @@ def test_a_finished_run_is_left_as_it_is():
 
     assert snapshot() == snapshot()
     assert gptlet.train("book.txt") == gptlet.train(out=RUN, precision="bfloat16") == RUN
+
+
+def test_a_dry_run_prints_the_plan_of_a_finished_run_and_changes_nothing(capsys):
+    before = {file: file.read_bytes() for file in train().glob("[!.]*")}
+    capsys.readouterr()
+    assert train(dry_run=True) == RUN and before == {file: file.read_bytes() for file in RUN.glob("[!.]*")}
+    out, err = capsys.readouterr()
+    assert "12 steps: 1.54k tokens" in out and "is finished" in err and "a new --out" in err
+
+
+@pytest.mark.parametrize(("dropout", "kept"), [(0, 8), (0.1, 2)])
+def test_a_resumed_run_sizes_its_micro_batch_anew_unless_dropout_depends_on_it(dropout, kept):
+    stopped(3, dropout=dropout, micro_batch_size=2)
+    assert f"micro_batch_size = {kept}\n" in (train() / "run.toml").read_text()
 
 
 def test_a_larger_budget_adds_a_stretch_that_warms_up_and_decays_again():

@@ -114,6 +114,16 @@ def test_muon_is_torchs_muon_with_q_k_and_v_apart(device):
         assert (mine - copy).norm() < 0.05 * (copy - before).norm()  # theirs rounds to bfloat16
 
 
+@pytest.mark.parametrize("optimizer", ["muon", "adamw"])
+def test_every_weight_has_one_optimizer_even_one_that_a_reader_adds(optimizer):
+    model = random_model()
+    model.extra, model.h[0].gate = torch.nn.Linear(4, 4), torch.nn.Linear(4, 4)
+    rates = dict.fromkeys(("lr", "muon_lr", "muon_momentum", "weight_decay", "beta1", "beta2"), 0.5)
+    optimizers = make_optimizers(model, Settings(optimizer=optimizer, **rates), torch.float32)
+    trained = [id(weight) for each in optimizers for group in each.param_groups for weight in group["params"]]
+    assert sorted(trained) == sorted(map(id, model.parameters()))
+
+
 def test_newton_schulz_brings_singular_values_near_one():
     torch.manual_seed(0)
     values = torch.linalg.svdvals(orthogonalize(torch.randn(3, 96, 24) * torch.logspace(0, -1, 24)))
@@ -196,14 +206,14 @@ def test_the_same_text_with_another_rate_is_a_new_run_beside_the_first():
 
 
 def test_a_budget_in_minutes_is_kept_by_the_clock_evaluation_included(monkeypatch):
-    now, accumulate, evaluate = [0.0], loop.accumulate_gradients, loop.evaluate
+    now, accumulate, evaluate = [0.0], loop.accumulate_gradients, loop.held_out_figures
 
     def taking(seconds, work):
         return lambda *arguments: (now.append(now[-1] + seconds), work(*arguments))[1]
 
-    monkeypatch.setattr(loop, "time", SimpleNamespace(perf_counter=lambda: now[-1]))
+    monkeypatch.setattr("gptlet.training.clock.time", SimpleNamespace(perf_counter=lambda: now[-1]))
     monkeypatch.setattr(loop, "accumulate_gradients", taking(1, accumulate))
-    monkeypatch.setattr(loop, "evaluate", taking(5, evaluate))
+    monkeypatch.setattr(loop, "held_out_figures", taking(5, evaluate))
     log = rows(train(minutes=1, eval_every=20, initial_weights="classic"))
     assert log[-1]["seconds"] == now[-1] == pytest.approx(60, abs=1)
     assert log[-1]["lr"] < 0.1 * max(row["lr"] for row in log)
@@ -313,6 +323,7 @@ def test_a_config_however_saved(encoding, newline):
     ("content", "message"),
     [
         ("n_layers = 2", "no setting 'n_layers'. Did you mean n_layer"),
+        ("block_size = 64", "That is nanoGPT's. Use context"),
         ("lr = 'fast'", "my.toml: lr must be a number"),
         ("n_layer = true", "whole number"),
         ("lr = nan", "must be a number"),
@@ -325,6 +336,18 @@ def test_a_bad_config_is_named(content, message):
     Path("my.toml").write_text(content)
     with pytest.raises(gptlet.Error, match=message):
         gptlet.train(config="my.toml")
+
+
+@pytest.mark.parametrize(("text", "noted"), [("my.toml", True), ("config/train_gpt2.py", True), ("main.py", False)])
+def test_settings_that_are_given_as_a_text_are_noted(text, noted, capsys):
+    given_settings({"text": text})
+    assert ("--config" in capsys.readouterr().err) == noted
+
+
+def test_a_plan_warns_of_steps_that_repeat_the_text_too_often(capsys):
+    for steps, warned in ((10, False), (10_000, True)):
+        train(steps=steps, dry_run=True)
+        assert ("by heart" in capsys.readouterr().out) == warned
 
 
 def test_run_toml_as_a_config_repeats_the_run():

@@ -5,7 +5,7 @@ import shutil
 from dataclasses import dataclass
 
 from gptlet.commands.flags import parse
-from gptlet.data.cache import cache_folder
+from gptlet.files import cache_folder
 from gptlet.terminal import note, show, size
 
 

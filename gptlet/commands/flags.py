@@ -43,8 +43,11 @@ def parse(kind: type, arguments: list[str], usage: str, words: str = "") -> dict
             require(given is not None and (equals or given not in types), f"{name} needs a value.")
             flags.setdefault(name, []).append(f"{name}={given}")
         else:
-            hint = suggestion(name, [*types, *negations]) or " --help lists them."
-            raise Error(f"there is no flag {name}.{hint}")
+            known = [each.name for each in fields(kind)] + [each[2:].replace("-", "_") for each in negations]
+            hint = suggestion(
+                name.lstrip("-").replace("-", "_"), known, lambda its: its.upper() if its == words else flag(its)
+            )
+            raise Error(f"there is no flag {name}.{hint or ' --help lists them.'}")
     require(words or not bare, f"{' '.join(bare[:1])!r} is not a flag. --help lists them.")
 
     result: dict[str, Any] = {words: bare} if bare else {}

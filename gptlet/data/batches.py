@@ -4,7 +4,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from gptlet.data.blocks import hashed
+from gptlet.hashing import hashed
 
 PAGE = 4096  # windows whose places are worked out at once
 

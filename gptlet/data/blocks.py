@@ -1,6 +1,5 @@
 """Cut the stream of text into blocks: the unit that is tokenized, and held out or trained on."""
 
-import hashlib
 import heapq
 import re
 from collections.abc import Iterable, Iterator
@@ -9,17 +8,12 @@ from itertools import chain, count
 from typing import Any
 
 from gptlet.data.tokenizer import END_OF_TEXT, WORD_END
+from gptlet.hashing import hashed
 
 BLOCK = 4096  # characters, roughly
 LINE_END = re.compile(r"\n(?<=\S\n)")  # with the literal first, the search is fast
 ANY_WORD_END = re.compile(WORD_END)
 EMPTY_DOCUMENTS = re.compile(f"{re.escape(END_OF_TEXT)}(?:{re.escape(END_OF_TEXT)})+")
-
-
-def hashed(*values: object) -> int:
-    """63 well-mixed bits that depend on `values` alone, on every machine and in every version."""
-    digest = hashlib.blake2b(repr(values).encode(), digest_size=8).digest()
-    return int.from_bytes(digest, "little") >> 1
 
 
 def block_size(length: float) -> int:

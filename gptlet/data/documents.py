@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from typing import Any
 
-from gptlet.data.decoding import CHUNK, Unfit, find_encoding, open_text
+from gptlet.data.characters import CHUNK, Unfit, find_encoding, open_text
 from gptlet.data.records import choose_field, hub_records, json_records, parquet_records, table_records, text_of
 from gptlet.data.settings import ReadSettings
 from gptlet.data.sources import Source, built_in_text

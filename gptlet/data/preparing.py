@@ -9,8 +9,6 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from gptlet.data.blocks import hashed
-from gptlet.data.cache import cache_folder
 from gptlet.data.settings import TextSettings
 from gptlet.data.shards import FORMAT_VERSION, MANIFEST, Corpus, id_type, is_prepared, open_corpus
 from gptlet.data.sources import Text, absolute, find_text, find_val, short_name
@@ -18,7 +16,8 @@ from gptlet.data.tokenizer import Tokenizer
 from gptlet.data.tokenizer_files import load_tokenizer, save_tokenizer
 from gptlet.data.tokenizing import LARGEST_VOCAB, learn_tokenizer, only_ids, write_tokens
 from gptlet.errors import Error, require
-from gptlet.files import numbered, read_json, write_json
+from gptlet.files import cache_folder, numbered, read_json, write_json
+from gptlet.hashing import hashed
 from gptlet.options import flag
 from gptlet.terminal import count, note, size
 

@@ -11,7 +11,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TextIO
 
-from gptlet.data.decoding import CHUNK, Unfit
+from gptlet.data.characters import CHUNK, Unfit
 from gptlet.data.sources import Source, hub_name
 from gptlet.errors import Error, brief, require
 

@@ -9,10 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from gptlet.data.cache import cache_folder
 from gptlet.data.shards import MANIFEST, is_prepared
 from gptlet.errors import Error, brief, require
-from gptlet.files import replacing, require_room
+from gptlet.files import cache_folder, replacing, require_room
 from gptlet.terminal import note, plural, working
 
 BUILT_IN = "python-reference"

@@ -35,10 +35,7 @@ class Block(nn.Module):
         self.ln_2 = nn.LayerNorm(config.n_embd)
         self.mlp = MLP(config.n_embd)
         # The attention weights get no dropout: it would turn the CPU's fused kernel off.
-        self.dropout = config.dropout
-
-    def drop(self, x: Tensor) -> Tensor:
-        return F.dropout(x, self.dropout) if self.training else x
+        self.drop = nn.Dropout(config.dropout)
 
     def forward(self, x: Tensor, cache: KVCache | None = None, explicit: bool = False) -> tuple[Tensor, Tensor | None]:
         attended, weights = self.attn(self.ln_1(x), cache, explicit)
@@ -62,9 +59,7 @@ class GPT(nn.Module):
     def forward(self, ids: Tensor, cache: KVCache | None = None, targets: Tensor | None = None) -> Tensor:
         """Map (batch, time) ids to (batch, time, vocab) logits or, given targets, a summed loss."""
         x = self.hidden_states(ids, cache)
-        if targets is None:
-            return self.logits(x)
-        return summed_cross_entropy(x.flatten(0, 1), self.wte.weight, targets.flatten())
+        return self.logits(x) if targets is None else self.loss(x, targets)
 
     def embed(self, ids: Tensor, cache: KVCache | None = None) -> Tensor:
         time = ids.shape[1]
@@ -85,6 +80,10 @@ class GPT(nn.Module):
     def logits(self, x: Tensor) -> Tensor:
         """The head is tied: a token's score is the dot product with its own embedding."""
         return F.linear(x, self.wte.weight) if self.fast_head is None else self.fast_head(x)  # (..., vocab)
+
+    def loss(self, x: Tensor, targets: Tensor) -> Tensor:
+        """The cross-entropy of `logits(x)`, summed over all tokens."""
+        return summed_cross_entropy(x.flatten(0, 1), self.wte.weight, targets.flatten())
 
     def attention_weights(self, ids: Tensor) -> Tensor:
         x, layers = self.embed(ids), []

@@ -1,6 +1,7 @@
 """Everything that the loop works with, built for a new run or restored for an old one."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,11 +11,11 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from gptlet.data.blocks import hashed
 from gptlet.data.shards import Corpus
+from gptlet.hashing import hashed
 from gptlet.model.folder import empty_model, load_model, weights_metadata
 from gptlet.model.gpt import GPT, initialize
-from gptlet.runtime import Runtime, can_compile
+from gptlet.runtime import Runtime
 from gptlet.training.embeddings import start_from_text
 from gptlet.training.metrics import Log
 from gptlet.training.optimizers import make_optimizers
@@ -31,7 +32,7 @@ class Job:
     corpus: Corpus
     folder: Path
     model: GPT
-    network: Any  # the model as training calls it: perhaps compiled, perhaps inside DDP
+    network: Any  # the model as training calls it: with several processes, inside DDP
     optimizers: list[Optimizer]
     scaler: torch.amp.GradScaler
     state: State
@@ -62,7 +63,7 @@ def make_job(plan: Plan, runtime: Runtime, corpus: Corpus, folder: Path) -> Job:
         state.budget, state.finished = settings.budget, False
         state.stretch_step, state.stretch_seconds = state.step, state.seconds
 
-    network, log = _network(model, settings, runtime), Log(settings, runtime, state, folder)
+    network, log = _network(model, runtime), Log(settings, runtime, state, folder)
     schedule = Schedule(settings, state, len(corpus.train), min(settings.eval_tokens, len(corpus.val)))
     return Job(settings, runtime, corpus, folder, model, network, optimizers, scaler, state, schedule, log, best_loss)
 
@@ -84,14 +85,22 @@ def _model(plan: Plan, corpus: Corpus) -> tuple[GPT, float]:
     return model, time.perf_counter() - started
 
 
-def _network(model: GPT, settings: Settings, runtime: Runtime) -> Any:
-    network: Any = model
-    if runtime.world_size > 1:
-        group = dist.new_group(backend="nccl" if runtime.device.type == "cuda" else "gloo")
-        network = DistributedDataParallel(model, process_group=group, gradient_as_bucket_view=True)
-    # Compiling takes a minute or so, which only a long run wins back.
-    long_run = (settings.minutes or 0) >= 10 or (settings.steps or 0) >= 2000
-    wanted = runtime.device.type == "cuda" and long_run if settings.compile is None else settings.compile
-    if wanted and runtime.combine([can_compile(runtime.device)], "MIN")[0]:
-        network = torch.compile(network, dynamic=False)
-    return network
+def _network(model: GPT, runtime: Runtime) -> Any:
+    if runtime.world_size == 1:
+        return model
+    group = dist.new_group(backend="nccl" if runtime.device.type == "cuda" else "gloo")
+    return DistributedDataParallel(model, process_group=group, gradient_as_bucket_view=True)
+
+
+def compile_for_training(model: GPT) -> None:
+    """All blocks share one compiled form, so a deep model compiles as soon as a shallow one.
+
+    Evaluating and sampling stay eager, since each of their shapes would be compiled anew.
+    """
+
+    def while_training(eager: Callable[..., Any]) -> Callable[..., Any]:
+        compiled = torch.compile(eager, dynamic=False)
+        return lambda *args, **kwargs: (compiled if model.training else eager)(*args, **kwargs)
+
+    for module, method in [(model, "loss"), *((block, "forward") for block in model.h)]:
+        setattr(module, method, while_training(getattr(module, method)))

@@ -1,7 +1,6 @@
 """The training loop: step, evaluate, save. It is the same on a CPU, one GPU or many."""
 
 import math
-import time
 from contextlib import nullcontext
 
 import numpy as np
@@ -9,11 +8,12 @@ import torch
 from torch import Tensor
 
 from gptlet.data.batches import window_starts
-from gptlet.data.blocks import hashed
 from gptlet.evaluation import score_text
+from gptlet.hashing import hashed
+from gptlet.training.clock import Clock
 from gptlet.training.job import Job
-from gptlet.training.safekeeping import exit_if_out_of_memory, keep_if_best, save, stop_if_diverged
-from gptlet.training.signals import StopRequest
+from gptlet.training.metrics import Row
+from gptlet.training.safekeeping import exit_if_out_of_memory, keep_if_best, log_steps, save, stop_if_diverged
 
 
 def accumulate_gradients(job: Job) -> Tensor:
@@ -58,62 +58,56 @@ def update_weights(job: Job, lr_scale: float) -> Tensor:
     return norm
 
 
-def evaluate(job: Job, stop: StopRequest) -> dict[str, float] | None:
-    """The held-out figures, or None if a signal cut the evaluation short."""
+def train_step(job: Job, clock: Clock) -> None:
+    lr_scale = job.schedule.lr_scale()
+    with exit_if_out_of_memory(job, save_first=True):
+        loss = accumulate_gradients(job)
+    norm = update_weights(job, lr_scale)
+    job.state.step += 1
+    clock.tick()
+
+    job.log.add_step(loss, norm, lr_scale)
+    if job.schedule.is_over() or job.schedule.evaluation_due():
+        job.state.owed_row = log_steps(job, hold_last=True)  # it is written with its held-out loss
+    elif job.log.is_due():
+        log_steps(job)
+
+
+def held_out_figures(job: Job, clock: Clock) -> Row | None:
+    """None if a signal cut the scoring short."""
     if not len(job.corpus.val):
         return {}
     context, most_tokens = job.settings.context, job.settings.eval_tokens
     rows = 2 * job.settings.micro_batch_size  # it keeps no activations
-    score = score_text(job.model, job.corpus.val, job.runtime, context, rows, most_tokens, lambda _: not stop.signal)
+    score = score_text(
+        job.model, job.corpus.val, job.runtime, context, rows, most_tokens, go_on=lambda _: not clock.request.signal
+    )
     return {"val_loss": score.loss, "val_bits_per_byte": score.bits_per_byte} if score else None
 
 
-def train_loop(job: Job, stop: StopRequest) -> int:
-    """Train until the budget is spent and return 0, or until a signal comes and return its number."""
-    state, schedule, log = job.state, job.schedule, job.log
-    origin = time.perf_counter() - state.seconds
-    signal = 0.0
+def evaluate(job: Job, clock: Clock, row: Row) -> None:
+    """Score the model, keep it if it is the best so far, and complete its step's row of metrics."""
+    state, schedule, last = job.state, job.schedule, job.schedule.is_over()
+    clock.tick()
+    figures = held_out_figures(job, clock)
+    schedule.eval_seconds, schedule.evaluated_at = clock.tick(), state.seconds
+    if figures is not None:
+        row = row | figures | {"seconds": state.seconds}
+        stop_if_diverged(job, [row])
+        keep_if_best(job, row, must=last)
+        job.log.write([row], schedule.progress())
+        state.owed_row, state.finished = None, last
+        clock.tick()
 
-    def tick() -> float:
-        """Agree on the first process's clock and on any one's signal. Return the time that passed."""
-        nonlocal signal
-        before, now = state.seconds, time.perf_counter() - origin if job.runtime.rank == 0 else 0
-        state.seconds, signal = job.runtime.combine([now, stop.signal], "MAX")
-        return state.seconds - before
 
-    while not state.finished and not signal:
-        if state.owed_row is None:  # a run that was stopped in an evaluation takes that up first
-            lr_scale = schedule.lr_scale()
-            with exit_if_out_of_memory(job, save_first=True):
-                loss = accumulate_gradients(job)
-            norm = update_weights(job, lr_scale)
-            state.step += 1
-            tick()
-            log.add_step(loss, norm, lr_scale)
-
-        over = schedule.is_over()
-        evaluating = over or state.owed_row is not None or schedule.evaluation_due()
-        saving = over or signal or schedule.save_due()
-        if evaluating or saving or log.is_due():
-            rows = log.read_steps()  # the only place where we wait for a GPU
-            stop_if_diverged(job, rows)
-            if evaluating and rows:
-                state.owed_row = rows.pop()
-            log.write(rows, schedule.progress())
-
-        if state.owed_row is not None and not signal:
-            tick()
-            figures = evaluate(job, stop)
-            schedule.eval_seconds, schedule.evaluated_at = tick(), state.seconds
-            if figures is not None:
-                row = state.owed_row | figures | {"seconds": state.seconds}
-                stop_if_diverged(job, [row])
-                keep_if_best(job, row, must=over)
-                log.write([row], schedule.progress())
-                state.owed_row, state.finished = None, over
-                tick()
-
-        if saving or signal:
-            save(job, must=bool(state.finished or signal))
-            schedule.save_seconds, schedule.saved_at = tick(), state.seconds
-    return int(signal)
+def train_loop(job: Job, clock: Clock) -> None:
+    """Train until the budget is spent or a signal comes."""
+    state, schedule = job.state, job.schedule
+    while not (state.finished or clock.signal):
+        if not state.owed_row:  # a run that was stopped in an evaluation takes that up first
+            train_step(job, clock)
+        if state.owed_row and not clock.signal:
+            evaluate(job, clock, state.owed_row)
+        if (ending := bool(state.finished or clock.signal)) or schedule.save_due():
+            save(job, must=ending)
+            schedule.save_seconds, schedule.saved_at = clock.tick(), state.seconds

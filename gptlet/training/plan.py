@@ -10,11 +10,12 @@ from typing import Any
 import torch
 
 from gptlet.data.preparing import Request, cached_corpus
+from gptlet.data.sources import Text
 from gptlet.data.tokenizer_files import load_tokenizer
 from gptlet.errors import require
 from gptlet.model.config import GPTConfig
 from gptlet.model.folder import load_config, note_other_code, weight_files, weights_metadata
-from gptlet.runtime import Runtime, choose_device, choose_dtype
+from gptlet.runtime import Runtime, choose_dtype
 from gptlet.terminal import note
 from gptlet.training import sizing
 from gptlet.training.metrics import METRICS
@@ -22,6 +23,19 @@ from gptlet.training.runs import Run, find_run, locked, new_facts
 from gptlet.training.settings import Settings, overlay
 from gptlet.training.state import STATE, WAY_OUT, State, read_state
 from gptlet.training.wandb_log import in_sweep
+
+
+@dataclass
+class Intent:
+    """What a command asks for, as far as that is known without any tokens."""
+
+    settings: Settings
+    text: Text
+    val: Text
+    facts: dict[str, Any]
+    run: Run | None  # that it goes on with
+    state: State | None  # of that run, if it has been saved
+    is_finished: bool
 
 
 @dataclass
@@ -35,9 +49,8 @@ class Plan:
     flops: float  # a second, or 0 if the budget is in steps
 
 
-def make_plan(given: dict[str, Any], runtime: Runtime, locks: ExitStack) -> Plan | Path:
-    """Only the first process calls this. A finished run needs no plan: its folder is returned."""
-    choose_device(given.get("device", "auto"), quiet=True)  # a refusal should come before any work
+def find_intent(given: dict[str, Any], locks: ExitStack) -> Intent:
+    """Only the first process calls this and `make_plan`. A run that is found stays locked while `locks` is open."""
     if "out" in given:
         trial = os.environ.get("WANDB_RUN_ID", "") if in_sweep() else ""
         given = given | {"out": str(Path(given["out"]).expanduser() / trial)}
@@ -46,9 +59,15 @@ def make_plan(given: dict[str, Any], runtime: Runtime, locks: ExitStack) -> Plan
     if not settings.steps:
         settings = replace(settings, minutes=settings.minutes or (10.0 if settings.init else 2.0))
     state = _resume(run, settings, locks) if run else None
-    if run and state and state.finished and state.budget == settings.budget and weights_metadata(run.folder):
-        return run.folder
+    finished = bool(
+        run and state and state.finished and state.budget == settings.budget and weights_metadata(run.folder)
+    )
+    return Intent(settings, text, val, run.facts if run else new_facts(given, text, val), run, state, finished)
 
+
+def make_plan(intent: Intent, runtime: Runtime) -> Plan:
+    """Tokenize the text, and choose all that is unset."""
+    settings, run, state, val = intent.settings, intent.run, intent.state, intent.val
     # A resumed run has its own tokenizer and shape, and needs nothing of the model it began from.
     origin = str(run.folder.absolute()) if run and state else settings.init
     base = load_config(origin) if origin else None
@@ -56,11 +75,10 @@ def make_plan(given: dict[str, Any], runtime: Runtime, locks: ExitStack) -> Plan
         weight_files(settings.init)
         settings = _tokenizer_of_init(settings)
     source = origin or settings.tokenizer
-    device = choose_device(settings.device, quiet=True)
-    dtype = torch.float32 if device.type == "cpu" else choose_dtype(settings.precision, device)
-    flops = sizing.training_flops(replace(runtime, device=device, dtype=dtype)) if settings.minutes else 0
+    dtype = torch.float32 if runtime.device.type == "cpu" else choose_dtype(settings.precision, runtime.device)
+    flops = sizing.training_flops(replace(runtime, dtype=dtype)) if settings.minutes else 0
     tokenizer = None if source == "auto" else load_tokenizer(source)
-    corpus = cached_corpus(Request(text, val, settings, tokenizer, sizing.most_vocab(settings, flops)))
+    corpus = cached_corpus(Request(intent.text, val, settings, tokenizer, sizing.most_vocab(settings, flops)))
     for line in corpus.manifest.get("notes", []):
         note(line)
     require(len(corpus.val) > 1 or not val.sources, "--val has no text to score. Name another file.")
@@ -72,8 +90,7 @@ def make_plan(given: dict[str, Any], runtime: Runtime, locks: ExitStack) -> Plan
     config = sizing.model_config(settings, corpus.tokenizer.vocab_size)
     if base:  # training on shorter windows does not take the model's later positions away
         config = replace(config, context=base.context)
-    facts = run.facts if run else new_facts(given, text, val)
-    return Plan(settings, run.folder if run else None, facts, corpus.folder.absolute(), config, state, flops)
+    return Plan(settings, run.folder if run else None, intent.facts, corpus.folder.absolute(), config, state, flops)
 
 
 def _resume(run: Run, settings: Settings, locks: ExitStack) -> State | None:
@@ -97,9 +114,8 @@ def _tokenizer_of_init(settings: Settings) -> Settings:
 
 
 def place(plan: Plan, runtime: Runtime, micro_batch_is_given: bool) -> None:
-    """Every process calls this, to settle its device and precision and a micro-batch that fits in all."""
+    """Every process calls this, to settle its precision and a micro-batch that fits in all."""
     settings = plan.settings
-    runtime.device = choose_device(settings.device)
     # On a CPU, a narrow model's products are too small a part of its work to repay the casts.
     narrow = runtime.device.type == "cpu" and settings.precision == "auto" and settings.n_embd < 256
     runtime.dtype = torch.float32 if narrow else choose_dtype(settings.precision, runtime.device)
@@ -108,6 +124,6 @@ def place(plan: Plan, runtime: Runtime, micro_batch_is_given: bool) -> None:
 
     fits = sizing.fitting_micro_batch(plan.config, settings, runtime)
     fits = settings.micro_batch_size if micro_batch_is_given else int(runtime.combine([fits], "MIN")[0])
-    # A resumed run keeps its micro-batch where that still fits, since dropout depends on it.
-    share = math.ceil(settings.batch_size / runtime.world_size)
-    plan.settings = replace(settings, micro_batch_size=min(fits, share, settings.micro_batch_size or share))
+    if settings.dropout and settings.micro_batch_size:  # dropout depends on it, so a resumed run keeps its own
+        fits = min(fits, settings.micro_batch_size)
+    plan.settings = replace(settings, micro_batch_size=min(fits, math.ceil(settings.batch_size / runtime.world_size)))

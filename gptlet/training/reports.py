@@ -42,9 +42,13 @@ def announce(plan: Plan, corpus: Corpus, runtime: Runtime, folder: Path) -> None
     else:
         budget = f"{settings.minutes:g} minute{'' if settings.minutes == 1 else 's'}: roughly"
         tokens = affordable_tokens(settings, len(corpus.train), config.vocab_size, plan.flops)
-    more = "For more, raise --minutes or --steps."
-    if plan.state and not settings.init and plan.state.budget != settings.budget:
-        more = "The model keeps its size: with a new --out it would be sized for this budget."
+    epochs, advice = tokens / len(corpus.train), "For more, raise --minutes or --steps."
+    if epochs >= most_epochs(settings):
+        advice = "More text would help; more time would not."
+        if settings.steps:
+            advice = "That can teach it the text by heart. With --minutes, the recipe would allow for the repeats."
+    elif plan.state and not settings.init and plan.state.budget != settings.budget:
+        advice = "The model keeps its size: with a new --out it would be sized for this budget."
 
     lines = [
         f"Run      {folder}{resumed}",
@@ -54,7 +58,7 @@ def announce(plan: Plan, corpus: Corpus, runtime: Runtime, folder: Path) -> None
         f"Batch    {settings.batch_size} x {settings.context} tokens" + (f", in {passes} passes" if passes > 1 else ""),
         f"Recipe   {rates}, {decay}, dropout {settings.dropout:g}",
         f"Device   {runtime.describe()}, about {size(fixed + each * settings.micro_batch_size)} for tensors",
-        f"Budget   {budget} {count(tokens)} tokens, {tokens / len(corpus.train):,.2f} epochs. {more}",
+        f"Budget   {budget} {count(tokens)} tokens, {epochs:,.2f} epochs. {advice}",
     ]
     if runtime.rank == 0:
         (show if settings.dry_run else note)("\n".join(lines))

@@ -17,7 +17,7 @@ from gptlet.files import numbered, write_text
 from gptlet.hub import RUNS, is_local
 from gptlet.options import checked, flag
 from gptlet.terminal import note
-from gptlet.training.settings import BUDGET, EXECUTION, NOT_STORED, REPORTING, Settings, read_toml
+from gptlet.training.settings import BUDGET, EXECUTION, NOT_STORED, Settings, read_toml
 from gptlet.training.state import STATE, read_state
 from gptlet.training.wandb_log import in_sweep
 
@@ -72,7 +72,7 @@ def portable(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _identity(given: dict[str, Any]) -> list[str]:
-    return sorted(set(given) - {"text", *BUDGET, *EXECUTION, *REPORTING, *NOT_STORED})
+    return sorted(set(given) - {"text", *BUDGET, *EXECUTION, *NOT_STORED})
 
 
 def find_run(given: dict[str, Any]) -> tuple[Run | None, Text, Text]:

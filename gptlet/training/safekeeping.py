@@ -4,7 +4,6 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from gptlet.errors import Error, brief
 from gptlet.evaluation import score_text
@@ -12,6 +11,7 @@ from gptlet.files import write_text
 from gptlet.model.folder import save_weights
 from gptlet.terminal import note
 from gptlet.training.job import Job
+from gptlet.training.metrics import Row
 from gptlet.training.runs import DIVERGED
 from gptlet.training.state import save_state
 
@@ -37,14 +37,24 @@ def _attempt(job: Job, write: Callable[[], None], must: bool) -> bool:
     return job.runtime.from_first(attempt)
 
 
-def keep_if_best(job: Job, row: dict[str, Any], must: bool) -> None:
+def keep_if_best(job: Job, row: Row, must: bool) -> None:
     if "val_loss" in row and (job.best_loss is None or row["val_loss"] < job.best_loss):
         metadata = {key: repr(row[key]) for key in ("step", "val_loss", "val_bits_per_byte")}
         if _attempt(job, lambda: save_weights(job.model, job.folder, metadata), must):
             job.best_loss = row["val_loss"]
 
 
+def log_steps(job: Job, hold_last: bool = False) -> Row | None:
+    """Check and log the steps taken since the last call. Only here does training wait for a GPU."""
+    rows = job.log.read_steps()
+    stop_if_diverged(job, rows)
+    held = rows.pop() if hold_last else None
+    job.log.write(rows, job.schedule.progress())
+    return held
+
+
 def save(job: Job, must: bool) -> None:
+    log_steps(job)
     if job.best_loss is None and job.state.step:  # no loss has vouched for the last update yet
         context = job.settings.context
         score = score_text(job.model, job.corpus.train, job.runtime, context, batch_size=1, most_tokens=context)
@@ -67,14 +77,13 @@ def _ruined(job: Job, loss: float) -> bool:
     return not loss <= 5 * math.log(job.model.config.vocab_size)
 
 
-def stop_if_diverged(job: Job, rows: list[dict[str, Any]]) -> None:
+def stop_if_diverged(job: Job, rows: list[Row]) -> None:
     """This sees every row before anything is saved."""
     for index, row in enumerate(rows):
-        loss = row.get("train_loss", 0)
-        if not math.isfinite(row.get("grad_norm", 0)):
+        loss = row.get("val_loss", 0) or row.get("train_loss", 0)
+        if "val_loss" not in row and not math.isfinite(row.get("grad_norm", 0)):
             skipped = job.scaler.is_enabled() and job.scaler.get_scale() >= 1  # as float16 does now and then
             loss = 0 if skipped else math.nan
-        loss = row.get("val_loss", loss)
         if row["step"] and _ruined(job, loss):
             job.log.write(rows[: index + 1], job.schedule.progress())
             _give_up(job, row["step"], loss)
@@ -102,9 +111,6 @@ def exit_if_out_of_memory(job: Job, save_first: bool) -> Iterator[None]:
         error.__traceback__ = None  # its frames hold the tensors that filled the memory
         if save_first and job.runtime.world_size == 1:
             job.model.zero_grad()
-            rows = job.log.read_steps()
-            stop_if_diverged(job, rows)
-            job.log.write(rows, job.schedule.progress())
             save(job, must=False)
         smaller = job.settings.micro_batch_size // 2
         way_out = f"--micro-batch-size {smaller}" if smaller else "--activation-checkpointing"

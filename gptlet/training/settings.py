@@ -11,10 +11,12 @@ from gptlet.files import decoded
 from gptlet.options import Precision, checked, option
 from gptlet.terminal import note
 
-# On resume the budget may grow, and execution and reporting are free. All the rest is the run's identity.
+# On resume the budget may grow, and execution is free. All the rest is the run's identity.
 BUDGET = ("minutes", "steps")
-EXECUTION = ("device", "precision", "compile", "micro_batch_size", "activation_checkpointing")
-REPORTING = ("eval_every", "save_every", "wandb")
+EXECUTION = (
+    *("device", "precision", "compile", "micro_batch_size", "activation_checkpointing"),
+    *("eval_every", "save_every", "wandb"),
+)
 NOT_STORED = ("out", "config", "dry_run")
 
 
@@ -132,8 +134,9 @@ def given_settings(keywords: dict[str, Any]) -> dict[str, Any]:
         if given.get("tokenizer", "auto") != "auto":
             from_file.pop("vocab_size", None)
         given = overlay(from_file, given)
-    if [Path(text).suffix for text in given.get("text", ())] == [".toml"]:
-        note(f"Reading {given['text'][0]} as a text to learn. If it holds settings, give it to --config.")
+    first = Path(given["text"][0]) if given.get("text") else Path()
+    if first.suffix == ".toml" or first.match("config/*.py"):  # the second is nanoGPT's habit
+        note(f"Reading {first} as a text to learn. Settings go in a TOML file, which is given to --config.")
     Settings(**given)
     return given
 

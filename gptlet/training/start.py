@@ -11,12 +11,13 @@ from gptlet.data.shards import open_corpus
 from gptlet.data.tokenizer_files import save_tokenizer
 from gptlet.errors import require
 from gptlet.model.folder import save_config, weights_metadata
-from gptlet.runtime import Runtime, process_group, training_arithmetic
+from gptlet.runtime import Runtime, can_compile, choose_device, process_group, training_arithmetic
 from gptlet.terminal import note
-from gptlet.training.job import Job, make_job
+from gptlet.training.clock import Clock
+from gptlet.training.job import Job, compile_for_training, make_job
 from gptlet.training.loop import accumulate_gradients, train_loop
 from gptlet.training.metrics import cut_back
-from gptlet.training.plan import Plan, make_plan, place
+from gptlet.training.plan import Plan, find_intent, make_plan, place
 from gptlet.training.reports import announce, opening_words, report, resume_command, sample_of, show_sample
 from gptlet.training.runs import Run, new_folder, portable, write_run
 from gptlet.training.safekeeping import exit_if_out_of_memory, save
@@ -26,12 +27,18 @@ from gptlet.training.wandb_log import WandbLog, in_sweep
 
 def train_run(given: dict[str, Any], closing_sample: bool = False) -> Path:
     with process_group() as runtime, ExitStack() as locks:
-        plan = runtime.from_first(lambda: make_plan(given, runtime, locks))
-        if isinstance(plan, Path):
-            note(f"{plan} is finished, and is left as it is. To extend it, raise --minutes or --steps.")
-            return plan
+        intent = runtime.from_first(lambda: find_intent(given, locks))
+        dry_run = intent.settings.dry_run
+        if intent.run and intent.is_finished:
+            note(
+                f"{intent.run.folder} is finished, and is left as it is. "
+                "To extend it, raise --minutes or --steps. To start afresh, give a new --out."
+            )
+            if not dry_run:
+                return intent.run.folder
+        runtime.device = choose_device(intent.settings.device)
+        plan = runtime.from_first(lambda: make_plan(intent, runtime))
         place(plan, runtime, "micro_batch_size" in given)
-        dry_run = plan.settings.dry_run
         folder = plan.folder or runtime.from_first(lambda: new_folder(plan.settings, None if dry_run else locks))
         _require_shared(runtime, plan.corpus_folder)
         corpus = open_corpus(plan.corpus_folder)
@@ -75,8 +82,11 @@ def _begin(job: Job, plan: Plan) -> None:
         started = time.perf_counter()
         save(job, must=True)
         job.schedule.save_seconds = 2 * runtime.combine([time.perf_counter() - started], "MAX")[0]
-    if hasattr(job.network, "_orig_mod"):
+    long_run = (settings.minutes or 0) >= 10 or (settings.steps or 0) >= 2000
+    wanted = runtime.device.type == "cuda" and long_run if settings.compile is None else settings.compile
+    if wanted and runtime.combine([can_compile(runtime.device)], "MIN")[0]:
         note("Compiling.")
+        compile_for_training(job.model)
         accumulate_gradients(job)
         job.model.zero_grad()
     if runtime.rank == 0 and (settings.wandb or in_sweep()):
@@ -86,13 +96,14 @@ def _begin(job: Job, plan: Plan) -> None:
 
 def _train(job: Job) -> None:
     exit_code = 1
-    with stop_requests() as stop:
+    with stop_requests() as request:
+        clock = Clock(job.state, job.runtime, request)
         try:
             with job.log.showing():
-                signal = train_loop(job, stop)
+                train_loop(job, clock)
             exit_code = 0
             report(job)
-            if job.log.wandb and not signal:
+            if job.log.wandb and not clock.signal:
                 job.log.wandb.log_sample(job.state.step, sample_of(job))
         except KeyboardInterrupt:  # the second Ctrl-C: nothing more is worth waiting for
             note(f"Left at once. To go on from the last save: {resume_command(job)}")
@@ -102,5 +113,5 @@ def _train(job: Job) -> None:
                 job.log.plot()
                 if job.log.wandb:
                     job.log.wandb.finish(exit_code)
-    if signal or stop.signal:
-        leave(signal or stop.signal)
+    if signal := clock.signal or request.signal:
+        leave(signal)

@@ -12,10 +12,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TextIO
 
-from gptlet.data.cache import cache_folder
 from gptlet.data.sources import Source
 from gptlet.errors import Error, brief
-from gptlet.files import require_room
+from gptlet.files import cache_folder, require_room
 
 CHUNK = 2**20
 BYTE_ORDER_MARKS = {
