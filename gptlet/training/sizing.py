@@ -160,7 +160,7 @@ def _recipe(settings: Settings, tokens: float, text_tokens: int) -> Settings:
         beta1=0.7 if short and muon else 0.9,
         beta2=0.99 if short else 0.95,
         weight_decay=weight_decay,
-        dropout=0.15 if epochs > 36 else 0.1 if epochs > 30 else 0.0,
+        dropout=_rounded(min(0.15, epochs / 200)) if epochs > 10 else 0.0,
     )
 
 
@@ -203,7 +203,5 @@ def fitting_micro_batch(config: GPTConfig, settings: Settings, runtime: Runtime)
         f"{size(fixed + each)}, and {runtime.device} has {size(free)} free.\n"
         "Choose a smaller model or --context, or try --activation-checkpointing.",
     )
-    room = 0.8 * (free - fixed)
-    if runtime.device.type == "cpu":
-        room = min(room, 1.5e9)  # a CPU is no faster for having more
-    return max(1, int(room / each))
+    enough = 1.5e9 / each if runtime.device.type == "cpu" else 2**16 / settings.context  # more is no faster
+    return max(1, int(min(0.8 * (free - fixed) / each, enough)))
