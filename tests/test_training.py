@@ -244,7 +244,7 @@ def test_sizing_grows_with_the_budget_and_with_steps_depends_on_the_text_alone()
         assert settings.n_embd % settings.n_head == 0
 
 
-@pytest.mark.parametrize(("epochs", "dropout"), [(4, 0), (10, 0), (14, 0.07), (20, 0.1), (40, 0.15)])
+@pytest.mark.parametrize(("epochs", "dropout"), [(4, 0), (10, 0), (15, 0.05), (30, 0.1), (40, 0.13)])
 def test_dropout_grows_with_the_epochs(epochs, dropout):
     settings = Settings(n_embd=128, context=64, batch_size=16)
     assert sizing._recipe(settings, epochs * 50_000, 50_000).dropout == dropout

@@ -160,7 +160,7 @@ def _recipe(settings: Settings, tokens: float, text_tokens: int) -> Settings:
         beta1=0.7 if short and muon else 0.9,
         beta2=0.99 if short else 0.95,
         weight_decay=weight_decay,
-        dropout=_rounded(min(0.15, epochs / 200)) if epochs > 10 else 0.0,
+        dropout=_rounded(epochs / 300) if epochs > 10 else 0.0,
     )
 
 
