@@ -1,6 +1,7 @@
 """Greedy tokens a second from GPT-2 124M after an 8-token prompt."""
 
 import re
+import time
 from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
@@ -57,6 +58,9 @@ def report(device: torch.device, rounds: int, scratch: Path, text: Path | None) 
     folder = gpt2_folder(scratch)
     fast, exact = (gptlet.load(folder, str(device), precision) for precision in ("auto", "float32"))
     ids = exact.tokenizer.encode(text_of(text)[:20_000])[:512]
+    clock = [time.perf_counter()]
+    clock += (time.perf_counter() for _ in fast.stream("Once upon a", temperature=0, max_new_tokens=2))
+    print("\nSeconds from the prompt to its first tokens:", ", ".join(f"{each - clock[0]:.2f}" for each in clock[1:]))
     rivals = {"gptlet": ours(fast), "gptlet, float32": ours(exact)}
     if device.type == "cuda":
         rivals["gptlet, --compile"] = ours(gptlet.load(folder, str(device), compile=True))

@@ -1,0 +1,43 @@
+"""Where the time of a training step goes, by torch's profiler."""
+
+from collections import Counter
+
+import torch
+from torch.profiler import profile
+
+from benchmarks.common import GPT2, print_table
+from benchmarks.training import shape
+from gptlet.model.gpt import GPT
+from gptlet.runtime import Runtime, choose_dtype
+
+KINDS = {  # and what the names of their operators hold
+    "Attention": ("attention",),
+    "Matrix products": ("::mm", "::addmm"),
+    "Filling new memory": ("fill_", "copy_"),
+    "GELU": ("gelu",),
+    "AdamW": ("adamw",),
+}
+
+
+def report(device: torch.device) -> None:
+    (batch, context, _), runtime = shape(device), Runtime(device, choose_dtype("auto", device))
+    model, ids = GPT(GPT2).to(device), torch.randint(GPT2.vocab_size, (batch, context), device=device)
+    torch.nn.init.normal_(model.wte.weight, std=0.02)  # larger ones give probabilities too small to be fast
+    adamw = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
+    for _ in range(2):  # the first step also makes the optimizer's tensors
+        with profile() as profiler:
+            with runtime.autocast():
+                loss = model(ids, targets=ids)
+            loss.backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            adamw.step()
+            adamw.zero_grad()
+            runtime.synchronize()
+
+    times: Counter[str] = Counter()
+    for event in profiler.key_averages():
+        if event.key.startswith("aten::"):
+            kind = next((kind for kind, parts in KINDS.items() if any(part in event.key for part in parts)), "The rest")
+            times[kind] += event.self_cpu_time_total if device.type == "cpu" else event.self_device_time_total
+    kinds, shares = zip(*((kind, f"{time / times.total():.0%}") for kind, time in times.most_common()), strict=True)
+    print_table(f"An eager training step of {batch} x {context} tokens", kinds, [shares])
