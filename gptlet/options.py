@@ -11,19 +11,25 @@ from typing import Any, Literal, get_args, get_origin
 from gptlet.errors import Error
 
 Precision = Literal["auto", "float32", "bfloat16", "float16"]
-# nanoGPT's settings, and those that do their work in our commands. The nearest spelling is often another thing.
-NANOGPT: dict[str, tuple[str, ...]] = {
-    **{"block_size": ("context",), "gradient_accumulation_steps": ("batch_size",), "learning_rate": ("lr",)},
-    **{"max_iters": ("steps",), "warmup_iters": ("warmup",), "dtype": ("precision",)},
-    **{"eval_interval": ("eval_every",), "eval_iters": ("eval_tokens",), "dataset": ("text",), "start": ("prompt",)},
-    **{
-        "out_dir": ("out", "model"),
-        "init_from": ("init", "model"),
-        "wandb_project": ("wandb",),
-        "wandb_log": ("wandb",),
-    },
-    **dict.fromkeys(("min_lr", "decay_lr", "lr_decay_iters", "log_interval", "always_save_checkpoint"), ()),
-    **dict.fromkeys(("bias", "backend", "eval_only", "wandb_run_name"), ()),
+# What people bring from nanoGPT, and what to use instead. The nearest spelling is often another thing.
+INSTEAD = {
+    "dataset": "the text itself, as TEXT",
+    "block_size": "--context",
+    "gradient_accumulation_steps": "--batch-size, which counts a whole step's sequences",
+    "max_iters": "--steps",
+    "warmup_iters": "--warmup",
+    "learning_rate": "--optimizer adamw --lr",
+    "eval_interval": "--eval-every",
+    "eval_iters": "--eval-tokens, which counts tokens and not batches",
+    "eval_only": "gptlet eval",
+    "init_from": "--init MODEL to fine-tune, the same command to resume, or --model to sample",
+    "resume": "the same command as before",
+    "out_dir": "--out to train, or --model to sample",
+    "dtype": "--precision",
+    "start": "the words themselves, as PROMPT",
+    **dict.fromkeys(("wandb_log", "wandb_project"), "--wandb PROJECT"),
+    **dict.fromkeys(("min_lr", "decay_lr", "lr_decay_iters", "log_interval", "always_save_checkpoint"), "nothing"),
+    **dict.fromkeys(("bias", "backend", "wandb_run_name"), "nothing"),
 }
 
 
@@ -48,12 +54,11 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def suggestion(name: str, known: Collection[str], spell: Callable[[str], str] = str) -> str:
-    """What an unknown setting may have meant, given our names and the way to `spell` one."""
-    if name in NANOGPT:
-        ours = [spell(each) for each in NANOGPT[name] if each in known]
-        return f" That is nanoGPT's. {f'Use {ours[0]}' if ours else 'Leave it out'} (docs/training.md has a table)."
-    close = difflib.get_close_matches(name, known, n=1)
+def suggestion(names: list[str], known: Collection[str], spell: Callable[[str], str] = str) -> str:
+    """What the first of `names`, which is unknown, may have meant. nanoGPT's come in crowds, so all are answered."""
+    if names[0] in INSTEAD:
+        return "\n" + " ".join(f"For {spell(name)} use {INSTEAD[name]}." for name in names if name in INSTEAD)
+    close = difflib.get_close_matches(names[0], known, n=1)
     return f" Did you mean {spell(close[0])}?" if close else ""
 
 
@@ -64,7 +69,7 @@ def checked(kind: type, given: Mapping[str, Any], file: object = None) -> dict[s
     for key, value in given.items():
         name = key.replace("-", "_")
         if name not in known:
-            hint = suggestion(name, known) or f" There are: {', '.join(known)}."
+            hint = suggestion([name], known) or f" There are: {', '.join(known)}."
             raise Error(f"{f'{file}: ' if file else ''}there is no setting {key!r}.{hint}")
         if value is None:
             continue

@@ -79,7 +79,7 @@ def test_a_run_survives_a_killed_worker_is_stopped_on_two_processes_and_ends_on_
         result = finish(agent)
     assert "resumed at step" in result.stderr and not read_state(RUN).finished
     assert f"Stopped and saved at step {read_state(RUN).step}" in result.stderr
-    train(**settings)
+    assert "micro_batch_size = 8\n" in (train(**settings) / "run.toml").read_text()  # not one process's share
     assert_same_as_one_process(**settings)
 
 

@@ -154,6 +154,23 @@ def test_a_disk_that_stays_full_ends_resumably(monkeypatch):
     assert_same_weights(train(), train(out="unbroken"))
 
 
+def test_a_signal_in_a_save_that_fails_is_not_reported_as_saved(monkeypatch, capsys):
+    def failing(*arguments):
+        signal.raise_signal(signal.SIGTERM)
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(safekeeping, "RETRY_WAITS", (0,))
+    at_step(monkeypatch, 2, lambda: monkeypatch.setattr(safekeeping, "save_state", failing))
+    with pytest.raises(gptlet.Error, match="Make room"):
+        train(save_every=4)
+    assert "Stopped and saved" not in capsys.readouterr().err
+
+
+def test_ctrl_c_twice_leaves_at_once_after_a_sigterm_too():
+    stopped(7, action=lambda: (signal.raise_signal(signal.SIGTERM), ctrl_c(), ctrl_c()), save_every=3)
+    assert read_state(RUN).step == 6
+
+
 def test_a_rename_refused_for_a_while_is_tried_again(monkeypatch):
     replace, refusals = os.replace, [PermissionError(), PermissionError()]
 
@@ -183,10 +200,9 @@ def test_a_dry_run_prints_the_plan_of_a_finished_run_and_changes_nothing(capsys)
     assert "12 steps: 1.54k tokens" in out and "is finished" in err and "a new --out" in err
 
 
-@pytest.mark.parametrize(("dropout", "kept"), [(0, 8), (0.1, 2)])
-def test_a_resumed_run_sizes_its_micro_batch_anew_unless_dropout_depends_on_it(dropout, kept):
-    stopped(3, dropout=dropout, micro_batch_size=2)
-    assert f"micro_batch_size = {kept}\n" in (train() / "run.toml").read_text()
+def test_a_resumed_run_keeps_a_micro_batch_that_was_given():
+    stopped(3, micro_batch_size=2)
+    assert "micro_batch_size = 2\n" in (train() / "run.toml").read_text()
 
 
 def test_a_larger_budget_adds_a_stretch_that_warms_up_and_decays_again():

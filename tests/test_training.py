@@ -250,10 +250,11 @@ def test_dropout_grows_with_the_epochs(epochs, dropout):
     assert sizing._recipe(settings, epochs * 50_000, 50_000).dropout == dropout
 
 
-def test_the_micro_batch_is_sized_from_free_memory_and_a_model_too_large_is_refused(monkeypatch):
+def test_the_micro_batch_is_sized_from_free_memory_and_a_model_too_large_is_refused(monkeypatch, capsys):
     with pytest.raises(gptlet.Error, match="needs about .* TB, and cpu has"):
         train(n_layer=500, n_embd=50_000)
-    assert not Path("runs").exists()
+    train(n_layer=500, n_embd=50_000, dry_run=True)
+    assert "would be refused here" in capsys.readouterr().err and not Path("runs").exists()
     monkeypatch.setattr(sizing, "free_memory", lambda device: 20_000_000)
     assert 1 < settings_of(train(batch_size=256, steps=2))["micro_batch_size"] < 256
 
@@ -329,7 +330,7 @@ def test_a_config_however_saved(encoding, newline):
     ("content", "message"),
     [
         ("n_layers = 2", "no setting 'n_layers'. Did you mean n_layer"),
-        ("block_size = 64", "That is nanoGPT's. Use context"),
+        ("block_size = 64", "For block_size use --context"),
         ("lr = 'fast'", "my.toml: lr must be a number"),
         ("n_layer = true", "whole number"),
         ("lr = nan", "must be a number"),

@@ -43,10 +43,8 @@ def parse(kind: type, arguments: list[str], usage: str, words: str = "") -> dict
             require(given is not None and (equals or given not in types), f"{name} needs a value.")
             flags.setdefault(name, []).append(f"{name}={given}")
         else:
-            known = [each.name for each in fields(kind)] + [each[2:].replace("-", "_") for each in negations]
-            hint = suggestion(
-                name.lstrip("-").replace("-", "_"), known, lambda its: its.upper() if its == words else flag(its)
-            )
+            written = [name, *(each.partition("=")[0] for each in rest if each.startswith("--"))]
+            hint = suggestion([*map(_key, written)], [*map(_key, [*types, *negations])], flag)
             raise Error(f"there is no flag {name}.{hint or ' --help lists them.'}")
     require(words or not bare, f"{' '.join(bare[:1])!r} is not a flag. --help lists them.")
 
@@ -57,7 +55,7 @@ def parse(kind: type, arguments: list[str], usage: str, words: str = "") -> dict
                 values = _tyro(kind, written, usage, words)
         except SystemExit:
             values = None
-        key = name[2:].replace("-", "_")
+        key = _key(name)
         # What tyro cannot convert goes on as typed, for `checked` to explain in one line.
         result[key] = getattr(values, key) if values else written[-1].partition("=")[2]
     return checked(kind, result)
@@ -69,6 +67,10 @@ def read_prompt(argument: str) -> str:
         return decoded(sys.stdin.buffer.read()).removesuffix("\n")
     unreadable = re.search("[\udc80-\udcff]", argument)  # in this locale
     return decoded(os.fsencode(argument)) if unreadable else argument
+
+
+def _key(name: str) -> str:
+    return name.lstrip("-").replace("-", "_")
 
 
 def _tyro(kind: type, arguments: list[str], usage: str, words: str) -> Any:

@@ -78,7 +78,7 @@ def held_out_figures(job: Job, clock: Clock) -> Row | None:
     if not len(job.corpus.val):
         return {}
     context, most_tokens = job.settings.context, job.settings.eval_tokens
-    rows = 2 * job.settings.micro_batch_size  # it keeps no activations
+    rows = 2 * job.settings.pass_size(job.runtime.world_size)  # it keeps no activations
     score = score_text(
         job.model, job.corpus.val, job.runtime, context, rows, most_tokens, go_on=lambda _: not clock.request.signal
     )
@@ -108,6 +108,7 @@ def train_loop(job: Job, clock: Clock) -> None:
             train_step(job, clock)
         if state.owed_row and not clock.signal:
             evaluate(job, clock, state.owed_row)
-        if (ending := bool(state.finished or clock.signal)) or schedule.save_due():
-            save(job, must=ending)
+        if schedule.save_due() and not (state.finished or clock.signal):
+            save(job, must=False)
             schedule.save_seconds, schedule.saved_at = clock.tick(), state.seconds
+    save(job, must=True)

@@ -1,6 +1,5 @@
 """Decide a run before any of it is trained: its folder, its tokens and every setting."""
 
-import math
 import os
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -124,6 +123,5 @@ def place(plan: Plan, runtime: Runtime, micro_batch_is_given: bool) -> None:
 
     fits = sizing.fitting_micro_batch(plan.config, settings, runtime)
     fits = settings.micro_batch_size if micro_batch_is_given else int(runtime.combine([fits], "MIN")[0])
-    if settings.dropout and settings.micro_batch_size:  # dropout depends on it, so a resumed run keeps its own
-        fits = min(fits, settings.micro_batch_size)
-    plan.settings = replace(settings, micro_batch_size=min(fits, math.ceil(settings.batch_size / runtime.world_size)))
+    # A resumed run keeps its micro-batch where that still fits: dropout depends on it, and it may have been given.
+    plan.settings = replace(settings, micro_batch_size=min(fits, settings.micro_batch_size or settings.batch_size))

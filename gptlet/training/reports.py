@@ -21,7 +21,7 @@ from gptlet.training.sizing import affordable_tokens, memory_needs, most_epochs
 
 def announce(plan: Plan, corpus: Corpus, runtime: Runtime, folder: Path) -> None:
     settings, config = plan.settings, plan.config
-    resumed = f", resumed at step {plan.state.step:,}" if plan.state else ""
+    resumed = f", {'saved' if settings.dry_run else 'resumed'} at step {plan.state.step:,}" if plan.state else ""
     name = Path(settings.text[0]).name or settings.text[0] if settings.text else "the built-in Python reference"
     if settings.text[1:]:
         name += f" and {len(settings.text) - 1} more"
@@ -37,6 +37,7 @@ def announce(plan: Plan, corpus: Corpus, runtime: Runtime, folder: Path) -> None
     if settings.embedding_decay not in (None, settings.weight_decay):
         decay += f" ({settings.embedding_decay:g} on embeddings)"
     fixed, each = memory_needs(config, settings, runtime)
+    memory = fixed + each * settings.pass_size(runtime.world_size)
     if settings.steps:
         budget, tokens = f"{plural(settings.steps, 'step')}:", float(settings.steps * settings.step_tokens)
     else:
@@ -47,7 +48,7 @@ def announce(plan: Plan, corpus: Corpus, runtime: Runtime, folder: Path) -> None
         advice = "More text would help; more time would not."
         if settings.steps:
             advice = "That can teach it the text by heart. With --minutes, the recipe would allow for the repeats."
-    elif plan.state and not settings.init and plan.state.budget != settings.budget:
+    elif plan.state and settings.minutes and not settings.init and plan.state.budget != settings.budget:
         advice = "The model keeps its size: with a new --out it would be sized for this budget."
 
     lines = [
@@ -57,7 +58,7 @@ def announce(plan: Plan, corpus: Corpus, runtime: Runtime, folder: Path) -> None
         f"{plural(config.n_head, 'head')}, width {config.n_embd}, context {config.context}",
         f"Batch    {settings.batch_size} x {settings.context} tokens" + (f", in {passes} passes" if passes > 1 else ""),
         f"Recipe   {rates}, {decay}, dropout {settings.dropout:g}",
-        f"Device   {runtime.describe()}, about {size(fixed + each * settings.micro_batch_size)} for tensors",
+        f"Device   {runtime.describe()}, about {size(memory)} for tensors",
         f"Budget   {budget} {count(tokens)} tokens, {epochs:,.2f} epochs. {advice}",
     ]
     if runtime.rank == 0:
@@ -76,7 +77,7 @@ def report(job: Job) -> None:
         note(f"Stopped and saved at step {state.step:,}. To go on: {resume_command(job)}")
         return
     if job.schedule.text_is_used_up():
-        epochs = most_epochs(job.settings)
+        epochs = round(state.step * job.settings.step_tokens / len(job.corpus.train))
         note(f"Stopped early: after {epochs} epochs the text is used up. More text would help; more time would not.")
 
     trained, best = f"Trained {plural(state.step, 'step')} in {duration(state.seconds)}.", weights_metadata(job.folder)
@@ -103,7 +104,8 @@ def opening_words(corpus: Corpus, settings: Settings) -> str:
 
 def sample_of(job: Job) -> str:
     """From the model as it stands."""
-    model, opening = LanguageModel(job.model, job.corpus.tokenizer), opening_words(job.corpus, job.settings)
+    model = LanguageModel(job.model, job.corpus.tokenizer, _compile=False)
+    opening = opening_words(job.corpus, job.settings)
     return opening + model.generate(opening, max_new_tokens=100, seed=job.settings.seed)[0].text
 
 

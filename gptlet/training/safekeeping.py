@@ -112,7 +112,7 @@ def exit_if_out_of_memory(job: Job, save_first: bool) -> Iterator[None]:
         if save_first and job.runtime.world_size == 1:
             job.model.zero_grad()
             save(job, must=False)
-        smaller = job.settings.micro_batch_size // 2
+        smaller = job.settings.pass_size(job.runtime.world_size) // 2
         way_out = f"--micro-batch-size {smaller}" if smaller else "--activation-checkpointing"
         raise Error(
             f"{job.runtime.device} ran out of memory after step {job.state.step:,}. "

@@ -1,5 +1,6 @@
 """Every setting of a run. The docstrings are the help of `gptlet train`."""
 
+import math
 import tomllib
 from dataclasses import dataclass
 from pathlib import Path
@@ -115,6 +116,10 @@ class Settings(TextSettings):
     @property
     def step_tokens(self) -> int:
         return self.batch_size * self.context
+
+    def pass_size(self, world_size: int) -> int:
+        """The most sequences in one forward pass."""
+        return min(self.micro_batch_size, math.ceil(self.batch_size / world_size))
 
 
 def overlay(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:

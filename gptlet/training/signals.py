@@ -20,7 +20,7 @@ def stop_requests() -> Iterator[StopRequest]:
         # Only Ctrl-C can insist: Slurm and torchrun may each send a SIGTERM of their own.
         if number == request.signal == signal.SIGINT:
             raise KeyboardInterrupt
-        request.signal = request.signal or number
+        request.signal = number if number == signal.SIGINT else request.signal or number
 
     numbers = [signal.SIGINT, signal.SIGTERM]
     if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup

@@ -11,7 +11,7 @@ from gptlet.errors import require
 from gptlet.model.config import GPTConfig
 from gptlet.model.loss import chunk_rows
 from gptlet.runtime import Runtime, free_memory, matmul_flops
-from gptlet.terminal import count, size
+from gptlet.terminal import count, note, size
 from gptlet.training.settings import Settings
 
 SHAPES = [  # (n_layer, n_embd, context)
@@ -197,11 +197,13 @@ def memory_needs(config: GPTConfig, settings: Settings, runtime: Runtime) -> tup
 def fitting_micro_batch(config: GPTConfig, settings: Settings, runtime: Runtime) -> int:
     fixed, each = memory_needs(config, settings, runtime)
     free = free_memory(runtime.device)
-    require(
-        fixed + each < free or settings.dry_run,
-        f"training {count(config.parameter_count)} parameters at context {settings.context:,} needs about "
-        f"{size(fixed + each)}, and {runtime.device} has {size(free)} free.\n"
-        "Choose a smaller model or --context, or try --activation-checkpointing.",
-    )
+    if fixed + each >= free:
+        message = (
+            f"training {count(config.parameter_count)} parameters at context {settings.context:,} needs about "
+            f"{size(fixed + each)}, and {runtime.device} has {size(free)} free.\n"
+            "Choose a smaller model or --context, or try --activation-checkpointing."
+        )
+        require(settings.dry_run, message)
+        note(f"This run would be refused here: {message}")
     enough = 1.5e9 / each if runtime.device.type == "cpu" else 2**16 / settings.context  # more is no faster
     return max(1, int(min(0.8 * (free - fixed) / each, enough)))
