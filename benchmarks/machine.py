@@ -10,12 +10,16 @@ from benchmarks.common import in_turns
 from gptlet.runtime import Runtime, choose_dtype, matmul_flops
 
 
+def peak_flops(device: torch.device) -> float:
+    return max(matmul_flops(Runtime(device, choose_dtype("auto", device))) for _ in range(15))
+
+
 def report(device: torch.device) -> float:
     """Print them, and return the FLOP/s, which is what utilisation is measured against."""
     info = Path("/proc/cpuinfo")
     name = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     runtime = Runtime(device, choose_dtype("auto", device))
-    flops = max(matmul_flops(runtime) for _ in range(5))
+    flops = peak_flops(device)
     matrix, vector = torch.ones(2**17, 1024, device=device), torch.ones(1024, device=device)  # past any cache
     reads = {"sum": lambda: matrix.sum().item(), "product": lambda: (matrix @ vector)[0].item()}
     bandwidth = matrix.nbytes / min(in_turns(reads, 9).values())

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 import gptlet
+from benchmarks import machine
 from benchmarks.common import GPT2, gpt2_folder, print_table
 from gptlet.runtime import Runtime, choose_dtype
 
@@ -96,6 +97,8 @@ def report(device: torch.device, rounds: int, scratch: Path, peak_flops: float) 
         for name, (measure, optimizer) in rivals.items():
             with ProcessPoolExecutor(1, get_context("spawn")) as process:
                 results[name].append(process.submit(measure, folder, device, optimizer).result())
+            # On a shared machine one moment's peak can be below what training then reaches.
+            peak_flops = max(peak_flops, machine.peak_flops(device))
 
     rows, reference = [], np.median(results["gptlet, AdamW"], axis=0)[0]
     for name, turns in results.items():
@@ -103,5 +106,5 @@ def report(device: torch.device, rounds: int, scratch: Path, peak_flops: float) 
         speed = batch * context / seconds
         used = utilisation(speed, context, peak_flops)
         rows.append([name, f"{speed:,.0f} ({seconds / reference:.2f})", f"{memory / 1e9:.1f} GB", f"{used:.0%}"])
-    header = ["", "Tokens/s (gptlet's multiple)", "Peak memory", "Share of the measured FLOP/s"]
+    header = ["", "Tokens/s (gptlet's multiple)", "Peak memory", f"Share of {peak_flops / 1e9:,.0f} GFLOP/s"]
     print_table(f"Training, {batch} x {context} tokens a step", header, rows)
