@@ -32,11 +32,7 @@ def train(text: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = (), 
 
 
 def load(
-    model: str | os.PathLike[str] | None = None,
-    device: str = "auto",
-    precision: str = "auto",
-    *,
-    compile: bool | None = None,
+    model: str | os.PathLike[str] | None = None, device: str = "auto", precision: str = "auto", *, compile: bool = False
 ) -> "LanguageModel":
     """Open a run, a GPT-2 folder, a hub id or a name like "gpt2". With none, the newest run."""
     from gptlet.hub import newest_run

@@ -4,7 +4,6 @@ import codecs
 import os
 import secrets
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,7 +18,6 @@ from gptlet.model.decoding import generate_tokens
 from gptlet.model.folder import load_config, load_model, note_other_code
 from gptlet.model.gpt import GPT, evaluating
 from gptlet.model.precision import lower_precision
-from gptlet.model.replay import fastest_decode
 from gptlet.model.sample_settings import SampleSettings
 from gptlet.options import checked
 from gptlet.runtime import can_compile, choose_device, free_memory
@@ -72,7 +70,7 @@ class LanguageModel:
 
     model: GPT
     tokenizer: Tokenizer
-    _compile: bool | None = None
+    _compile: bool = False
 
     def generate(self, prompts: str | Sequence[str] = "", **options: Any) -> list[Sample]:
         """Continue all the prompts as one batch. Each prompt's samples come out together."""
@@ -114,21 +112,17 @@ class LanguageModel:
             "free. Ask for fewer, or for shorter ones.",
         )
         cache = KVCache(config, len(rows), capacity, weight.device, weight.dtype)
-        with self._inference():
-            step = fastest_decode(self.model, cache, self._compile)
+        if self._compile:
+            cache.make_static()
         seed = secrets.randbits(63) if settings.seed is None else hashed("sample", settings.seed)
         generator = torch.Generator(weight.device).manual_seed(seed)
-        steps = generate_tokens(self.model, cache, [ids[row.prompt] for row in rows], settings, generator, step)
+        steps = generate_tokens(self.model, cache, [ids[row.prompt] for row in rows], settings, generator)
         return self._as_text(rows, steps, settings.max_new_tokens)
-
-    @contextmanager
-    def _inference(self) -> Iterator[None]:
-        with evaluating(self.model), torch.inference_mode(not self._compile), torch.no_grad():
-            yield
 
     def _as_text(self, rows: list[Continuation], steps: Iterator[list[int]], most: int) -> Iterator[str]:
         for count in range(1, most + 1):
-            with self._inference():  # for one step at a time, since a stream may be abandoned at any yield
+            # Modes are set for one step at a time, since a stream may be abandoned at any yield.
+            with evaluating(self.model), torch.inference_mode(not self._compile), torch.no_grad():
                 tokens = next(steps)
             for row, token in zip(rows, tokens, strict=True):
                 if not row.finish:
@@ -137,13 +131,11 @@ class LanguageModel:
                 return
 
 
-def load_language_model(
-    name: str | os.PathLike[str], device: str, precision: str, compile: bool | None
-) -> LanguageModel:
+def load_language_model(name: str | os.PathLike[str], device: str, precision: str, compile: bool) -> LanguageModel:
     name, where = os.fspath(name), choose_device(device)
     load_config(name)  # first, since it tells best whether this is a GPT-2 at all
     tokenizer = load_tokenizer(name)
     model = load_model(name, tokenizer.vocab_size).to(where)
-    lower_precision(model, precision, at_once=bool(compile))
+    lower_precision(model, precision, at_once=compile)
     note_other_code(name)
-    return LanguageModel(model, tokenizer, (can_compile(where) or None) if compile else compile)
+    return LanguageModel(model, tokenizer, compile and can_compile(where))

@@ -10,7 +10,7 @@ import gptlet
 from gptlet.commands.flags import parse, read_prompt
 from gptlet.errors import require
 from gptlet.model.sample_settings import SampleSettings
-from gptlet.options import ModelSettings, option
+from gptlet.options import ModelSettings
 from gptlet.terminal import note, show
 
 
@@ -20,8 +20,8 @@ class Flags(SampleSettings, ModelSettings):
 
     prompt: tuple[str, ...] = ()
     """Text to continue. Several run as one batch, and - reads one from standard input."""
-    compile: bool = option()
-    """Decode with torch.compile, which starts slowly. Unset: a CUDA graph on a GPU, which --no-compile turns off."""
+    compile: bool = False
+    """Decode with torch.compile and, on a GPU, CUDA graphs. It starts slowly."""
     json: bool = False
     """Print a line of JSON for each sample: prompt, text, token_ids and finish."""
 

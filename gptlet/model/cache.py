@@ -27,6 +27,8 @@ class KVCache:
     def make_static(self) -> None:
         """Attend over every slot, masked, so that no shape changes and one CUDA graph serves all steps."""
         self.static = self.ragged = True
+        for tensor in (*self.keys, *self.values, self.rows, self.lengths):
+            torch._dynamo.mark_static_address(tensor, guard=False)
 
     def advance(self, time: int) -> Tensor:
         """Make way for `time` more tokens in every row, and return their positions."""

@@ -1,5 +1,6 @@
 """The decode loop: read the prompts once (prefill), then add a token at a time (decode)."""
 
+import functools
 from collections.abc import Callable, Iterator
 
 import torch
@@ -9,8 +10,6 @@ from gptlet.model.cache import KVCache
 from gptlet.model.gpt import GPT
 from gptlet.model.sample_settings import SampleSettings
 from gptlet.model.sampling import next_tokens
-
-Decode = Callable[[GPT, KVCache, Tensor], Tensor]  # `decode`, or a faster form of it from replay.py
 
 
 def prefill(model: GPT, cache: KVCache, texts: dict[int, list[int]]) -> Tensor:
@@ -34,13 +33,14 @@ def decode(model: GPT, cache: KVCache, tokens: Tensor) -> Tensor:
     return model(tokens[:, None], cache)[:, 0]
 
 
+@functools.cache
+def compiled_decode() -> Callable[[GPT, KVCache, Tensor], Tensor]:
+    """On CUDA this replays one graph for each token, in place of launching hundreds of kernels."""
+    return torch.compile(decode, mode="reduce-overhead", dynamic=False)
+
+
 def generate_tokens(
-    model: GPT,
-    cache: KVCache,
-    prompts: list[list[int]],
-    settings: SampleSettings,
-    generator: torch.Generator,
-    step: Decode,
+    model: GPT, cache: KVCache, prompts: list[list[int]], settings: SampleSettings, generator: torch.Generator
 ) -> Iterator[list[int]]:
     """Yield the next token of every row, for as long as the caller asks. Run it without gradients."""
     texts = [list(prompt) for prompt in prompts]  # what each row of the cache holds
@@ -63,6 +63,6 @@ def generate_tokens(
             prefill(model, cache, full)
             texts = [full.get(row, text) for row, text in enumerate(texts)]
             cache.set_lengths([len(text) for text in texts])
-        logits = step(model, cache, tokens)
+        logits = (compiled_decode() if cache.static else decode)(model, cache, tokens)
         for text, token in zip(texts, drawn, strict=True):
             text.append(token)

@@ -104,8 +104,7 @@ def opening_words(corpus: Corpus, settings: Settings) -> str:
 
 def sample_of(job: Job) -> str:
     """From the model as it stands."""
-    model = LanguageModel(job.model, job.corpus.tokenizer, _compile=False)
-    opening = opening_words(job.corpus, job.settings)
+    model, opening = LanguageModel(job.model, job.corpus.tokenizer), opening_words(job.corpus, job.settings)
     return opening + model.generate(opening, max_new_tokens=100, seed=job.settings.seed)[0].text
 
 
