@@ -73,7 +73,7 @@ class Runtime:
 
     def synchronize(self) -> None:
         if self.device.type != "cpu":
-            getattr(torch, self.device.type).synchronize()
+            torch.accelerator.synchronize(self.device)
 
     def describe(self) -> str:
         name = str(self.device)

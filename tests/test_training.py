@@ -291,6 +291,10 @@ def test_a_second_gpu_and_gpus_without_bfloat16(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     second = runtime.choose_device("cuda:1")
     assert second == torch.device("cuda", 1)
+    waited_for = []
+    monkeypatch.setattr(torch.accelerator, "synchronize", waited_for.append)
+    runtime.Runtime(second).synchronize()
+    assert waited_for == [second]  # or the speed that sizes the model would be timed on an idle card
     with pytest.raises(gptlet.Error, match="cuda:0 to cuda:1"):
         runtime.choose_device("cuda:2")
     for major, dtype in {8: torch.bfloat16, 7: torch.float16, 6: torch.float32}.items():
