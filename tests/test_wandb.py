@@ -112,8 +112,9 @@ def test_training_goes_on_and_ends_when_the_service_is_away(service, monkeypatch
         assert any("history" in record for record in offline_records())
 
 
-def test_a_fault_inside_wandb_does_not_stop_training(monkeypatch, capsys):
-    monkeypatch.setattr(wandb.Run, "log", lambda *_: 1 / 0)
+@pytest.mark.parametrize("faulty", ["wandb.Run.log", "gptlet.training.start.sample_of"])
+def test_a_fault_inside_wandb_or_in_its_sample_does_not_stop_training(monkeypatch, capsys, faulty):
+    monkeypatch.setattr(faulty, lambda *_: 1 / 0)
     assert read_state(train(wandb="demo")).finished and "wandb failed" in capsys.readouterr().err
 
 

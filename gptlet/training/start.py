@@ -104,7 +104,7 @@ def _train(job: Job) -> None:
             exit_code = 0
             report(job)
             if job.log.wandb and not clock.signal:
-                job.log.wandb.log_sample(job.state.step, sample_of(job))
+                job.log.wandb.log_sample(job.state.step)
         except KeyboardInterrupt:  # the second Ctrl-C: nothing more is worth waiting for
             note(f"Left at once. To go on from the last save: {resume_command(job)}")
             raise

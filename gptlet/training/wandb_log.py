@@ -90,16 +90,16 @@ class WandbLog:
         due = "val_loss" in row or row["seconds"] >= self.sampled_at + 60
         if self.working and due and row["seconds"] >= self.sampled_at + 50 * self.sample_seconds:
             started = time.perf_counter()
-            self.log_sample(row["step"], self.sample())
+            self.log_sample(row["step"])
             self.sampled_at, self.sample_seconds = row["seconds"], time.perf_counter() - started
 
-    def log_sample(self, step: int, text: str) -> None:
+    def log_sample(self, step: int) -> None:
         if self.working:
             with self._optional():
                 import wandb
 
                 # Not a Table, which blocks when the service is away.
-                page = f'<pre style="white-space: pre-wrap">{html.escape(text)}</pre>'
+                page = f'<pre style="white-space: pre-wrap">{html.escape(self.sample())}</pre>'
                 self.run.log({"step": step, "sample": wandb.Html(page, data_is_not_path=True)})
 
     def finish(self, exit_code: int) -> None:
