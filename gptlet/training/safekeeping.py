@@ -80,8 +80,11 @@ def _ruined(job: Job, loss: float) -> bool:
 def stop_if_diverged(job: Job, rows: list[Row]) -> None:
     """This sees every row before anything is saved."""
     for index, row in enumerate(rows):
-        loss = row.get("val_loss", 0) or row.get("train_loss", 0)
-        if "val_loss" not in row and not math.isfinite(row.get("grad_norm", 0)):
+        if "val_loss" in row:
+            loss = row["val_loss"]
+        elif math.isfinite(row.get("grad_norm", 0)):
+            loss = row.get("train_loss", 0)
+        else:
             skipped = job.scaler.is_enabled() and job.scaler.get_scale() >= 1  # as float16 does now and then
             loss = 0 if skipped else math.nan
         if row["step"] and _ruined(job, loss):

@@ -205,5 +205,6 @@ def fitting_micro_batch(config: GPTConfig, settings: Settings, runtime: Runtime)
         )
         require(settings.dry_run, message)
         note(f"This run would be refused here: {message}")
-    enough = 1.5e9 / each if runtime.device.type == "cpu" else 2**16 / settings.context  # more is no faster
+    # A CPU is no faster for having more, and on a GPU each further chunk of the loss is more to compile.
+    enough = 1.5e9 / each if runtime.device.type == "cpu" else 2**16 / settings.context
     return max(1, int(min(0.8 * (free - fixed) / each, enough)))
