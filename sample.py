@@ -1,4 +1,4 @@
-"""Continue text with a GPT-2. This is `gptlet sample`; its loop is in gptlet/model/decoding.py.
+"""Continue text with a GPT-2. `gptlet sample` runs this file too. Tokens are drawn in gptlet/model/generate.py.
 
 python sample.py "Once upon a time"                     with the newest run under runs/
 python sample.py "Once" --num-samples 3 --top-p 0.9
@@ -6,9 +6,45 @@ python sample.py "The meaning of life is" --model gpt2  with OpenAI's GPT-2
 python sample.py --help
 """
 
+import json
 import sys
+from dataclasses import asdict
 
+import gptlet
 from gptlet.commands import main
+from gptlet.commands.prompts import ask_for_prompts, at_a_terminal, read_prompts
+from gptlet.settings import SampleFlags, SampleSettings, values_of
+from gptlet.terminal import show
+
+
+def write(lm: "gptlet.LanguageModel", prompts: list[str], flags: SampleFlags) -> None:
+    """Stream one sample as it is drawn, or draw several as a batch."""
+    options = values_of(SampleSettings, flags)  # temperature, top_k and so on
+    if flags.json:
+        for sample in lm.generate(prompts, **options):
+            show(json.dumps(asdict(sample)))
+    elif len(prompts) * flags.num_samples > 1:
+        show("\n\n---\n".join(sample.prompt + sample.text for sample in lm.generate(prompts, **options)))
+    else:
+        pieces = lm.stream(prompts[0], **options)
+        show(prompts[0], end="")
+        for piece in pieces:
+            show(piece, end="")
+        show("")
+
+
+def run(flags: SampleFlags) -> None:
+    prompts = read_prompts(flags)
+    lm = gptlet.load(flags.model, flags.device, flags.precision, compile=flags.compile)
+    if prompts or not at_a_terminal():
+        write(lm, prompts or [""], flags)
+        return
+    for prompt in ask_for_prompts():
+        try:
+            write(lm, [prompt], flags)
+        except KeyboardInterrupt:  # it stops this sample alone
+            show("")
+
 
 if __name__ == "__main__":
-    sys.exit(main(["sample", *sys.argv[1:]]))
+    sys.exit(main(["sample", *sys.argv[1:]], script=__file__))  # which reads the flags, and calls run()

@@ -8,14 +8,14 @@ from pathlib import Path
 
 import gptlet
 from gptlet.data.documents import Summary, read_text
-from gptlet.data.settings import ReadSettings
 from gptlet.data.sources import find_text
 from gptlet.data.tokenizer import BYTE_OF, END_OF_TEXT, from_merges
 from gptlet.data.tokenizer_files import save_tokenizer
+from gptlet.formats.huggingface import save_config, save_weights
 from gptlet.hub import model_file
 from gptlet.model.config import GPTConfig
-from gptlet.model.folder import save_config, save_weights
 from gptlet.model.gpt import GPT, initialize
+from gptlet.settings import ReadSettings
 
 GPT2 = GPTConfig(vocab_size=50257, context=1024, n_layer=12, n_head=12, n_embd=768)
 
@@ -55,6 +55,6 @@ def gpt2_folder(scratch: Path) -> Path:
         save_tokenizer(from_merges(list(islice(product(BYTE_OF, BYTE_OF), 50_000))), folder)
         model = GPT(GPT2)
         initialize(model, classic=True)
-        save_config(GPT2, GPT2.vocab_size - 1, folder)
+        save_config(GPT2, "gelu_new", GPT2.vocab_size - 1, folder)
         save_weights(model, folder, {})
     return folder

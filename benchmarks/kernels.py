@@ -7,6 +7,7 @@ from torch.profiler import profile
 
 from benchmarks.common import GPT2, print_table
 from benchmarks.training import shape
+from gptlet.fast.kernels import use_chunked_loss, use_fused_attention
 from gptlet.model.gpt import GPT, initialize
 from gptlet.runtime import Runtime, choose_dtype
 
@@ -23,10 +24,12 @@ def report(device: torch.device) -> None:
     (batch, context, _), runtime = shape(device), Runtime(device, choose_dtype("auto", device))
     model, ids = GPT(GPT2).to(device), torch.randint(GPT2.vocab_size, (batch, context), device=device)
     initialize(model, classic=True)
+    use_fused_attention(model)
+    use_chunked_loss(model)
     adamw = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
     for _ in range(2):  # the first step also makes the optimizer's tensors
         with profile() as profiler:
-            with runtime.autocast():
+            with runtime.autocast:
                 loss = model(ids, targets=ids)
             loss.backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)

@@ -9,9 +9,9 @@ import tiktoken
 
 from benchmarks.common import gpt2_folder, in_turns, print_table, text_of
 from gptlet.data.preparing import prepare
-from gptlet.data.settings import TextSettings
 from gptlet.data.tokenizer import END_OF_TEXT, WORDS
 from gptlet.data.tokenizer_files import load_tokenizer
+from gptlet.settings import TextSettings
 
 
 def report(rounds: int, scratch: Path, source: Path | None) -> None:

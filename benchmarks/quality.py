@@ -11,7 +11,7 @@ from torch import nn
 
 import gptlet
 from benchmarks.common import print_table, text_of
-from gptlet.training.metrics import read_rows
+from gptlet.run.metrics import read_rows
 
 SHARES = (1 / 40, 1 / 20, 1 / 4, 1)  # of the baseline's time
 
@@ -82,7 +82,8 @@ def report(
         results = []
         for seed in range(rounds if budget < 10 else 1):  # short runs are the noisy ones
             options = {"val": scratch / "val.txt", "out": scratch / f"run-{budget}-{seed}", "seed": seed}
-            log = read_rows(gptlet.train(scratch / "train.txt", minutes=budget / 60, device=str(device), **options))
+            run = gptlet.train(scratch / "train.txt", minutes=budget / 60, device=str(device), **options)
+            log = list(read_rows(run))
             results.append((log[-1]["seconds"], min(row.get("val_bits_per_byte", math.inf) for row in log)))
         seconds, bits = map(statistics.median, zip(*results, strict=True))
         points.append((seconds, bits))

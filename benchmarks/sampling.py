@@ -12,7 +12,7 @@ import torch
 import gptlet
 from benchmarks.common import gpt2_folder, in_turns, print_table, text_of
 from gptlet.model.cache import KVCache
-from gptlet.model.decoding import decode
+from gptlet.model.generate import decode
 
 SHAPES = [(1, 128), (16, 64)]  # batch, new tokens
 Generate = Callable[[list[list[int]], int], object]
@@ -48,7 +48,7 @@ def ctranslate2_model(folder: Path, scratch: Path, vocab: dict[str, int]) -> Gen
 @torch.no_grad()
 def divergence(exact: gptlet.LanguageModel, fast: gptlet.LanguageModel, ids: torch.Tensor) -> float:
     """The mean KL divergence, with `fast` decoding a token at a time as it does when it samples."""
-    cache = KVCache(fast.model.config, 1, len(ids), ids.device, torch.float32)
+    cache = KVCache(1, len(ids), ids.device)
     q = torch.cat([decode(fast.model, cache, token[None]) for token in ids]).double().log_softmax(-1)
     p = exact.model(ids[None])[0].double().log_softmax(-1)
     return (p.exp() * (p - q)).sum(-1).mean().item()

@@ -18,6 +18,7 @@ import gptlet
 from benchmarks import machine
 from benchmarks.common import GPT2, gpt2_folder, print_table
 from gptlet.runtime import Runtime, choose_dtype
+from gptlet.training.recipe import flops_per_token
 
 
 def shape(device: torch.device) -> tuple[int, int, int]:
@@ -35,7 +36,7 @@ def peak_memory(device: torch.device) -> float:
 
 
 def utilisation(tokens_per_second: float, context: int, peak_flops: float) -> float:
-    return tokens_per_second * replace(GPT2, context=context).flops_per_token / peak_flops
+    return tokens_per_second * flops_per_token(replace(GPT2, context=context)) / peak_flops
 
 
 def ours(folder: Path, device: torch.device, optimizer: str) -> tuple[float, float]:
@@ -74,7 +75,7 @@ def theirs(folder: Path, device: torch.device, optimizer: str) -> tuple[float, f
     adamw, clock = torch.optim.AdamW(model.parameters(), 1e-4, fused=True), []
     for _ in range(steps):
         ids = torch.randint(50_000, (batch, context), device=device)
-        with runtime.autocast():
+        with runtime.autocast:
             loss = model(ids, labels=ids, use_cache=False).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)

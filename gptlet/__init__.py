@@ -16,17 +16,17 @@ from gptlet.errors import Error, as_errors
 if TYPE_CHECKING:
     from gptlet.language_model import LanguageModel, Sample
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["Error", "LanguageModel", "Sample", "load", "train"]
 
 
 def train(text: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = (), **settings: Any) -> Path:
     """Train or resume a run, and return its folder. Settings are the flags of `gptlet train`."""
-    from gptlet.training.settings import given_settings
+    from gptlet.parsing import given_settings
 
     with as_errors():
         given = given_settings({"text": text, **settings})  # before the slow import of torch
-        from gptlet.training.start import train_run
+        from gptlet.run.launch import train_run
 
         return train_run(given)
 
@@ -36,7 +36,8 @@ def load(
 ) -> "LanguageModel":
     """Open a run, a GPT-2 folder, a hub id or a name like "gpt2". With none, the newest run."""
     from gptlet.hub import newest_run
-    from gptlet.options import ModelSettings, checked
+    from gptlet.parsing import checked
+    from gptlet.settings import ModelSettings
 
     with as_errors():
         settings = ModelSettings(**checked(ModelSettings, {"model": model, "device": device, "precision": precision}))

@@ -2,16 +2,22 @@
 
 import codecs
 import shutil
-import warnings
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any
+from unittest.mock import patch
 
 import torch
 from rich.cells import cell_len
 
 from gptlet.errors import require
-from gptlet.files import replacing
+from gptlet.files import save_figure
 from gptlet.language_model import LanguageModel
+from gptlet.model.attention import CausalSelfAttention
+from gptlet.model.gpt import GPT
+from gptlet.runtime import device_of
 from gptlet.terminal import printable
 
 MOST_WEIGHTS = 40_000_000  # GPT-2 124M reaches this at 527 tokens
@@ -27,6 +33,24 @@ class Maps:
 
 
 @torch.no_grad()
+def attention_weights(model: GPT, ids: torch.Tensor) -> torch.Tensor:
+    """(batch, layer, head, query, key), from the plain `attend`: given one-hot values, it returns its weights."""
+    layers = []
+
+    def attend(layer: CausalSelfAttention, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *rest: Any) -> Any:
+        one_hot = torch.eye(v.shape[2], dtype=v.dtype, device=v.device).expand(*v.shape[:2], -1, -1)
+        layers.append(type(layer).attend(layer, q, k, one_hot, *rest))
+        return type(layer).attend(layer, q, k, v, *rest)
+
+    with ExitStack() as stack:
+        for layer in model.modules():
+            if isinstance(layer, CausalSelfAttention):
+                stack.enter_context(patch.object(layer, "attend", partial(attend, layer)))
+        model(ids)
+    require(layers, "this edited model never calls CausalSelfAttention.attend, so there are no weights to show.")
+    return torch.stack(layers, dim=1)
+
+
 def look(lm: LanguageModel, prompt: str, layer: int | None, head: int | None) -> Maps:
     config, ids = lm.model.config, lm.tokenizer.encode(prompt)
     for name, index, count in (("layer", layer, config.n_layer), ("head", head, config.n_head)):
@@ -36,7 +60,7 @@ def look(lm: LanguageModel, prompt: str, layer: int | None, head: int | None) ->
 
     layers = list(range(config.n_layer)) if layer is None else [layer]
     heads = list(range(config.n_head)) if head is None else [head]
-    weights = lm.model.attention_weights(torch.tensor([ids], device=lm.model.wpe.weight.device))[0]
+    weights = attention_weights(lm.model, torch.tensor([ids], device=device_of(lm.model)))[0]
     # A character that spans tokens goes to the last of them, so that they add up to the prompt.
     utf8 = codecs.getincrementaldecoder("utf-8")("replace")
     tokens = [utf8.decode(lm.tokenizer.token_bytes[index]) for index in ids]
@@ -106,7 +130,4 @@ def draw(maps: Maps, path: Path) -> None:
         titles.axes.spines[:].set_visible(False)
         for each in (axis, titles):
             each.set_tick_params(length=0)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as draft, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # such a character is drawn as a box
-        figure.savefig(draft, format=path.suffix[1:].lower())
+    save_figure(figure, path)

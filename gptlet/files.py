@@ -5,15 +5,19 @@ import os
 import re
 import shutil
 import time
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import platformdirs
 
 from gptlet.errors import Error, brief
 from gptlet.terminal import size
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 RENAME_WAITS = (0.05, 0.2, 0.5, 1.0, 2.0)  # seconds
 
@@ -47,6 +51,13 @@ def write_json(path: Path, value: object) -> None:
     write_text(path, json.dumps(value, indent=2) + "\n")
 
 
+def save_figure(figure: "Figure", path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as draft, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # such a character is drawn as a box
+        figure.savefig(draft, format=path.suffix[1:].lower())
+
+
 def decoded(data: bytes) -> str:
     """A config or a prompt, as editors and shells save it. A byte that is not UTF-8 is Windows-1252."""
     if data[:2] in (b"\xff\xfe", b"\xfe\xff"):
@@ -71,6 +82,12 @@ def numbered(path: Path) -> Iterator[Path]:
     """NAME, NAME-2, NAME-3, ..."""
     yield path
     yield from (path.with_name(f"{path.name}-{number}") for number in range(2, 10**9))
+
+
+def shipped(name: str) -> Path:
+    """train.py, sample.py or configs/. A clone has them beside the package, and a wheel inside it."""
+    package = Path(__file__).parent
+    return (package / "shipped" if (package / "shipped" / name).exists() else package.parent) / name
 
 
 def cache_folder() -> Path:

@@ -12,15 +12,18 @@ import torch
 from gptlet.data.tokenizer import Tokenizer
 from gptlet.data.tokenizer_files import load_tokenizer
 from gptlet.errors import require
+from gptlet.fast.accelerate import cache_works, fuse_attention
+from gptlet.fast.compiling import CompiledDecode, StaticKVCache
+from gptlet.fast.half_weights import use_half_weights
+from gptlet.formats.huggingface import claimed_activation, load_config, load_model
 from gptlet.hashing import hashed
 from gptlet.model.cache import KVCache
-from gptlet.model.decoding import generate_tokens
-from gptlet.model.folder import load_config, load_model, note_other_code
+from gptlet.model.generate import decode, generate
 from gptlet.model.gpt import GPT, evaluating
-from gptlet.model.precision import lower_precision
-from gptlet.model.sample_settings import SampleSettings
-from gptlet.options import checked
-from gptlet.runtime import can_compile, choose_device, free_memory
+from gptlet.model.sampling import Sampling
+from gptlet.parsing import checked
+from gptlet.runtime import choose_device, device_of, free_memory
+from gptlet.settings import SampleSettings, values_of
 from gptlet.terminal import note, size
 
 
@@ -70,7 +73,8 @@ class LanguageModel:
 
     model: GPT
     tokenizer: Tokenizer
-    _compile: bool = False
+    _compiled: CompiledDecode | None = None
+    _cached: bool = True  # whether to decode with a KV cache
 
     def generate(self, prompts: str | Sequence[str] = "", **options: Any) -> list[Sample]:
         """Continue all the prompts as one batch. Each prompt's samples come out together."""
@@ -101,28 +105,27 @@ class LanguageModel:
         if not rows or not settings.max_new_tokens:
             return iter(())
         ids = {prompt: self._encode(prompt) for prompt in dict.fromkeys(row.prompt for row in rows)}
-        config, weight = self.model.config, self.model.wpe.weight
+        config, device = self.model.config, device_of(self.model)
         longest = max(map(len, ids.values())) + settings.max_new_tokens
         # Each capacity is compiled anew, so there are few of them.
-        capacity = min(config.context, max(256, 2 ** longest.bit_length()) if self._compile else longest)
-        per_row = 2 * config.n_layer * capacity * config.n_embd * weight.itemsize + 32 * config.vocab_size
+        capacity = min(config.context, max(256, 2 ** longest.bit_length()) if self._compiled else longest)
+        per_row = 2 * config.n_layer * capacity * config.n_embd * 4 + 32 * config.vocab_size
         require(
-            len(rows) * per_row < free_memory(weight.device),
+            len(rows) * per_row < free_memory(device),
             f"{len(rows):,} samples at once need {size(len(rows) * per_row)}, more memory than is "
             "free. Ask for fewer, or for shorter ones.",
         )
-        cache = KVCache(config, len(rows), capacity, weight.device, weight.dtype)
-        if self._compile:
-            cache.make_static()
+        cache = (StaticKVCache if self._compiled else KVCache)(len(rows), capacity, device) if self._cached else None
         seed = secrets.randbits(63) if settings.seed is None else hashed("sample", settings.seed)
-        generator = torch.Generator(weight.device).manual_seed(seed)
-        steps = generate_tokens(self.model, cache, [ids[row.prompt] for row in rows], settings, generator)
+        generator = torch.Generator(device).manual_seed(seed)
+        prompts, sampling = [ids[row.prompt] for row in rows], Sampling(**values_of(Sampling, settings))
+        steps = generate(self.model, prompts, cache, sampling, generator, self._compiled or decode)
         return self._as_text(rows, steps, settings.max_new_tokens)
 
     def _as_text(self, rows: list[Continuation], steps: Iterator[list[int]], most: int) -> Iterator[str]:
         for count in range(1, most + 1):
             # Modes are set for one step at a time, since a stream may be abandoned at any yield.
-            with evaluating(self.model), torch.inference_mode(not self._compile), torch.no_grad():
+            with torch.inference_mode(not self._compiled), evaluating(self.model):
                 tokens = next(steps)
             for row, token in zip(rows, tokens, strict=True):
                 if not row.finish:
@@ -136,6 +139,12 @@ def load_language_model(name: str | os.PathLike[str], device: str, precision: st
     load_config(name)  # first, since it tells best whether this is a GPT-2 at all
     tokenizer = load_tokenizer(name)
     model = load_model(name, tokenizer.vocab_size).to(where)
-    lower_precision(model, precision, at_once=compile)
-    note_other_code(name)
-    return LanguageModel(model, tokenizer, compile and can_compile(where))
+    fuse_attention(model)
+    cached = bool(claimed_activation(name)) or cache_works(model)
+    if not cached:
+        note(
+            "With its KV cache this edited model gives other logits, so it samples without one, more slowly.\n"
+            "Use the `positions` that each block is given, and let tokens meet only in `attend`."
+        )
+    use_half_weights(model, precision, at_once=compile)
+    return LanguageModel(model, tokenizer, CompiledDecode() if compile else None, cached)

@@ -6,7 +6,7 @@ import shutil
 import statistics
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -16,7 +16,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from gptlet.errors import Error, brief, require
+from gptlet.errors import Error, require
 from gptlet.terminal import note, plural
 
 T = TypeVar("T")
@@ -28,16 +28,17 @@ class Runtime:
     dtype: torch.dtype = torch.float32
     rank: int = 0
     world_size: int = 1
-    # Small talk between processes goes over the CPU, so that it never waits for a GPU.
-    cpu_group: Any = None
+    cpu_group: Any = None  # Scalars are reduced over gloo, to avoid a GPU sync.
 
-    def autocast(self) -> AbstractContextManager[Any]:
-        if self.dtype == torch.float32:
-            return nullcontext()
-        return torch.autocast(self.device.type, self.dtype)
+    def __post_init__(self) -> None:
+        kind = self.device.type
+        self.autocast = nullcontext() if self.dtype == torch.float32 else torch.autocast(kind, self.dtype)
+        self.scaler = torch.amp.GradScaler(kind, enabled=self.dtype == torch.float16)
+        # For this device alone: torch.manual_seed visits every kind, and is slow for it.
+        self.manual_seed = (torch.default_generator if kind == "cpu" else getattr(torch, kind)).manual_seed
 
-    def from_first(self, work: Callable[[], T]) -> T:
-        """Do `work` in the first process alone, and hand its result, or its failure, to all."""
+    def on_rank0(self, work: Callable[[], T]) -> T:
+        """Do `work` on rank 0 alone, and broadcast its result, or its failure."""
         if self.world_size == 1:
             return work()
         box: list[Any] = [None]
@@ -51,12 +52,12 @@ class Runtime:
             raise box[0]
         return box[0]
 
-    def combine(self, values: list[float], how: str = "SUM") -> list[float]:
+    def all_reduce(self, values: list[float], op: str = "SUM") -> list[float]:
         """The SUM, MIN or MAX of each value over all processes."""
         if self.world_size == 1:
             return values
         tensor = torch.tensor(values, dtype=torch.float64)
-        dist.all_reduce(tensor, getattr(dist.ReduceOp, how), group=self.cpu_group)
+        dist.all_reduce(tensor, getattr(dist.ReduceOp, op), group=self.cpu_group)
         return tensor.tolist()
 
     def to_device(self, ids: np.ndarray) -> torch.Tensor:
@@ -65,11 +66,6 @@ class Runtime:
         if self.device.type == "cuda":
             return tensor.pin_memory().to(self.device, non_blocking=True)
         return tensor.to(self.device)
-
-    def seed(self, seed: int) -> None:
-        """Seed this device alone: torch.manual_seed visits every kind, and is slow for it."""
-        kind = self.device.type
-        (torch.default_generator if kind == "cpu" else getattr(torch, kind)).manual_seed(seed)
 
     def synchronize(self) -> None:
         if self.device.type != "cpu":
@@ -140,7 +136,7 @@ def process_group() -> Iterator[Runtime]:
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield Runtime(torch.device("cpu"))
         return
-    # The others wait here while the first process tokenizes, which can take hours.
+    # The others wait here while rank 0 tokenizes, which can take hours.
     store, rank, world_size = next(dist.rendezvous("env://"))
     # After a restart the store still holds the addresses of the dead workers.
     store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
@@ -152,26 +148,35 @@ def process_group() -> Iterator[Runtime]:
 
 
 @contextmanager
-def training_arithmetic(device: torch.device) -> Iterator[None]:
-    """Set torch up for speed, and leave it as the calling program had it."""
+def own_torch_state(device: torch.device, tf32: bool = False) -> Iterator[None]:
+    """Work with our own random state and float32 precision, and leave the calling program's as they were."""
+    backends = (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul)  # type: ignore[attr-defined]
+    theirs = [backend.fp32_precision for backend in backends]
+    for backend in backends:  # torch has an older and a newer setting, and refuses to read them if they disagree
+        backend.fp32_precision = "ieee"
+    their_older = torch.get_float32_matmul_precision()
+    torch.backends.cuda.matmul.allow_tf32 = tf32
     gpus = [device] if device.type == "cuda" else []
-    tf32 = torch.backends.cuda.matmul.allow_tf32
-    with torch.random.fork_rng(devices=gpus), torch.cuda.device(device) if gpus else nullcontext():
-        torch.backends.cuda.matmul.allow_tf32 = True
-        try:
-            yield
-        finally:
-            torch.backends.cuda.matmul.allow_tf32 = tf32
-
-
-def can_compile(device: torch.device) -> bool:
-    """Try torch.compile on something tiny: it needs a C compiler, and on a GPU Triton too."""
     try:
-        torch.compile(lambda x: x.sin() + 1)(torch.ones(8, device=device))
-    except Exception as error:  # each missing tool fails in its own way
-        note(f"Going on without torch.compile, which does not work here: {brief(error)}.")
-        return False
-    return True
+        with torch.random.fork_rng(devices=gpus), torch.cuda.device(device) if gpus else nullcontext():
+            yield
+    finally:
+        torch.set_float32_matmul_precision(their_older)
+        for backend, precision in zip(backends, theirs, strict=True):
+            backend.fp32_precision = "none"  # which follows torch.backends.fp32_precision
+            if backend.fp32_precision != precision:
+                backend.fp32_precision = precision
+
+
+@contextmanager
+def exact_float32(device: torch.device) -> Iterator[None]:
+    """For comparing results: no TF32, and no autocast."""
+    with own_torch_state(device), torch.autocast(device.type, enabled=False):
+        yield
+
+
+def device_of(model: torch.nn.Module) -> torch.device:
+    return next(model.parameters()).device
 
 
 def free_memory(device: torch.device) -> int:

@@ -11,13 +11,14 @@ import torch.nn.functional as F
 
 from gptlet.data.documents import Summary, read_records
 from gptlet.data.preparing import Request, cached_corpus
-from gptlet.data.settings import ReadSettings, TextSettings
 from gptlet.data.sources import find_sources, find_text, find_val
 from gptlet.errors import Error, require
-from gptlet.evaluation import score_text
 from gptlet.language_model import LanguageModel
-from gptlet.runtime import Runtime
+from gptlet.runtime import Runtime, device_of
+from gptlet.settings import ReadSettings, TextSettings
 from gptlet.terminal import note, working
+from gptlet.training.batches import eval_batches
+from gptlet.training.evaluate import Batches, total_loss
 
 # Where each task is on the hub, and the split that has its answers.
 ON_THE_HUB = {"lambada": ("hf:EleutherAI/lambada_openai:en", "test"), "hellaswag": ("hf:Rowan/hellaswag", "validation")}
@@ -25,11 +26,18 @@ Pair = tuple[list[int], list[int]]  # a context, and the ending that is scored a
 
 
 def _batch_tokens(lm: LanguageModel) -> int:
-    return 1024 if lm.model.wpe.weight.device.type == "cpu" else 8192
+    return 1024 if device_of(lm.model).type == "cpu" else 8192
 
 
 def _exp(loss: float) -> float:
     return math.exp(min(loss, 700))
+
+
+def _with_progress(batches: Batches, token_count: int) -> Batches:
+    with working("Scoring", token_count) as bar:
+        for inputs, targets in batches:
+            yield inputs, targets
+            bar(advance=targets.size)
 
 
 def evaluate_text(lm: LanguageModel, name: str, reading: ReadSettings, limit: int | None) -> dict[str, Any]:
@@ -49,23 +57,23 @@ def evaluate_text(lm: LanguageModel, name: str, reading: ReadSettings, limit: in
     require(len(tokens) > 1, "there is no token to score. Give more text.")
 
     most_tokens = min(len(tokens), limit * context if limit else len(tokens))
-    runtime, batch_size = Runtime(lm.model.wpe.weight.device), max(1, _batch_tokens(lm) // context)
-    with working("Scoring", most_tokens) as bar:
-        score = score_text(lm.model, tokens, runtime, context, batch_size, most_tokens, lambda n: not bar(advance=n))
-    assert score
+    runtime, batch_size = Runtime(device_of(lm.model)), max(1, _batch_tokens(lm) // context)
+    batches = _with_progress(eval_batches(tokens, context, batch_size, most_tokens, runtime), most_tokens)
+    nats, token_count, byte_count = total_loss(lm.model, batches, lm.tokenizer, runtime)
+    require(token_count, "there is no token to score. Give more text.")
     return {
-        "loss": score.loss,
-        "perplexity": _exp(score.loss),
-        "bits_per_byte": score.bits_per_byte,
-        "token_count": score.token_count,
-        "byte_count": score.byte_count,
+        "loss": nats / token_count,
+        "perplexity": _exp(nats / token_count),
+        "bits_per_byte": nats / math.log(2) / max(1, byte_count),
+        "token_count": token_count,
+        "byte_count": byte_count,
     }
 
 
 @torch.no_grad()
 def score_endings(lm: LanguageModel, pairs: list[Pair]) -> list[tuple[float, int, bool]]:
     """For each ending: its summed loss, its length, and whether greedy decoding would write it."""
-    model, device = lm.model, lm.model.wpe.weight.device
+    model, device = lm.model, device_of(lm.model)
     # What does not fit loses its beginning.
     texts = [((context or [lm.tokenizer.eot]) + ending)[-model.config.context - 1 :] for context, ending in pairs]
     waiting = sorted(range(len(pairs)), key=lambda i: -len(texts[i]))  # like lengths waste little padding

@@ -22,7 +22,7 @@ def printable(text: str) -> str:
 
 
 def note(message: str, every_process: bool = False) -> None:
-    """Tell the user something, once: of several processes only the first speaks."""
+    """Tell the user something, once: of several processes only rank 0 speaks."""
     if every_process or os.environ.get("RANK", "0") == "0":
         with suppress(OSError):  # a closed terminal or pipe must not cost a run
             print(printable(message), file=sys.stderr, flush=True)
@@ -37,9 +37,11 @@ def command(*words: object) -> str:
     """A gptlet command to paste, in the style that this process was started in."""
     started = Path(sys.argv[0])
     name, *rest = map(str, words)
-    launcher = started.with_name(f"{name}.py")
-    if started.name in ("train.py", "sample.py") and launcher.exists():
-        start = ["python", str(launcher)]
+    # A copy of train.py under another name is that run's code, so it is the one to name.
+    is_copy = name == "train" and hasattr(sys.modules.get(f"gptlet.{started.name.replace('.', '_')}"), "fit")
+    script = started if is_copy else started.with_name(f"{name}.py")
+    if (is_copy or started.name in ("train.py", "sample.py")) and script.exists():
+        start = ["python", str(script)]
     else:
         start = ["python", "-m", "gptlet", name] if started.name == "__main__.py" else ["gptlet", name]
     return (subprocess.list2cmdline if os.name == "nt" else shlex.join)([*start, *rest])
@@ -57,6 +59,11 @@ def size(byte_count: float) -> str:
         if byte_count >= unit * 0.9995:
             return f"{byte_count / unit:.3g} {suffix}"
     return plural(int(byte_count), "byte")
+
+
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}" if minutes >= 60 else f"{minutes}:{seconds:02}"
 
 
 def plural(number: int, noun: str) -> str:

@@ -12,11 +12,12 @@ from safetensors.torch import load_file
 
 import gptlet
 from gptlet.data.preparing import Request, cached_corpus
-from gptlet.data.settings import TextSettings
 from gptlet.data.sources import built_in_text, find_text, find_val
 from gptlet.data.tokenizer_files import load_tokenizer
 from gptlet.model.config import GPTConfig
 from gptlet.model.gpt import GPT
+from gptlet.scripts import import_script
+from gptlet.settings import TextSettings
 
 ROOT = Path(__file__).parents[1]
 EOT = "<|endoftext|>"
@@ -38,6 +39,21 @@ def train(text="book.txt", **settings):
     """A run of a tiny model, which takes a fraction of a second."""
     budget = {} if "minutes" in settings else {"steps": 12}
     return gptlet.train(text, **{**TINY, **budget, **settings})
+
+
+def script():
+    """train.py, as gptlet.train runs it."""
+    return import_script("train.py")
+
+
+def before_step(patch, action):
+    """Call action(step) in the loop, as a line added to train.py would."""
+    real = script().get_batch
+    patch.setattr(script(), "get_batch", lambda *arguments: (action(arguments[2]), real(*arguments))[1])
+
+
+def files_of(run):
+    return {file: (file.read_bytes(), file.stat().st_mtime_ns) for file in Path(run).rglob("[!.]*") if file.is_file()}
 
 
 def flags(**settings):

@@ -9,14 +9,14 @@ import pytest
 from helpers import ROOT, finish, flags, start
 
 import gptlet
-from gptlet.commands.flags import parse
-from gptlet.training.settings import Settings
+from gptlet.parsing import parse_flags
+from gptlet.settings import Settings
 
 
 def test_flags_in_every_spelling_and_texts_anywhere():
     line = "a.txt --lr 3e-4 --dropout 0 b.txt --n_layer=2 --val x --val=y c.txt"
     line += " --no-compile --dry-run=True -- --d"
-    assert parse(Settings, line.split(), "", "text") == {
+    assert parse_flags(Settings, line.split(), "", "text") == {
         **{"text": ("a.txt", "b.txt", "c.txt", "--d"), "val": ("x", "y"), "lr": 3e-4, "dropout": 0.0},
         **{"n_layer": 2, "compile": False, "dry_run": True},
     }
@@ -53,7 +53,7 @@ def test_a_mistake_gets_a_short_message_and_status_2(cli, line, message):
     assert os.listdir() == ["book.txt"]
 
 
-@pytest.mark.parametrize("command", ["train", "sample", "eval", "attention", "prepare", "cache"])
+@pytest.mark.parametrize("command", ["train", "sample", "eval", "attention", "prepare", "cache", "runs"])
 def test_every_command_has_help(cli, capsys, command):
     assert command in cli("--help")[1]
     with pytest.raises(SystemExit, match="0"):
@@ -63,16 +63,18 @@ def test_every_command_has_help(cli, capsys, command):
 
 def test_help_and_import_load_nothing_heavy():
     code = (
-        "import sys, gptlet, gptlet.commands.train, gptlet.commands.sample, gptlet.commands.eval\n"
+        "import contextlib, runpy, sys, gptlet, gptlet.commands.eval, gptlet.commands.runs\n"
+        f"for sys.argv in ([{str(ROOT / 'train.py')!r}, '--help'], [{str(ROOT / 'sample.py')!r}, '--help']):\n"
+        "    with contextlib.suppress(SystemExit): runpy.run_path(sys.argv[0], run_name='__main__')\n"
         "assert not {'torch', 'numpy'} & set(sys.modules)\n"
-        "import gptlet.training.start, gptlet.tasks\n"
+        "import gptlet.run.launch, gptlet.tasks\n"
         "assert not {'wandb', 'datasets', 'matplotlib', 'transformers'} & set(sys.modules)\n"
         "assert all(getattr(gptlet, name) for name in gptlet.__all__) and callable(gptlet.train)"
     )
     assert finish(start("-c", code)).stderr == ""
 
 
-def test_the_launchers_work_in_the_c_locale_and_with_no_compiler():
+def test_the_scripts_work_in_the_c_locale_and_with_no_compiler():
     Path("é.txt").write_text("Grüße aus Köln, naïve café. " * 200, encoding="utf-8")
     env = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0", "CXX": "no-such-compiler"}
     trained = finish(start(ROOT / "train.py", "é.txt", *flags(steps=40), "--compile", env=env))

@@ -9,13 +9,14 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
 
 import gptlet
-from gptlet.model import loss, precision
+from gptlet.fast import kernels
+from gptlet.fast.compiling import StaticKVCache
+from gptlet.fast.half_weights import use_half_weights
 from gptlet.model.cache import KVCache
-from gptlet.model.decoding import decode
-from gptlet.model.sample_settings import SampleSettings
-from gptlet.model.sampling import next_tokens
-from gptlet.training.optimizers import make_optimizers
-from gptlet.training.settings import Settings
+from gptlet.model.generate import decode, prefill
+from gptlet.model.sampling import Sampling, next_tokens
+from gptlet.settings import Settings
+from gptlet.training.optimizer import make_optimizer
 
 
 @pytest.fixture
@@ -26,8 +27,9 @@ def counter():
 
 @pytest.mark.parametrize("autocast", [False, True])
 def test_the_model_and_its_loss_compile_as_one_graph(device, counter, autocast, monkeypatch):
-    monkeypatch.setattr(loss, "chunk_rows", lambda *_: 8)
+    monkeypatch.setattr(kernels, "chunk_rows", lambda *_: 8)
     model = random_model(device).train()
+    assert kernels.use_fused_attention(model) and kernels.use_chunked_loss(model)
     compiled = torch.compile(model, backend=counter, fullgraph=True)
     for _ in range(3):
         ids = torch.randint(257, (2, 10), device=device)
@@ -39,42 +41,43 @@ def test_the_model_and_its_loss_compile_as_one_graph(device, counter, autocast, 
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])
-def test_training_compiles_one_block_and_the_loss_and_nothing_else(counter, checkpointing, monkeypatch):
+def test_training_compiles_one_block_and_the_loss_and_nothing_else(counter, checkpointing, monkeypatch, capsys):
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=counter, fullgraph=True))
-    monkeypatch.setattr("gptlet.training.start.can_compile", lambda device: True)
     settings = {"n_layer": 3, "eval_every": 4, "activation_checkpointing": checkpointing}
     eager, compiled = (train(out=str(on), compile=on, **settings) for on in (False, True))
     assert_close(logits_of(compiled), logits_of(eager), atol=1e-3, rtol=0)
-    assert counter.frame_count == 2
+    assert counter.frame_count == 2 and "without torch.compile" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("weights", ["float32", "bfloat16"])
 @torch.no_grad()
 def test_the_decode_step_is_one_graph_as_the_position_moves_and_for_a_new_cache(device, counter, weights):
     model, ids = random_model(device), torch.randint(257, (2, 12), device=device)
-    precision.lower_precision(model, weights, at_once=True)
+    assert kernels.use_fused_attention(model)
+    use_half_weights(model, weights, at_once=True)
     step = torch.compile(decode, backend=counter, fullgraph=True, dynamic=False)
     for _ in range(2):
-        cache = KVCache(model.config, 2, 16, torch.device(device), torch.float32)
-        cache.make_static()
-        logits = torch.stack([step(model, cache, tokens.clone()) for tokens in ids.T.contiguous()], dim=1)
-        assert_close(logits, model(ids), atol=1e-4 if weights == "float32" else 0.05, rtol=0)
+        cache = StaticKVCache(2, 16, torch.device(device))
+        prefill(model, cache, {row: (ids[row, 0].item(),) for row in range(2)})
+        cache.set_lengths([1, 1])
+        logits = torch.stack([step(model, cache, tokens.clone()) for tokens in ids.T[1:].contiguous()], dim=1)
+        assert_close(logits, model(ids)[:, 1:], atol=1e-4 if weights == "float32" else 0.05, rtol=0)
     assert counter.frame_count == 1
 
 
 def test_a_training_step_and_a_decode_step_never_read_from_the_device():
     """A tensor on the meta device has no values, so .item() or a branch on one would raise."""
     model, ids = random_model("meta").train(), torch.zeros(2, 8, dtype=torch.long, device="meta")
-    model(ids, targets=ids).backward()
+    kernels.chunked_loss(model, model.hidden_states(ids), ids).backward()
     assert torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).is_meta
     settings = Settings(
         optimizer="muon", lr=1.0, muon_lr=1.0, muon_momentum=0.9, weight_decay=0.1, beta1=0.9, beta2=0.9
     )
-    make_optimizers(model, settings, torch.bfloat16)[1].step()
+    make_optimizer(model, settings, torch.bfloat16).optimizers[1].step()
 
-    cache = KVCache(model.config, 2, 16, torch.device("meta"), torch.float32)
+    cache = KVCache(2, 16, torch.device("meta"))
     logits = decode(model.eval(), cache, ids[:, 0])
-    filters = SampleSettings(top_k=9, top_p=0.9, min_p=0.1, repetition_penalty=1.1)
+    filters = Sampling(top_k=9, top_p=0.9, min_p=0.1, repetition_penalty=1.1)
     tokens = next_tokens(logits, logits > 0, filters, None)
     assert tokens.is_meta and tokens.shape == (2,)
 

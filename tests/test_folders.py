@@ -100,7 +100,7 @@ def cut(path):
     ("damage", "message"),
     [
         (lambda f: edit_json(f / "config.json", model_type="llama"), r"another architecture \(llama\)"),
-        (lambda f: edit_json(f / "config.json", activation_function="gelu"), "variant.*activation_function"),
+        (lambda f: edit_json(f / "config.json", activation_function="relu"), "variant.*activation_function"),
         (lambda f: edit_json(f / "config.json", scale_attn_by_inverse_layer_idx=True), "variant"),
         (lambda f: edit_json(f / "config.json", n_inner=64), "variant.*n_inner"),
         (lambda f: edit_json(f / "config.json", n_head=5), "impossible shape"),

@@ -19,3 +19,5 @@ def test_installed_from_a_git_url_it_trains_with_a_preset_and_samples():
     trained = finish(start("site/bin/gptlet", "train", "--config=gpu-small", *flags(steps=2), env=env))
     assert trained.returncode == 0, trained.stderr
     assert finish(start("site/bin/gptlet", "sample", "Hello", env=env)).stdout.startswith("Hello")
+    [copy] = Path("runs").glob("*/code/train.py")
+    assert copy.read_text("utf-8") == Path("site/gptlet/shipped/train.py").read_text("utf-8")

@@ -1,13 +1,16 @@
+import ast
 import math
 import random
+import sys
 
 import pytest
 import torch
-import torch.nn.functional as F
-from helpers import random_model
+from helpers import ROOT, random_model
 from torch.testing import assert_close
 
-from gptlet.model import loss
+from gptlet.attention_maps import attention_weights
+from gptlet.fast.kernels import use_fused_attention
+from gptlet.formats.weights import parameters_of
 from gptlet.model.cache import KVCache
 from gptlet.model.config import GPTConfig
 from gptlet.model.gpt import GPT, initialize
@@ -16,12 +19,12 @@ from gptlet.model.gpt import GPT, initialize
 def attention_by_hand(module, x):
     """The equations for one sequence, a token and a head at a time."""
     time, n_embd = x.shape
-    d = n_embd // module.n_head
+    d = n_embd // module.config.n_head
     (w_q, w_k, w_v), (b_q, b_k, b_v) = module.c_attn.weight.split(n_embd), module.c_attn.bias.split(n_embd)
-    weights, outputs = torch.zeros(module.n_head, time, time), []
+    weights, outputs = torch.zeros(module.config.n_head, time, time), []
     for i in range(time):
         heads = []
-        for head in range(module.n_head):
+        for head in range(module.config.n_head):
             own = slice(head * d, (head + 1) * d)
             q = w_q[own] @ x[i] + b_q[own]
             scores = [float(q @ (w_k[own] @ x[j] + b_k[own])) / math.sqrt(d) for j in range(i + 1)]
@@ -33,17 +36,14 @@ def attention_by_hand(module, x):
 
 
 @torch.no_grad()
-def test_fused_and_explicit_attention_both_follow_the_equations(device):
-    module = random_model(device).h[0].attn
-    x = torch.randn(2, 7, 32, device=device)
-    fused, no_weights = module(x)
-    explicit, weights = module(x, explicit=True)
-    assert no_weights is None
+def test_attention_follows_the_equations(device):
+    model, ids = random_model(device), torch.randint(257, (2, 7), device=device)
+    positions = torch.arange(7, device=device)
+    x = model.h[0].ln_1(model.wte(ids) + model.wpe(positions))
     for row in range(2):
-        output, by_hand = attention_by_hand(module, x[row])
-        assert_close(fused[row], output, atol=1e-4, rtol=0)
-        assert_close(explicit[row], output, atol=1e-4, rtol=0)
-        assert_close(weights[row].cpu(), by_hand, atol=1e-5, rtol=0)
+        output, weights = attention_by_hand(model.h[0].attn, x[row])
+        assert_close(model.h[0].attn(x, positions)[row], output, atol=1e-4, rtol=0)
+        assert_close(attention_weights(model, ids)[row, 0].cpu(), weights, atol=1e-5, rtol=0)
 
 
 @torch.no_grad()
@@ -54,59 +54,48 @@ def test_no_token_sees_the_future(device):
         changed[0, position] += 1
         assert torch.equal(model(ids)[0, :position], model(changed)[0, :position])
         assert not torch.allclose(model(ids)[0, -1], model(changed)[0, -1])
-    assert model.attention_weights(ids).triu(1).eq(0).all()
+    assert attention_weights(model, ids).triu(1).eq(0).all()
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("seed", range(4))
 @torch.no_grad()
-def test_tokens_fed_through_the_cache_in_any_pieces_give_the_uncached_logits(device, seed):
-    cuts = sorted(random.Random(seed).sample(range(1, 12), seed)) if seed else [5, 6]  # 5, 1 and 6
+def test_tokens_fed_through_the_cache_in_any_pieces_give_the_uncached_logits(device, seed, fused):
+    cuts = sorted(random.Random(seed).sample(range(1, 12), 2 * seed)) if seed else [5, 6]  # 5, 1 and 6
     model, ids = random_model(device), torch.randint(257, (3, 12), device=device)
-    cache = KVCache(model.config, 3, 12, torch.device(device), torch.float32)
-    addresses = [tensor.data_ptr() for tensor in cache.keys + cache.values]
-    cached = torch.cat([model(piece, cache) for piece in ids.tensor_split(cuts, dim=1)], dim=1)
-    assert_close(cached, model(ids), atol=1e-5, rtol=1e-5)
-    assert addresses == [tensor.data_ptr() for tensor in cache.keys + cache.values]
+    expected, cache = model(ids), KVCache(3, 12, torch.device(device))
+    assert not fused or use_fused_attention(model)
+    cached, addresses = [], set()
+    for piece in ids.tensor_split(cuts, dim=1):
+        cached.append(model(piece, cache=cache))
+        addresses |= {tensor.data_ptr() for tensor in (*cache.keys.values(), *cache.values.values())}
+    assert_close(torch.cat(cached, dim=1), expected, atol=1e-5, rtol=1e-5)
+    assert len(addresses) == 4  # nothing was allocated twice
     with pytest.raises(ValueError, match="overflow"):
-        model(ids[:, :1], cache)
+        model(ids[:, :1], cache=cache)
 
 
-@pytest.mark.parametrize("padding", [0, 63])
-def test_the_chunked_loss_and_its_gradients_are_torchs_whatever_the_padding(device, padding, monkeypatch):
-    monkeypatch.setattr(loss, "chunk_rows", lambda *_: 7)
-    torch.manual_seed(0)
-    x, wte = (torch.randn(rows, 16, device=device, requires_grad=True) for rows in (30, 257))
-    targets = torch.randint(257, (30,), device=device)
-    targets[::4] = loss.IGNORE
-    ours = loss.ChunkedCrossEntropy.apply(x, wte, targets, torch.float32, padding, True)
-    theirs = F.cross_entropy(x @ wte.T, targets, ignore_index=loss.IGNORE, reduction="sum")
-    assert_close(ours, theirs)
-    assert_close(torch.autograd.grad(ours / 3, (x, wte)), torch.autograd.grad(theirs / 3, (x, wte)))
-    assert_close(loss.ChunkedCrossEntropy.apply(x, wte, targets, torch.float32, padding, False), theirs)
+def test_given_targets_the_model_returns_their_mean_loss_and_leaves_out_minus_100(device):
+    model, (ids, targets) = random_model(device), torch.randint(257, (2, 3, 9), device=device)
+    losses = -model(ids).log_softmax(-1).gather(2, targets[..., None])[..., 0]
+    assert_close(model(ids, targets), losses.mean())
+    targets[:, :4] = -100
+    assert_close(model(ids, targets), losses[:, 4:].mean())
 
 
-def test_a_16_bit_loss_survives_logits_near_minus_100(device):
-    torch.manual_seed(0)
-    x, wte = torch.randn(64, 16, device=device) + 2, torch.randn(300, 16, device=device) / 4 - 3
-    targets = torch.randint(300, (64,), device=device)
-    exact = F.cross_entropy(x @ wte.T, targets, reduction="sum")
-    with torch.autocast(device, torch.bfloat16):
-        assert_close(loss.summed_cross_entropy(x, wte, targets), exact, rtol=1e-3, atol=0)
+def test_gpt2_has_its_published_number_of_parameters():
+    assert parameters_of(GPTConfig(50257, 1024, 12, 12, 768)) == 124_439_808
 
 
-def test_checkpointing_changes_no_gradient_even_with_dropout(device):
-    model, gradients = random_model(device, dropout=0.2).train(), []
-    ids = torch.randint(257, (2, 9), device=device)
-    for model.checkpointing in (False, True):
-        torch.manual_seed(1)
-        gradients.append(torch.autograd.grad(model(ids, targets=ids), list(model.parameters())))
-    assert_close(*gradients, atol=1e-4, rtol=1e-4)
-
-
-def test_the_parameter_count_is_right():
-    model = random_model()
-    assert model.config.parameter_count == sum(weight.numel() for weight in model.parameters())
-    assert GPTConfig(50257, 1024, 12, 12, 768).parameter_count == 124_439_808
+def test_the_model_imports_only_torch_and_the_core_stays_small():
+    model = list((ROOT / "gptlet" / "model").glob("*.py"))
+    for node in (node for file in model for node in ast.walk(ast.parse(file.read_bytes()))):
+        if isinstance(node, ast.Import | ast.ImportFrom) and getattr(node, "level", 0) != 1:
+            names = [node.module or ""] if isinstance(node, ast.ImportFrom) else [each.name for each in node.names]
+            assert {name.split(".")[0] for name in names} <= {"torch", *sys.stdlib_module_names}
+    rest = [ROOT / "train.py", *(ROOT / f"gptlet/training/{name}.py" for name in ("batches", "optimizer", "evaluate"))]
+    model_lines, other_lines = (sum(file.read_bytes().count(b"\n") for file in files) for files in (model, rest))
+    assert model_lines < 500 and model_lines + other_lines < 750
 
 
 def test_classic_weights_start_at_0_02_with_scaled_residual_projections():

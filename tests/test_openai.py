@@ -14,7 +14,8 @@ from torch.testing import assert_close
 
 import gptlet
 from gptlet import tasks
-from gptlet.data.batches import window_starts
+from gptlet.attention_maps import attention_weights
+from gptlet.data.order import window_starts
 
 transformers = pytest.importorskip("transformers")
 PROMPTS = ["The", "In a small village by the sea,", TEXT[:170]]
@@ -40,7 +41,7 @@ def test_ids_logits_attention_and_greedy_text(name):
     ids = torch.tensor([lm.tokenizer.encode(PROSE)])
     expected = theirs(ids, output_attentions=True)
     assert_close(lm.model(ids), expected.logits, atol=1e-3, rtol=0)
-    assert_close(lm.model.attention_weights(ids), torch.stack(expected.attentions, dim=1), atol=1e-4, rtol=0)
+    assert_close(attention_weights(lm.model, ids), torch.stack(expected.attentions, dim=1), atol=1e-4, rtol=0)
 
     batch = lm.generate(PROMPTS, max_new_tokens=100, temperature=0)
     assert lm.generate(PROMPTS[1], max_new_tokens=100, temperature=0) == batch[1:2]

@@ -10,7 +10,7 @@ import torch
 from helpers import finish, flags, logits_of, rows, start, train, wait_for_step
 from torch.testing import assert_close
 
-from gptlet.training.state import read_state
+from gptlet.run.state import read_state
 
 RUN = Path("runs/book")
 TWO = ("--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2")
@@ -40,14 +40,15 @@ def test_two_processes_with_an_uneven_batch_equal_one_and_exchange_gradients_onc
         "import sys\n"
         "from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook\n"
         "from gptlet.commands import main\n"
-        "from gptlet.training import job\n"
-        "calls, wrap = [], job._network\n"
+        "from gptlet.scripts import import_script\n"
+        "script = import_script('train.py')\n"
+        "calls, wrap = [], script.accelerate\n"
         "def counted(*arguments):\n"
         "    network = wrap(*arguments)\n"
         "    hook = lambda state, bucket: calls.append(1) or allreduce_hook(state, bucket)\n"
         "    network.register_comm_hook(None, hook)\n"
         "    return network\n"
-        "job._network = counted\n"
+        "script.accelerate = counted\n"
         "main(sys.argv[1:])\n"
         "assert len(calls) == 20, len(calls)\n"
     )

@@ -9,13 +9,25 @@ import time
 from pathlib import Path
 
 import pytest
-from helpers import TEXT, assert_same_weights, finish, flags, logits_of, rows, start, train, wait_for_step
+from helpers import (
+    TEXT,
+    assert_same_weights,
+    before_step,
+    files_of,
+    finish,
+    flags,
+    logits_of,
+    rows,
+    script,
+    start,
+    train,
+    wait_for_step,
+)
 
 import gptlet
 from gptlet import files
-from gptlet.model import folder
-from gptlet.training import loop, safekeeping
-from gptlet.training.state import read_state
+from gptlet.run import checkpoint, saver
+from gptlet.run.state import read_state
 
 RUN = Path("runs/book")
 KILLS = int(os.environ.get("GPTLET_TEST_KILLS", 3))
@@ -29,22 +41,20 @@ def ctrl_c_as_on_a_terminal():
     signal.signal(signal.SIGINT, before)
 
 
-def at_step(patch, step, action, during="accumulate_gradients"):
-    real = getattr(loop, during)
-
-    def wrapped(job, *rest):
-        if job.state.step == step:
-            action()
-        return real(job, *rest)
-
-    patch.setattr(loop, during, wrapped)
+def at_step(patch, step, action, during="the step"):
+    """Act when `step` steps have been taken, in the next one or in the evaluation that comes before it."""
+    if during == "the step":
+        return before_step(patch, lambda now: now == step and action())
+    real, taken = script().evaluate, [0]
+    before_step(patch, lambda now: taken.append(now + 1))
+    patch.setattr(script(), "evaluate", lambda *arguments: (taken[-1] == step and action(), real(*arguments))[1])
 
 
 def ctrl_c():
     signal.raise_signal(signal.SIGINT)
 
 
-def stopped(step, during="accumulate_gradients", action=ctrl_c, **settings):
+def stopped(step, during="the step", action=ctrl_c, **settings):
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
         at_step(patch, step, action, during)
         train(**settings)
@@ -114,7 +124,7 @@ def test_kill_9_at_random_moments_changes_nothing():
 
 def test_a_run_killed_before_its_first_save_starts_again_in_its_folder(monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(safekeeping, "save_state", lambda *_: ctrl_c())
+        patch.setattr(checkpoint, "save_tensors", lambda *_: ctrl_c())
         train()
     assert train() == RUN
     assert_same_weights(RUN, train(out="unbroken"))
@@ -122,7 +132,7 @@ def test_a_run_killed_before_its_first_save_starts_again_in_its_folder(monkeypat
 
 def test_state_is_saved_by_the_clock(monkeypatch):
     clock = iter(range(0, 10**6, 10))
-    monkeypatch.setattr("gptlet.training.clock.time", type("Clock", (), {"perf_counter": lambda: next(clock)}))
+    monkeypatch.setattr("gptlet.run.budget.time", type("Clock", (), {"perf_counter": lambda: next(clock)}))
     stopped(11, action=lambda: (ctrl_c(), ctrl_c()))
     assert read_state(RUN).step >= 6
 
@@ -132,7 +142,7 @@ def fill_disk(patch):
         Path(path).write_bytes(b"half")
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    patch.setattr(folder, "save_file", half_written)
+    patch.setattr("safetensors.torch.save_file", half_written)
 
 
 def test_a_full_disk_spares_the_old_files_and_the_save_is_tried_again(monkeypatch, capsys):
@@ -146,7 +156,7 @@ def test_a_full_disk_spares_the_old_files_and_the_save_is_tried_again(monkeypatc
 
 
 def test_a_disk_that_stays_full_ends_resumably(monkeypatch):
-    monkeypatch.setattr(safekeeping, "RETRY_WAITS", (0,))
+    monkeypatch.setattr(saver, "RETRY_WAITS", (0,))
     with pytest.MonkeyPatch.context() as disk, pytest.raises(gptlet.Error, match="Make room"):
         at_step(disk, 5, lambda: fill_disk(disk))
         train(save_every=4)
@@ -159,8 +169,8 @@ def test_a_signal_in_a_save_that_fails_is_not_reported_as_saved(monkeypatch, cap
         signal.raise_signal(signal.SIGTERM)
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(safekeeping, "RETRY_WAITS", (0,))
-    at_step(monkeypatch, 2, lambda: monkeypatch.setattr(safekeeping, "save_state", failing))
+    monkeypatch.setattr(saver, "RETRY_WAITS", (0,))
+    at_step(monkeypatch, 2, lambda: monkeypatch.setattr(checkpoint, "save_tensors", failing))
     with pytest.raises(gptlet.Error, match="Make room"):
         train(save_every=4)
     assert "Stopped and saved" not in capsys.readouterr().err
@@ -185,17 +195,14 @@ def test_a_rename_refused_for_a_while_is_tried_again(monkeypatch):
 
 
 def test_a_finished_run_is_left_as_it_is():
-    def snapshot():
-        return {file.name: (file.read_bytes(), file.stat().st_mtime_ns) for file in train().glob("[!.]*")}
-
-    assert snapshot() == snapshot()
+    assert files_of(train()) == files_of(train())
     assert gptlet.train("book.txt") == gptlet.train(out=RUN, precision="bfloat16") == RUN
 
 
 def test_a_dry_run_prints_the_plan_of_a_finished_run_and_changes_nothing(capsys):
-    before = {file: file.read_bytes() for file in train().glob("[!.]*")}
+    before = files_of(train())
     capsys.readouterr()
-    assert train(dry_run=True) == RUN and before == {file: file.read_bytes() for file in RUN.glob("[!.]*")}
+    assert train(dry_run=True) == RUN and before == files_of(RUN)
     out, err = capsys.readouterr()
     assert "12 steps: 1.54k tokens" in out and "is finished" in err and "a new --out" in err
 
@@ -256,10 +263,10 @@ def test_a_damaged_run_is_reported_and_never_restarted_over(name, damage, messag
     stopped(5)
     damaged = damage((RUN / name).read_bytes())
     (RUN / name).unlink() if damaged is None else (RUN / name).write_bytes(damaged)
-    before = {file: file.read_bytes() for file in RUN.glob("[!.]*")}
+    before = files_of(RUN)
     with pytest.raises(gptlet.Error, match=message):
         train()
-    assert before == {file: file.read_bytes() for file in RUN.glob("[!.]*")}
+    assert before == files_of(RUN)
 
 
 def test_a_lost_model_is_written_again_from_the_state():
@@ -275,12 +282,3 @@ def test_a_run_that_is_passed_over_is_named_with_the_reason(capsys):
     stopped(5)
     Path("book.txt").write_text(TEXT + "More.", encoding="utf-8")
     assert train().name == "book-2" and "runs/book is another: its text" in capsys.readouterr().err
-
-
-def test_a_run_made_by_other_code_is_noted_and_still_opens(monkeypatch, capsys):
-    stopped(5)
-    monkeypatch.setattr(folder, "code_hash", lambda: "edited")
-    for use in (lambda: gptlet.load(RUN), train):
-        capsys.readouterr()
-        use()
-        assert "made by other model code" in capsys.readouterr().err

@@ -6,8 +6,7 @@ from helpers import random_lm
 
 import gptlet
 from gptlet import language_model
-from gptlet.model.sample_settings import SampleSettings
-from gptlet.model.sampling import filter_logits, next_tokens, penalize
+from gptlet.model.sampling import Sampling, filter_logits, next_tokens, penalize
 
 
 @torch.no_grad()
@@ -36,7 +35,7 @@ def scripted(monkeypatch, text):
     tokens = list(text.encode()) if isinstance(text, str) else text
     lm = random_lm()
     ids = [lm.tokenizer.eot if byte is None else lm.tokenizer.token_bytes.index(bytes([byte])) for byte in tokens]
-    monkeypatch.setattr(language_model, "generate_tokens", lambda *_, **__: ([index] for index in ids))
+    monkeypatch.setattr(language_model, "generate", lambda *_, **__: ([index] for index in ids))
     return lm
 
 
@@ -101,7 +100,7 @@ def test_the_filters_equal_transformers_in_its_order(seed):
     transformers = pytest.importorskip("transformers")
     rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
     penalty, temperature, top_k = rng.uniform(0.5, 2), rng.uniform(0.3, 2), rng.randint(1, 120)
-    settings = SampleSettings(temperature=temperature, top_k=top_k, top_p=rng.random(), min_p=rng.random() / 4)
+    settings = Sampling(temperature=temperature, top_k=top_k, top_p=rng.random(), min_p=rng.random() / 4)
     logits, ids = (2 * torch.randn(4, 100, generator=generator), torch.randint(100, (4, 30), generator=generator))
     theirs = logits
     for process in (
@@ -120,7 +119,7 @@ def test_the_filters_equal_transformers_in_its_order(seed):
 def test_draws_follow_the_probabilities(device):
     chances = torch.tensor([0.0, 0.5, 0.0, 0.3, 0.2, 0.0], device=device)
     logits = chances.log().expand(40_000, -1)
-    drawn = next_tokens(logits, None, SampleSettings(temperature=1), torch.Generator(device).manual_seed(0))
+    drawn = next_tokens(logits, None, Sampling(temperature=1), torch.Generator(device).manual_seed(0))
     shares = drawn.bincount(minlength=6) / len(drawn)
     torch.testing.assert_close(shares, chances, atol=0.01, rtol=0)
     assert shares[chances == 0].sum() == 0

@@ -12,12 +12,11 @@ from helpers import EOT, TEXT, UNICODE, assert_same_weights, corpus_of, document
 
 import gptlet
 from gptlet.data import preparing, shards, tokenizing
-from gptlet.data.batches import window_starts
 from gptlet.data.blocks import cut_blocks, held_out_flags
+from gptlet.data.order import window_starts
 from gptlet.data.sources import built_in_text
 from gptlet.data.tokenizer import learn
 from gptlet.data.tokenizer_files import load_tokenizer
-from gptlet.training import sizing
 
 ATOMS = [*"  \n\n\tab'sé.,19中🙂\x1c\u00a0", "the", " the", "'ll", "\r\n", "   ", EOT]
 
@@ -210,6 +209,6 @@ def test_the_built_in_corpus_repeats_no_paragraph():
 def test_the_vocabulary_grows_with_the_text_as_far_as_a_budget_in_minutes_affords(monkeypatch):
     assert [tokenizing.vocab_size_for(length) for length in (300, 10**6, 10**10)] == [512, 1536, 32768]
     monkeypatch.setattr(tokenizing, "vocab_size_for", lambda length: 2560)
-    monkeypatch.setattr(sizing, "training_flops", lambda runtime: 1e9)
+    monkeypatch.setattr("gptlet.run.plan.matmul_flops", lambda runtime: 1e9)
     runs = [train(out="timed", minutes=0.001), train(out="counted", steps=1)]
     assert [tomllib.loads((run / "run.toml").read_text())["vocab_size"] for run in runs] == [2048, 2560]

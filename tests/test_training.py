@@ -10,22 +10,37 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import EOT, ROOT, TEXT, assert_same_weights, corpus_of, logits_of, random_model, rows, train
+from helpers import (
+    EOT,
+    ROOT,
+    TEXT,
+    assert_same_weights,
+    before_step,
+    corpus_of,
+    logits_of,
+    random_model,
+    rows,
+    script,
+    train,
+)
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import gptlet
 from gptlet import runtime
-from gptlet.model.folder import weights_metadata
-from gptlet.training import loop, sizing
+from gptlet.formats.tensors import weights_metadata
+from gptlet.formats.weights import parameters_of
+from gptlet.parsing import given_settings
+from gptlet.run import memory
+from gptlet.run.state import read_state
+from gptlet.settings import Settings
+from gptlet.training import recipe
 from gptlet.training.embeddings import embeddings_from_text, sinusoids
-from gptlet.training.optimizers import make_optimizers, orthogonalize
-from gptlet.training.settings import Settings, given_settings
-from gptlet.training.state import read_state
+from gptlet.training.optimizer import make_optimizer, orthogonalize
 
 RUN_FILES = {
     *("config.json", "model.safetensors", "vocab.json", "merges.txt", "tokenizer_config.json"),
-    *("run.toml", "metrics.jsonl", "loss.png", "state.safetensors"),
+    *("run.toml", "metrics.jsonl", "loss.png", "state.safetensors", "code"),
 }
 
 
@@ -36,7 +51,7 @@ def settings_of(run):
 def test_one_text_file_and_nothing_else_gives_a_trained_model(device):
     run = gptlet.train("book.txt", steps=60, device=device)
     assert run == Path("runs/book") and {file.name for file in run.glob("[!.]*")} == RUN_FILES
-    assert len({file.stat().st_mode for file in run.glob("[!.]*")}) == 1
+    assert len({file.stat().st_mode for file in run.glob("[!.]*.*")}) == 1
     assert rows(run)[-1]["val_loss"] < 0.8 * rows(run)[0]["train_loss"]
     assert (run / "loss.png").read_bytes().startswith(b"\x89PNG")
     assert len(gptlet.load(device=device).generate("The", max_new_tokens=5, seed=0)[0].token_ids) == 5
@@ -63,19 +78,20 @@ def test_mixed_precision_trains_about_as_well_as_float32(device, precision, opti
     assert bool(read_state(Path(precision)).loss_scale) == (precision == "float16")
 
 
-def test_an_overflow_in_float16_skips_the_step_in_both_optimizers(device, monkeypatch):
-    update, unchanged = loop.update_weights, []
+@pytest.mark.parametrize("optimizer", ["muon", "adamw"])
+def test_an_overflow_in_float16_skips_the_step_for_all_weights(device, optimizer, monkeypatch):
+    train_step, unchanged = script().train_step, []
 
-    def overflowing(job, lr_scale):
-        before = [weight.clone() for weight in job.model.parameters()]
-        if job.state.step == 5:
-            job.model.h[0].mlp.c_fc.weight.grad[0, 0] = math.inf  # one of Muon's
-        norm = update(job, lr_scale)
-        unchanged.append(all(map(torch.equal, before, job.model.parameters())))
-        return norm
+    def overflowing(model, *rest):
+        before = [weight.clone() for weight in model.parameters()]
+        factor = math.inf if len(unchanged) == 5 else 1
+        with model.h[0].mlp.c_fc.weight.register_hook(lambda grad: factor * grad):  # one of Muon's
+            figures = train_step(model, *rest)
+        unchanged.append(all(map(torch.equal, before, model.parameters())))
+        return figures
 
-    monkeypatch.setattr(loop, "update_weights", overflowing)
-    run = train(precision="float16", device=device)
+    monkeypatch.setattr(script(), "train_step", overflowing)
+    run = train(precision="float16", device=device, optimizer=optimizer)
     assert unchanged[4:7] == [False, True, False] and rows(run)[5]["grad_norm"] is None
     assert read_state(run).finished and read_state(run).loss_scale["scale"] <= 2**15
 
@@ -92,7 +108,7 @@ def test_muon_is_torchs_muon_with_q_k_and_v_apart(device):
     settings = Settings(
         optimizer="muon", lr=0.0, muon_lr=0.02, muon_momentum=0.9, weight_decay=0.5, beta1=0.9, beta2=0.9
     )
-    adamw, ours = make_optimizers(model, settings, torch.float32)
+    adamw, ours = make_optimizer(model, settings, torch.float32).optimizers
     matrices = {name: w for name, w in model.named_parameters() if name.startswith("h.") and w.ndim == 2}
     assert sum(len(group["params"]) for each in (adamw, ours) for group in each.param_groups) == 28
 
@@ -119,8 +135,8 @@ def test_every_weight_has_one_optimizer_even_one_that_a_reader_adds(optimizer):
     model = random_model()
     model.extra, model.h[0].gate = torch.nn.Linear(4, 4), torch.nn.Linear(4, 4)
     rates = dict.fromkeys(("lr", "muon_lr", "muon_momentum", "weight_decay", "beta1", "beta2"), 0.5)
-    optimizers = make_optimizers(model, Settings(optimizer=optimizer, **rates), torch.float32)
-    trained = [id(weight) for each in optimizers for group in each.param_groups for weight in group["params"]]
+    groups = make_optimizer(model, Settings(optimizer=optimizer, **rates), torch.float32).param_groups
+    trained = [id(weight) for group in groups for weight in group["params"]]
     assert sorted(trained) == sorted(map(id, model.parameters()))
 
 
@@ -206,21 +222,21 @@ def test_the_same_text_with_another_rate_is_a_new_run_beside_the_first():
 
 
 def test_a_budget_in_minutes_is_kept_by_the_clock_evaluation_included(monkeypatch):
-    now, accumulate, evaluate = [0.0], loop.accumulate_gradients, loop.held_out_figures
+    now, train_step, evaluate = [0.0], script().train_step, script().evaluate
 
     def taking(seconds, work):
         return lambda *arguments: (now.append(now[-1] + seconds), work(*arguments))[1]
 
-    monkeypatch.setattr("gptlet.training.clock.time", SimpleNamespace(perf_counter=lambda: now[-1]))
-    monkeypatch.setattr(loop, "accumulate_gradients", taking(1, accumulate))
-    monkeypatch.setattr(loop, "held_out_figures", taking(5, evaluate))
+    monkeypatch.setattr("gptlet.run.budget.time", SimpleNamespace(perf_counter=lambda: now[-1]))
+    monkeypatch.setattr(script(), "train_step", taking(1, train_step))
+    monkeypatch.setattr(script(), "evaluate", taking(5, evaluate))
     log = rows(train(minutes=1, eval_every=20, initial_weights="classic"))
     assert log[-1]["seconds"] == now[-1] == pytest.approx(60, abs=1)
     assert log[-1]["lr"] < 0.1 * max(row["lr"] for row in log)
 
 
 def test_a_budget_that_is_spent_before_the_first_step_takes_one_step(monkeypatch):
-    monkeypatch.setattr("gptlet.training.job.time", SimpleNamespace(perf_counter=count(step=100).__next__))
+    monkeypatch.setattr("gptlet.run.run.time", SimpleNamespace(perf_counter=count(step=100).__next__))
     assert len(rows(train(minutes=1))) == 1
 
 
@@ -233,7 +249,7 @@ def test_a_text_that_is_used_up_ends_the_run_early(capsys):
 def test_sizing_grows_with_the_budget_and_with_steps_depends_on_the_text_alone():
     def sized(text_tokens, flops, **given):
         corpus = SimpleNamespace(train=range(text_tokens), val=range(9), tokenizer=SimpleNamespace(vocab_size=2048))
-        return sizing.resolve(Settings(**given), corpus, None, flops)
+        return recipe.resolve(Settings(**given), corpus, None, flops)
 
     widths = [sized(10**10, 10.0**power, minutes=2).n_embd for power in range(8, 18)]
     assert widths == sorted(widths) and widths[0] <= 64 and widths[-1] == 768
@@ -247,7 +263,7 @@ def test_sizing_grows_with_the_budget_and_with_steps_depends_on_the_text_alone()
 @pytest.mark.parametrize(("epochs", "dropout"), [(4, 0), (10, 0), (15, 0.05), (30, 0.1), (40, 0.13)])
 def test_dropout_grows_with_the_epochs(epochs, dropout):
     settings = Settings(n_embd=128, context=64, batch_size=16)
-    assert sizing._recipe(settings, epochs * 50_000, 50_000).dropout == dropout
+    assert recipe._recipe(settings, epochs * 50_000, 50_000).dropout == dropout
 
 
 def test_the_micro_batch_is_sized_from_free_memory_and_a_model_too_large_is_refused(monkeypatch, capsys):
@@ -255,18 +271,13 @@ def test_the_micro_batch_is_sized_from_free_memory_and_a_model_too_large_is_refu
         train(n_layer=500, n_embd=50_000)
     train(n_layer=500, n_embd=50_000, dry_run=True)
     assert "would be refused here" in capsys.readouterr().err and not Path("runs").exists()
-    monkeypatch.setattr(sizing, "free_memory", lambda device: 20_000_000)
+    monkeypatch.setattr(memory, "free_memory", lambda device: 20_000_000)
     assert 1 < settings_of(train(batch_size=256, steps=2))["micro_batch_size"] < 256
 
 
 def test_a_later_shortage_of_memory_exits_resumably(monkeypatch):
-    accumulate, calls = loop.accumulate_gradients, count()
     with monkeypatch.context() as patch:
-        patch.setattr(
-            loop,
-            "accumulate_gradients",
-            lambda job: torch.empty(2**60, dtype=torch.uint8) if next(calls) == 7 else accumulate(job),
-        )
+        before_step(patch, lambda step: torch.empty(2**60 if step == 7 else 0, dtype=torch.uint8))
         with pytest.raises(gptlet.Error, match="out of memory after step 7.*--micro-batch-size 4"):
             train()
     assert read_state(Path("runs/book")).step == 7
@@ -313,7 +324,7 @@ def test_training_on_the_second_gpu():
 def test_presets_are_valid_and_sized_as_named(preset):
     settings = Settings(**given_settings({"config": preset}))
     if preset.startswith("gpt2-"):
-        assert f"-{round(sizing.model_config(settings, 50257).parameter_count / 1e6)}m" in preset
+        assert f"-{round(parameters_of(settings.model_config(50257)) / 1e6)}m" in preset
     assert settings.steps or settings.minutes
 
 

@@ -8,10 +8,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
-from helpers import finish, flags, rows, start, train
+from helpers import before_step, finish, flags, rows, start, train
 
-from gptlet.training import loop, wandb_log
-from gptlet.training.state import read_state
+from gptlet.run import wandb_log
+from gptlet.run.state import read_state
 
 wandb = pytest.importorskip("wandb")
 RUN = Path("runs/book")
@@ -98,8 +98,8 @@ def test_a_resumed_run_goes_on_in_the_same_wandb_run(service):
 @pytest.mark.parametrize("when", ["before", "while starting", "in the middle", "at the end"])
 def test_training_goes_on_and_ends_when_the_service_is_away(service, monkeypatch, when):
     monkeypatch.setattr(wandb_log, "TIMEOUT", 2)
-    step, accumulate = [0], loop.accumulate_gradients
-    monkeypatch.setattr(loop, "accumulate_gradients", lambda job: (step.append(job.state.step), accumulate(job))[1])
+    step = [0]
+    before_step(monkeypatch, step.append)
     service.away = {
         "before": lambda query: True,
         "while starting": lambda query: "UpsertBucket" in query,
@@ -112,7 +112,7 @@ def test_training_goes_on_and_ends_when_the_service_is_away(service, monkeypatch
         assert any("history" in record for record in offline_records())
 
 
-@pytest.mark.parametrize("faulty", ["wandb.Run.log", "gptlet.training.start.sample_of"])
+@pytest.mark.parametrize("faulty", ["wandb.Run.log", "gptlet.run.run.sample_of"])
 def test_a_fault_inside_wandb_or_in_its_sample_does_not_stop_training(monkeypatch, capsys, faulty):
     monkeypatch.setattr(faulty, lambda *_: 1 / 0)
     assert read_state(train(wandb="demo")).finished and "wandb failed" in capsys.readouterr().err

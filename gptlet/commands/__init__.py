@@ -1,4 +1,4 @@
-"""The `gptlet` command. Each subcommand is a module here with a `run(arguments)`. Internal."""
+"""The `gptlet` command. train and sample run the scripts of those names, and the others a module here. Internal."""
 
 import io
 import os
@@ -12,6 +12,7 @@ from gptlet.terminal import note
 COMMANDS = {
     "train": "train a GPT-2 on your text, or resume or fine-tune one",
     "sample": "continue prompts with a model",
+    "runs": "compare runs side by side",
     "eval": "score a model on a text, LAMBADA or HellaSwag",
     "attention": "show what each token of a prompt attends to",
     "prepare": "tokenize a text once, into a folder",
@@ -19,7 +20,26 @@ COMMANDS = {
 }
 
 
-def main(arguments: list[str] | None = None) -> int:
+def _run(name: str, arguments: list[str], script: str | None) -> None:
+    from gptlet.parsing import given_settings, parse_flags
+    from gptlet.scripts import import_script
+    from gptlet.settings import SampleFlags, Settings
+
+    if name == "train":
+        given = given_settings(parse_flags(Settings, arguments, "gptlet train", words="text"))
+        from gptlet.run.launch import train_run  # only now, since torch is slow to import
+
+        train_run(given, script, closing_sample=True)
+    elif name == "sample":
+        given = parse_flags(SampleFlags, arguments, "gptlet sample", words="prompt")
+        given["stop"] = tuple(stop.replace("\\n", "\n") for stop in given.get("stop", ()))
+        import_script("sample.py", script).run(SampleFlags(**given))
+    else:
+        import_module(f"gptlet.commands.{name}").run(arguments)
+
+
+def main(arguments: list[str] | None = None, script: str | None = None) -> int:
+    """Run a command, and return its exit status. `script` is the train.py or sample.py that was started, if one was."""
     name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # whatever the locale, no character may crash us
@@ -33,7 +53,7 @@ def main(arguments: list[str] | None = None) -> int:
             elif name == "--version":
                 print(f"gptlet {__version__}")
             elif name in COMMANDS:
-                import_module(f"gptlet.commands.{name}").run(rest)
+                _run(name, rest, script)
             else:
                 raise Error(f"there is no command {name!r}. The commands are {', '.join(COMMANDS)}.")
             sys.stdout.flush()

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import gptlet
-from gptlet.commands.flags import parse, read_prompt
+from gptlet.commands.prompts import read_prompt
 from gptlet.errors import require
-from gptlet.options import ModelSettings, option
+from gptlet.parsing import parse_flags
+from gptlet.settings import ModelSettings, option
 from gptlet.terminal import note, show
 
 
@@ -28,7 +29,7 @@ class Flags(ModelSettings):
 
 
 def run(arguments: list[str]) -> None:
-    flags = Flags(**parse(Flags, arguments, "gptlet attention", words="prompt"))
+    flags = Flags(**parse_flags(Flags, arguments, "gptlet attention", words="prompt"))
     require(len(flags.prompt) == 1, 'give one PROMPT, in quotes: gptlet attention "the dog barks".')
     require(
         flags.out is None or Path(flags.out).suffix.lower() in (".png", ".svg", ".pdf"),

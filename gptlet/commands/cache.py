@@ -4,8 +4,8 @@ import re
 import shutil
 from dataclasses import dataclass
 
-from gptlet.commands.flags import parse
 from gptlet.files import cache_folder
+from gptlet.parsing import parse_flags
 from gptlet.terminal import note, show, size
 
 
@@ -18,7 +18,7 @@ class Flags:
 
 
 def run(arguments: list[str]) -> None:
-    flags = Flags(**parse(Flags, arguments, "gptlet cache"))
+    flags = Flags(**parse_flags(Flags, arguments, "gptlet cache"))
     # Only our own folders: GPTLET_CACHE may point at a place that holds more.
     parts = [part for name in ("tokens", "downloads") for part in (cache_folder() / name).glob("*")]
     parts = [part for part in parts if part.is_dir() and re.match(r"\.?[0-9a-f]{16}\b", part.name)]

@@ -1,15 +1,14 @@
 """gptlet eval"""
 
 import json
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Literal
 
 import gptlet
-from gptlet.commands.flags import parse
-from gptlet.data.settings import ReadSettings
 from gptlet.errors import require
 from gptlet.hub import newest_run
-from gptlet.options import ModelSettings, option
+from gptlet.parsing import parse_flags
+from gptlet.settings import ModelSettings, ReadSettings, option, values_of
 from gptlet.terminal import show
 
 
@@ -29,9 +28,9 @@ class Flags(ReadSettings, ModelSettings):
 
 
 def run(arguments: list[str]) -> None:
-    flags = Flags(**parse(Flags, arguments, "gptlet eval", words="text"))
+    flags = Flags(**parse_flags(Flags, arguments, "gptlet eval", words="text"))
     require(flags.text or flags.task != "text", "name a TEXT to score, or a --task: lambada or hellaswag.")
-    reading = ReadSettings(**{each.name: getattr(flags, each.name) for each in fields(ReadSettings)})
+    reading = ReadSettings(**values_of(ReadSettings, flags))
     name = flags.model or newest_run()
     from gptlet import tasks
 

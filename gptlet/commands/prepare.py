@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 
-from gptlet.commands.flags import parse
-from gptlet.data.settings import TextSettings
-from gptlet.options import option
+from gptlet.parsing import parse_flags
+from gptlet.settings import TextSettings, option
 from gptlet.terminal import command, note, show
 
 
@@ -17,7 +16,7 @@ class Flags(TextSettings):
 
 
 def run(arguments: list[str]) -> None:
-    flags = Flags(**parse(Flags, arguments, "gptlet prepare", words="text"))
+    flags = Flags(**parse_flags(Flags, arguments, "gptlet prepare", words="text"))
     from gptlet.data.preparing import describe, prepare
 
     corpus = prepare(flags, flags.out)

@@ -1,1 +1,1 @@
-"""From text to batches: sources, the tokenizer, token shards and their order. Internal."""
+"""From text to tokens: sources, the tokenizer, token shards and their order. Internal."""

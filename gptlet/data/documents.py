@@ -9,10 +9,10 @@ from typing import Any
 
 from gptlet.data.characters import CHUNK, Unfit, find_encoding, open_text
 from gptlet.data.records import choose_field, hub_records, json_records, parquet_records, table_records, text_of
-from gptlet.data.settings import ReadSettings
 from gptlet.data.sources import Source, built_in_text
 from gptlet.data.tokenizer import END_OF_TEXT
 from gptlet.errors import Error
+from gptlet.settings import ReadSettings
 from gptlet.terminal import plural
 
 

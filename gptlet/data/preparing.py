@@ -9,7 +9,6 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from gptlet.data.settings import TextSettings
 from gptlet.data.shards import FORMAT_VERSION, MANIFEST, Corpus, id_type, is_prepared, open_corpus
 from gptlet.data.sources import Text, absolute, find_text, find_val, short_name
 from gptlet.data.tokenizer import Tokenizer
@@ -18,7 +17,8 @@ from gptlet.data.tokenizing import LARGEST_VOCAB, learn_tokenizer, only_ids, wri
 from gptlet.errors import Error, require
 from gptlet.files import cache_folder, numbered, read_json, write_json
 from gptlet.hashing import hashed
-from gptlet.options import flag
+from gptlet.parsing import flag
+from gptlet.settings import TextSettings
 from gptlet.terminal import count, note, size
 
 READING = ("val_fraction", "encoding", "field", "split", "max_tokens")

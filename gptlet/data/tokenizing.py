@@ -13,11 +13,11 @@ import numpy as np
 
 from gptlet.data.blocks import BLOCK, EvenSample, block_size, cut_blocks, held_out_flags
 from gptlet.data.documents import Summary, read_text
-from gptlet.data.settings import TextSettings
 from gptlet.data.shards import write_shards
 from gptlet.data.sources import Source
 from gptlet.data.tokenizer import END_OF_TEXT, Tokenizer, learn
 from gptlet.errors import require
+from gptlet.settings import TextSettings
 from gptlet.terminal import working
 
 LARGEST_VOCAB = 32_768  # that is chosen unasked

@@ -1,28 +1,29 @@
 """GPT-2 (Radford et al., 2019). The weights have OpenAI's names, so its files load as they are."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
-from gptlet.model.attention import CausalSelfAttention
-from gptlet.model.cache import KVCache
-from gptlet.model.config import GPTConfig
-from gptlet.model.loss import summed_cross_entropy
+from .attention import CausalSelfAttention
+from .cache import KVCache
+from .config import GPTConfig
 
 
 class MLP(nn.Module):
-    def __init__(self, n_embd: int) -> None:
+    def __init__(self, config: GPTConfig) -> None:
         super().__init__()
-        self.c_fc = nn.Linear(n_embd, 4 * n_embd)
-        self.c_proj = nn.Linear(4 * n_embd, n_embd)
+        self.config = config
+        self.c_fc = nn.Linear(config.n_embd, 4 * config.n_embd)
+        self.c_proj = nn.Linear(4 * config.n_embd, config.n_embd)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.c_proj(F.gelu(self.c_fc(x), approximate="tanh"))
+        x = self.c_fc(x)  # (batch, time, 4 * n_embd)
+        x = F.gelu(x, approximate="none" if self.config.exact_gelu else "tanh")
+        return self.c_proj(x)  # (batch, time, n_embd)
 
 
 class Block(nn.Module):
@@ -31,17 +32,15 @@ class Block(nn.Module):
     def __init__(self, config: GPTConfig, layer: int) -> None:
         super().__init__()
         self.ln_1 = nn.LayerNorm(config.n_embd)
-        self.attn = CausalSelfAttention(config.n_embd, config.n_head, layer)
+        self.attn = CausalSelfAttention(config, layer)
         self.ln_2 = nn.LayerNorm(config.n_embd)
-        self.mlp = MLP(config.n_embd)
-        # The attention weights get no dropout: it would turn the CPU's fused kernel off.
+        self.mlp = MLP(config)
         self.drop = nn.Dropout(config.dropout)
 
-    def forward(self, x: Tensor, cache: KVCache | None = None, explicit: bool = False) -> tuple[Tensor, Tensor | None]:
-        attended, weights = self.attn(self.ln_1(x), cache, explicit)
-        x = x + self.drop(attended)
+    def forward(self, x: Tensor, positions: Tensor, cache: KVCache | None = None) -> Tensor:
+        x = x + self.drop(self.attn(self.ln_1(x), positions, cache))
         x = x + self.drop(self.mlp(self.ln_2(x)))
-        return x, weights
+        return x
 
 
 class GPT(nn.Module):
@@ -53,57 +52,36 @@ class GPT(nn.Module):
         self.drop = nn.Dropout(config.dropout)
         self.h = nn.ModuleList(Block(config, layer) for layer in range(config.n_layer))
         self.ln_f = nn.LayerNorm(config.n_embd)
-        self.fast_head: Callable[[Tensor], Tensor] | None = None  # see precision.py
-        self.checkpointing = False  # to save memory, compute each block again in the backward pass
 
-    def forward(self, ids: Tensor, cache: KVCache | None = None, targets: Tensor | None = None) -> Tensor:
-        """Map (batch, time) ids to (batch, time, vocab) logits or, given targets, a summed loss."""
+    def forward(self, ids: Tensor, targets: Tensor | None = None, cache: KVCache | None = None) -> Tensor:
+        """Map (batch, time) ids to logits or, given targets, to the loss.
+
+        Edit the three methods below, and not this one: evaluation and sampling call them directly.
+        """
         x = self.hidden_states(ids, cache)
         return self.logits(x) if targets is None else self.loss(x, targets)
 
-    def embed(self, ids: Tensor, cache: KVCache | None = None) -> Tensor:
+    def hidden_states(self, ids: Tensor, cache: KVCache | None = None) -> Tensor:
         time = ids.shape[1]
         if time > self.config.context:
             raise ValueError(f"{time} tokens overflow a context of {self.config.context}")
         positions = torch.arange(time, device=ids.device) if cache is None else cache.advance(time)
-        return self.drop(self.wte(ids) + self.wpe(positions))  # (batch, time, n_embd)
 
-    def hidden_states(self, ids: Tensor, cache: KVCache | None = None) -> Tensor:
-        x = self.embed(ids, cache)
+        x = self.wte(ids)  # (batch, time, n_embd)
+        x = x + self.wpe(positions)
+        x = self.drop(x)
         for block in self.h:
-            if self.checkpointing and self.training:
-                x, _ = checkpoint(block, x, use_reentrant=False)
-            else:
-                x, _ = block(x, cache)
+            x = block(x, positions, cache)
         return self.ln_f(x)
 
     def logits(self, x: Tensor) -> Tensor:
-        """The head is tied: a token's score is the dot product with its own embedding."""
-        return F.linear(x, self.wte.weight) if self.fast_head is None else self.fast_head(x)  # (..., vocab)
+        """The head is tied: a token's logit is the dot product of x with that token's embedding."""
+        return F.linear(x, self.wte.weight)  # (..., vocab)
 
     def loss(self, x: Tensor, targets: Tensor) -> Tensor:
-        """The cross-entropy of `logits(x)`, summed over all tokens."""
-        return summed_cross_entropy(x.flatten(0, 1), self.wte.weight, targets.flatten())
-
-    def attention_weights(self, ids: Tensor) -> Tensor:
-        x, layers = self.embed(ids), []
-        for block in self.h:
-            x, weights = block(x, explicit=True)
-            layers.append(weights)
-        return torch.stack(layers, dim=1)  # (batch, layer, head, query, key)
-
-
-@contextmanager
-def evaluating(model: GPT) -> Iterator[None]:
-    """Turn dropout off for a while."""
-    if not model.training:
-        yield
-        return
-    model.eval()
-    try:
-        yield
-    finally:
-        model.train()
+        """What training minimises: the mean cross-entropy. A target of -100 is not scored."""
+        logits = self.logits(x).flatten(0, 1)  # (batch * time, vocab)
+        return F.cross_entropy(logits, targets.flatten())
 
 
 @torch.no_grad()
@@ -119,3 +97,17 @@ def initialize(model: GPT, classic: bool = False) -> None:
             weight.normal_(std=std)
         elif name.endswith("bias"):
             weight.zero_()
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Turn dropout and gradients off for a while."""
+    was_training = model.training
+    if was_training:
+        model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        if was_training:
+            model.train()

@@ -1,1 +1,1 @@
-"""From settings to a run folder. Start reading at loop.py. Internal."""
+"""What train.py's loop works with: batches, the optimizer, evaluation and the recipe. No files, clock or terminal."""

@@ -1,4 +1,4 @@
-"""A head start for the embeddings: tokens that keep the same company begin close, and so do near positions."""
+"""Initialise token embeddings from an SVD of bigram PMI, and position embeddings as sinusoids."""
 
 import numpy as np
 import torch
@@ -8,12 +8,12 @@ from gptlet.data.shards import Tokens
 from gptlet.model.gpt import GPT
 
 SAMPLE = 2**20  # tokens
-# To keep the table small, only the commonest tokens have a row, and fewer still count as company.
+# To keep the table small, only the commonest tokens have a row, and fewer still a column.
 ROWS, NEIGHBOURS = 4096, 256
 
 
 def embeddings_from_text(tokens: Tokens, vocab_size: int, n_embd: int) -> Tensor:
-    """(vocab, n_embd) rows of length 1, or 0 if rare: the table of which token stands next to which, factorized."""
+    """(vocab, n_embd) rows of length 1, or 0 if rare: the left singular vectors of the bigram table."""
     runs = max(1, min(len(tokens), SAMPLE) // 1024)
     starts = np.arange(runs) * (len(tokens) // runs)
     ids = torch.from_numpy(tokens.windows(starts, min(len(tokens), 1024)))  # (runs, time)
@@ -45,8 +45,10 @@ def sinusoids(context: int, n_embd: int) -> Tensor:
 @torch.no_grad()
 def start_from_text(model: GPT, tokens: Tokens) -> None:
     """A little of the random start stays, to tell apart tokens that the sample never showed."""
-    learned = embeddings_from_text(tokens, model.config.vocab_size, model.config.n_embd)
+    learned = embeddings_from_text(tokens, *model.wte.weight.shape)
     # The head is tied, so each token starts with a logit of about length * √n_embd for itself.
     length = min(1.5, 17 / model.config.n_embd**0.5)
     model.wte.weight.mul_(0.3).add_(learned, alpha=length)
-    model.wpe.weight.copy_(2 * length * sinusoids(model.config.context, model.config.n_embd))
+    positions = dict(model.named_parameters()).get("wpe.weight")  # an edited model may have none
+    if positions is not None and positions.requires_grad:
+        positions.copy_(2 * length * sinusoids(*positions.shape))

@@ -1,0 +1,44 @@
+"""Where prompts come from: the command line, standard input, or someone typing."""
+
+import os
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+
+from gptlet.errors import require
+from gptlet.files import decoded
+from gptlet.settings import SampleFlags
+from gptlet.terminal import note, show
+
+
+def read_prompt(argument: str) -> str:
+    """A lone - stands for standard input, less the line end that echo and editors add."""
+    if argument == "-":
+        return decoded(sys.stdin.buffer.read()).removesuffix("\n")
+    unreadable = re.search("[\udc80-\udcff]", argument)  # in this locale
+    return decoded(os.fsencode(argument)) if unreadable else argument
+
+
+def read_prompts(flags: SampleFlags) -> list[str]:
+    require(flags.prompt.count("-") < 2, "standard input holds one prompt. Give - only once.")
+    prompts = [read_prompt(prompt) for prompt in flags.prompt]
+    if prompts[1:] and not any(" " in prompt for prompt in prompts) and not flags.json:
+        note(f"These are {len(prompts)} prompts. To make them one, put quotes around them.")
+    if not prompts and sys.stdin and not sys.stdin.isatty():
+        note("The prompt is empty. To read one from standard input, give - as the prompt.")
+    return prompts
+
+
+def at_a_terminal() -> bool:
+    return bool(sys.stdin and sys.stdin.isatty() and sys.stdout.isatty())
+
+
+def ask_for_prompts() -> Iterator[str]:
+    with suppress(ImportError):
+        import readline  # noqa: F401 (gives input() its history and line editing)
+    note("Type some text for the model to continue; \\n is a newline. Ctrl-C stops a sample, Ctrl-D leaves.")
+    with suppress(EOFError):
+        while True:
+            yield input("> ").replace("\\n", "\n")
+    show("")

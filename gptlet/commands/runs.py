@@ -1,0 +1,52 @@
+"""gptlet runs"""
+
+import json
+import re
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from gptlet.errors import require
+from gptlet.hub import RUNS
+from gptlet.parsing import parse_flags
+from gptlet.settings import option
+from gptlet.terminal import note, show
+
+
+@dataclass(frozen=True)
+class Flags:
+    """Put runs side by side: the settings and the code that differ, and the best held-out figures."""
+
+    run: tuple[str, ...] = ()
+    """Run folders, or a folder that holds some. Unset: all under runs/."""
+    plot: str = option()
+    """Draw their loss curves into this picture (.png, .svg or .pdf)."""
+    json: bool = False
+    """Print a line of JSON for each run."""
+
+
+def _runs_in(folder: Path) -> list[Path]:
+    """The folder itself, unless it only holds runs. Of those, book-2 comes before book-10."""
+    if (folder / "run.toml").exists() or not (folder == RUNS or any(folder.glob("*/run.toml"))):
+        return [folder]
+    children = [child for child in folder.glob("[!.]*") if child.is_dir()]
+    return sorted(children, key=lambda child: re.sub(r"\d+", lambda digits: digits[0].zfill(20), child.name))
+
+
+def run(arguments: list[str]) -> None:
+    flags = Flags(**parse_flags(Flags, arguments, "gptlet runs", words="run"))
+    require(
+        flags.plot is None or Path(flags.plot).suffix.lower() in (".png", ".svg", ".pdf"),
+        f"--plot must end in .png, .svg or .pdf, and {flags.plot} does not.",
+    )
+    folders = list(dict.fromkeys(each for name in flags.run or [RUNS] for each in _runs_in(Path(name).expanduser())))
+    require(folders, "there is no run under runs/. Train one, or name the folders to compare.")
+    from gptlet.run.compare import compare, table
+    from gptlet.run.plot import plot_runs
+
+    summaries = compare(folders)
+    show("\n".join(json.dumps(asdict(each), default=str) for each in summaries) if flags.json else table(summaries))
+    if flags.plot:
+        readable = [Path(each.run) for each in summaries if not each.error]
+        require(readable, "there is no run to draw. Name a run folder.")
+        plot_runs(readable, Path(flags.plot).expanduser())
+        note(f"Drew {flags.plot}.")

@@ -1,0 +1,124 @@
+"""Fused attention and a chunked loss. Neither holds in memory the large tensor that the plain code does."""
+
+import math
+from types import MethodType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from gptlet.fast.checks import agrees, probe
+from gptlet.model.attention import CausalSelfAttention
+from gptlet.model.gpt import GPT
+from gptlet.runtime import device_of
+
+ATTENTION_CALLS = {"arange", "__getitem__", "matmul", "div", "mul", "gt", "masked_fill", "softmax"}
+HEAD_CALLS = {"linear", "matmul"}
+
+
+def use_fused_attention(model: GPT) -> bool:
+    """Replace `attend` in every layer where it is unedited, and return whether that is all of them."""
+    device = device_of(model)
+    q, k, v = probe(3, 2, model.config.n_head, 5, model.config.n_embd // model.config.n_head, device=device)
+    inputs = (q, k, v, torch.arange(5, device=device))
+    layers = [module for module in model.modules() if isinstance(module, CausalSelfAttention)]
+    unedited = [layer for layer in layers if agrees(layer, ["attend"], fused_attend, inputs, ATTENTION_CALLS)]
+    for layer in unedited:
+        layer.attend = MethodType(fused_attend, layer)  # type: ignore[method-assign]
+    return unedited == layers
+
+
+def fused_attend(layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, positions: Tensor) -> Tensor:
+    """torch's kernel (FlashAttention, on a GPU) never forms the (query, key) weights."""
+    if q.shape[2] == k.shape[2]:
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+    if q.shape[2] == 1 and positions.ndim == 1:  # the newest token of equally long rows sees every key
+        return F.scaled_dot_product_attention(q, k, v)
+    # is_causal would line the new queries up with the first keys, not with the last.
+    visible = torch.arange(k.shape[2], device=k.device) <= positions[..., None, :, None]
+    return F.scaled_dot_product_attention(q, k, v, visible.expand(len(q), 1, -1, -1))
+
+
+def use_chunked_loss(model: GPT) -> bool:
+    """Replace `loss` if it and the head are unedited, and return whether they are."""
+    wte = model.wte.weight
+    with torch.no_grad():
+        # Targets that the model bets against, so that smoothing or reweighting them shows.
+        targets = torch.arange(6, device=wte.device).view(2, 3)
+        x = -wte[targets]  # (batch, time, n_embd)
+        x *= 10 / F.linear(x, wte).abs().max().clamp(min=1e-9)
+        targets[1, 1] = -100
+    if not agrees(model, ["loss", "logits"], chunked_loss, (x, targets), {*HEAD_CALLS, "cross_entropy"}, [wte]):
+        return False
+    model.loss = MethodType(chunked_loss, model)  # type: ignore[method-assign]
+    return True
+
+
+def chunk_rows(vocab_size: int, device: torch.device) -> int:
+    """Few enough rows to spare the memory, and enough to keep the matrix products efficient."""
+    return max(512, (2**19 if device.type == "cpu" else 2**27) >> (vocab_size - 1).bit_length())
+
+
+def chunked_loss(model: GPT, x: Tensor, targets: Tensor) -> Tensor:
+    """The head and its mean cross-entropy, a few rows at a time.
+
+    Logits are by far the largest tensor in training: 50,257 numbers for every token. Their gradient is
+    simply softmax(logits) - onehot(target), so each chunk can hand on its share and be thrown away.
+    """
+    wte, kind = model.wte.weight, x.device.type
+    autocast = kind != "meta" and torch.is_autocast_enabled(kind)
+    dtype = torch.get_autocast_dtype(kind) if autocast else wte.dtype
+    # Tensor cores are fastest on multiples of 64. Padding lives here alone, never in the weights.
+    padding = -len(wte) % 64 if kind == "cuda" else 0
+    targets = targets.flatten()
+    return SummedCrossEntropy.apply(x.flatten(0, -2), wte, targets, dtype, padding) / (targets >= 0).sum()
+
+
+def log_p_and_error(logits: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
+    """log softmax(logits)[wanted], and softmax(logits) - onehot(wanted), which may overwrite the logits."""
+    if torch.compiler.is_compiling():  # which fuses all this, but could not fuse a scatter
+        log_p, onehot = logits.log_softmax(dim=-1), torch.arange(logits.shape[1], device=logits.device) == wanted
+        return log_p.gather(1, wanted), log_p.exp() - onehot.to(log_p.dtype)
+    p = torch.softmax(logits, dim=-1, out=logits if logits.is_cpu else None)
+    log_p = p.gather(1, wanted).clamp(min=1e-37).log()
+    return log_p, p.scatter_add_(1, wanted, -torch.ones_like(log_p))
+
+
+class SummedCrossEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, wte: Tensor, targets: Tensor, dtype: torch.dtype, padding: int) -> Tensor:
+        vocab_size = len(wte)
+        head = wte
+        if dtype != wte.dtype:
+            # OpenAI's logits sit near -100, where 16 bits are too coarse. Softmax ignores a shift.
+            head = (wte - wte.mean(dim=0)).to(dtype)
+        if padding:
+            head = F.pad(head, (0, 0, 0, padding))
+
+        total = x.new_zeros((), dtype=wte.dtype)
+        x_grads, wte_grad = [], torch.zeros_like(head, dtype=wte.dtype)
+        rows = min(len(x), chunk_rows(vocab_size, x.device))
+        # A CPU gets new memory a page at a time, so there the chunks share one buffer.
+        buffer = head.new_empty(rows, len(head)) if x.is_cpu and not torch.compiler.is_compiling() else None
+        for chunk, wanted in zip(x.to(dtype).split(rows), targets[:, None].split(rows), strict=True):
+            scored, wanted = wanted >= 0, wanted.clamp(min=0)  # (rows, 1)
+            out = None if buffer is None else buffer[: len(chunk)]
+            logits = torch.mm(chunk, head.T, out=out).to(wte.dtype)  # (rows, vocab + padding)
+            if padding:
+                logits[:, vocab_size:] = -math.inf
+            log_p, error = log_p_and_error(logits, wanted)
+            total = total - (log_p * scored).sum()
+            error = error.to(dtype)
+            x_grads.append(error @ head * scored)  # (rows, n_embd)
+            if dtype == wte.dtype:
+                wte_grad.addmm_(error.T, chunk * scored)
+            else:
+                wte_grad += error.T @ (chunk * scored)
+        ctx.save_for_backward(torch.cat(x_grads).to(x.dtype), wte_grad[:vocab_size])
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        x_grad, wte_grad = ctx.saved_tensors
+        return x_grad * scale, wte_grad * scale, None, None, None

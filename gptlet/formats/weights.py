@@ -1,0 +1,45 @@
+"""A model's weights by name, and models that are built only to be filled or measured."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from gptlet.model.config import GPTConfig
+from gptlet.model.gpt import GPT
+
+
+class _SkipInitialization(TorchFunctionMode):
+    """Drawing random weights that are about to be replaced takes seconds."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__module__", None) == "torch.nn.init":
+            return kwargs["tensor"]
+        return func(*args, **(kwargs or {}))
+
+
+def empty_model(config: GPTConfig, kind: type[GPT] = GPT) -> GPT:
+    with torch.random.fork_rng(devices=[]), _SkipInitialization():
+        return kind(config)
+
+
+def named_weights(model: nn.Module) -> dict[str, Tensor]:
+    """Its state dict, in which a tied weight stands once, under its first name."""
+    first: dict[int, tuple[str, Tensor]] = {}
+    for name, weight in model.state_dict(keep_vars=True).items():
+        first.setdefault(id(weight), (name, weight.detach()))
+    return dict(first.values())
+
+
+def count_parameters(model: nn.Module) -> int:
+    return sum(weight.numel() for weight in model.parameters())
+
+
+def parameters_of(config: GPTConfig) -> int:
+    """The count for a model that may be too large to build."""
+    try:
+        with torch.device("meta"):
+            return count_parameters(empty_model(config))
+    except (RuntimeError, NotImplementedError):  # an edited __init__ that reads a tensor's values
+        return count_parameters(empty_model(config))

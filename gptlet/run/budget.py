@@ -1,0 +1,101 @@
+"""What the budget calls for now: the learning rate, an evaluation, a save, or the end.
+
+Every answer follows from the state, whose clock is rank 0's. So all processes agree, as they must to avoid a hang.
+"""
+
+import math
+import time
+from dataclasses import dataclass
+
+from gptlet.run.signals import StopRequest
+from gptlet.run.state import State
+from gptlet.runtime import Runtime
+from gptlet.settings import Settings
+from gptlet.training.recipe import lr_scale, most_epochs
+
+
+@dataclass
+class Budget:
+    settings: Settings
+    state: State
+    runtime: Runtime
+    text_tokens: int
+    eval_tokens: int
+    save_seconds: float = 0.0
+    eval_seconds: float | None = None  # None until one has been timed
+    signal: int = 0  # that any process had been sent by the last tick
+
+    def __post_init__(self) -> None:
+        state = self.state
+        if self.settings.budget != state.budget:  # a new stretch begins here
+            state.budget, state.finished = self.settings.budget, False
+            state.stretch_step, state.stretch_seconds = state.step, state.seconds
+        self.evaluated_at = self.saved_at = state.seconds
+        # A stretch has at most this many steps: with --minutes, those that use the text up.
+        self.step_limit = math.ceil(most_epochs(self.settings) * self.text_tokens / self.settings.step_tokens)
+        if self.settings.steps:
+            self.step_limit = self.settings.steps - self.state.stretch_step
+
+    def start_clock(self, request: StopRequest) -> None:
+        self.request, self.origin = request, time.perf_counter() - self.state.seconds
+
+    def tick(self) -> float:
+        """Agree on the time, and on any process's signal. Return the seconds since the last tick."""
+        before = self.state.seconds
+        now = time.perf_counter() - self.origin if self.runtime.rank == 0 else 0
+        self.state.seconds, signal = self.runtime.all_reduce([now, self.request.signal], "MAX")
+        self.signal = int(signal)
+        return self.state.seconds - before
+
+    @property
+    def steps_done(self) -> int:
+        return self.state.step - self.state.stretch_step
+
+    @property
+    def step_seconds(self) -> float:
+        return (self.state.seconds - self.state.stretch_seconds) / max(1, self.steps_done)
+
+    @property
+    def evaluation_cost(self) -> float:
+        """In seconds. A forward pass takes a little over a quarter as long as a training pass."""
+        return self.eval_seconds or self.step_seconds * self.eval_tokens / self.settings.step_tokens / 3.6
+
+    def progress(self) -> float:
+        """From 0 to 1 over the stretch. Time is kept back for the last evaluation and save."""
+        by_steps = self.steps_done / self.step_limit
+        if self.settings.steps:
+            return by_steps
+        span = max(1e-6, 60 * self.settings.minutes - self.state.stretch_seconds)  # it may be spent already
+        span -= min(span / 2, self.evaluation_cost + self.save_seconds)
+        return max(by_steps, (self.state.seconds - self.state.stretch_seconds) / span)
+
+    def step_progress(self) -> float:
+        """The progress that one step makes."""
+        return self.progress() / self.steps_done if self.steps_done else 1 / self.step_limit
+
+    def lr_scale(self) -> float:
+        progress, warmup = self.progress(), self.settings.warmup
+        done = self.steps_done + 1 if warmup >= 1 else progress + self.step_progress()  # in the warm-up's unit
+        return lr_scale(done / warmup if warmup else 1, progress)
+
+    def is_spent(self) -> bool:
+        return self.steps_done > 0 and self.progress() + self.step_progress() / 2 >= 1
+
+    def text_is_used_up(self) -> bool:
+        return not self.settings.steps and self.steps_done >= self.step_limit
+
+    def evaluation_due(self) -> bool:
+        if self.settings.eval_every:
+            return self.state.step % self.settings.eval_every == 0
+        tenth = min(1000, math.ceil(self.step_limit / 10))
+        cheap = math.ceil(10 * self.eval_tokens / 3 / self.settings.step_tokens)
+        if self.settings.steps:  # never by the clock, or the best model would depend on it
+            return self.steps_done % max(tenth, cheap) == 0
+        stretch = self.step_seconds / self.step_progress()
+        wait = max(min(stretch / 10, 600), 40 * self.evaluation_cost)
+        return self.state.seconds - self.evaluated_at >= wait and (1 - self.progress()) * stretch > wait / 2
+
+    def save_due(self) -> bool:
+        if self.settings.save_every and self.state.step % self.settings.save_every == 0:
+            return True
+        return self.state.seconds - self.saved_at >= min(300, max(60, 50 * self.save_seconds))

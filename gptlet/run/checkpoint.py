@@ -1,0 +1,157 @@
+"""state.safetensors: the latest weights, the optimizer's state, and whatever else train.py tracks."""
+
+import json
+import zlib
+from collections import deque
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from gptlet.errors import Error, require
+from gptlet.formats.tensors import open_tensors, read_metadata, save_tensors
+from gptlet.formats.weights import named_weights
+from gptlet.run.state import CHECKPOINT, WAY_OUT, State
+from gptlet.terminal import note, plural
+
+CONTAINERS: dict[str, Any] = {"list": list, "tuple": tuple, "dict": dict}
+
+
+def optimizers_in(optimizer: Optimizer) -> list[Optimizer]:
+    """The parts of a Combined optimizer, or else itself."""
+    return list(getattr(optimizer, "optimizers", [optimizer]))
+
+
+class Checkpoint:
+    """Optimizer state is stored by the name of its weight, so it survives a change in their order or grouping."""
+
+    def __init__(self, folder: Path, model: nn.Module, optimizer: Optimizer, others: dict[str, Any]) -> None:
+        self.path, self.model, self.others = folder / CHECKPOINT, model, others
+        self.optimizers = optimizers_in(optimizer)
+        self.groups = [group for each in self.optimizers for group in each.param_groups]
+        self.groups_as_made = [dict(group) for group in self.groups]
+
+    def _owners(self) -> dict[str, tuple[Optimizer, dict[str, Any], Tensor]]:
+        """Each trained weight by name, with its optimizer and its group."""
+        names = {weight: name for name, weight in self.model.named_parameters()}
+        trained = [(each, group, w) for each in self.optimizers for group in each.param_groups for w in group["params"]]
+        return {names.get(entry[2], f"#{index}"): entry for index, entry in enumerate(trained)}
+
+    def save(self, state: State, fingerprint: str) -> None:
+        tensors = {f"model/{name}": weight for name, weight in named_weights(self.model).items()}
+        weights: dict[str, Any] = {}  # for each, the kind of its optimizer and its state that is not a tensor
+        for name, (optimizer, _, weight) in self._owners().items():
+            its = optimizer.state.get(weight, {})
+            tensors |= {f"optimizer/{name}/{key}": value for key, value in its.items() if isinstance(value, Tensor)}
+            weights[name] = [type(optimizer).__name__, {k: v for k, v in its.items() if not isinstance(v, Tensor)}]
+        # Some optimizers keep counts in their groups. What is as the code made it stays the code's to say.
+        groups = [
+            {key: value for key, value in now.items() if key not in ("lr", "peak_lr") and value is not made.get(key)}
+            for now, made in zip(self.groups, self.groups_as_made, strict=True)
+        ]
+        shared = [{key: value for key, value in each.state.items() if isinstance(key, str)} for each in self.optimizers]
+        others = {name: other.state_dict() for name, other in self.others.items()}
+        rest = _to_json({"weights": weights, "groups": groups, "shared": shared, "others": others}, tensors)
+
+        tensors = {key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items()}
+        metadata = {"checksum": str(sum(map(_crc, tensors.values()))), "fingerprint": fingerprint}
+        save_tensors(tensors, self.path, state.as_metadata() | metadata | {"rest": json.dumps(rest)})
+
+    @torch.no_grad()
+    def restore(self) -> None:
+        weights, tensors, checksum = named_weights(self.model), {}, 0
+        with open_tensors(self.path, WAY_OUT) as file:
+            shapes = {key: tuple(file.get_slice(key).get_shape()) for key in file.keys() if key.startswith("model/")}
+        require(
+            shapes == {f"model/{name}": tuple(weight.shape) for name, weight in weights.items()},
+            f"{self.path} has other weights than the model's code makes. Restore that code, or use a new --out.",
+        )
+        device = next(iter(weights.values())).device
+        for key, tensor in self._read():
+            checksum += _crc(tensor)
+            if key in shapes:
+                weights[key.removeprefix("model/")].copy_(tensor)
+            else:
+                tensors[key] = tensor.to(device, copy=True)
+        metadata = read_metadata(self.path, WAY_OUT)
+        require(str(checksum) == metadata.get("checksum"), f"{self.path} is damaged (its checksum is wrong). {WAY_OUT}")
+        try:
+            rest = _from_json(json.loads(metadata.get("rest", '{"dict": []}')), tensors)
+        except (ValueError, KeyError, TypeError) as error:
+            raise Error(f"{self.path} is damaged (its metadata cannot be read). {WAY_OUT}") from error
+        self._restore_optimizers(tensors, rest)
+        for name, other in self.others.items():
+            if name in rest.get("others", {}):
+                other.load_state_dict(rest["others"][name])
+            else:
+                note(f"The checkpoint has no {name}, so that starts afresh.")
+
+    def _read(self) -> Iterator[tuple[str, Tensor]]:
+        """The file is mapped anew now and then, or all that has been read would stay in memory twice."""
+        with open_tensors(self.path, WAY_OUT) as file:
+            keys = deque(file.keys())
+        while keys:
+            with open_tensors(self.path, WAY_OUT) as file:
+                mapped = 0
+                while keys and mapped < 2**25:
+                    tensor = file.get_tensor(keys[0])
+                    mapped += tensor.nbytes
+                    yield keys.popleft(), tensor
+
+    def _restore_optimizers(self, tensors: dict[str, Tensor], rest: dict[str, Any]) -> None:
+        saved = {name: dict(values) for name, (_, values) in rest.get("weights", {}).items()}
+        for key in (key for key in tensors if key.startswith("optimizer/")):
+            _, name, entry = key.split("/", 2)
+            saved.setdefault(name, {})[entry] = tensors[key]
+
+        afresh = []
+        for name, (optimizer, group, weight) in self._owners().items():
+            if not (state := saved.get(name)):
+                continue
+            # Version 0.1 had two optimizers, and did not store their names.
+            kind = rest["weights"][name][0] if rest else "Muon" if "momentum" in state else "AdamW"
+            if kind != type(optimizer).__name__:
+                afresh.append(f"{kind}, and {type(optimizer).__name__}")
+                continue
+            if isinstance(state.get("step"), Tensor) and not (group.get("fused") or group.get("capturable")):
+                state["step"] = state["step"].cpu()  # as torch keeps it
+            optimizer.state[weight] = state
+        if afresh:
+            note(f"The optimizer state of {plural(len(afresh), 'weight')} was saved by {afresh[0]} starts without it.")
+        elif rest and (len(rest["groups"]), len(rest["shared"])) == (len(self.groups), len(self.optimizers)):
+            for group, values in zip(self.groups, rest["groups"], strict=True):
+                group.update(values)
+            for optimizer, values in zip(self.optimizers, rest["shared"], strict=True):
+                optimizer.state.update(values)
+
+
+def _crc(tensor: Tensor) -> int:
+    return zlib.crc32(tensor.flatten().view(torch.uint8).numpy().data)  # as bytes, since numpy has no bfloat16
+
+
+def _to_json(value: Any, tensors: dict[str, Tensor]) -> Any:
+    """Nothing is pickled. A tensor inside `value` moves to `tensors`, and its key stands for it."""
+    if isinstance(value, Tensor):
+        key = f"nested/{len(tensors)}"
+        tensors[key] = value.clone()  # it may share memory with another
+        return {"tensor": key}
+    for name, kind in CONTAINERS.items():
+        if isinstance(value, kind):
+            return {name: [_to_json(each, tensors) for each in (value.items() if kind is dict else value)]}
+    value = value.item() if isinstance(value, np.generic) else value
+    require(
+        isinstance(value, int | float | str | None),
+        f"a checkpoint cannot hold a {type(value).__name__}. Keep state in tensors, numbers, strings, lists and dicts.",
+    )
+    return value
+
+
+def _from_json(value: Any, tensors: dict[str, Tensor]) -> Any:
+    if not isinstance(value, dict):
+        return value
+    [(name, content)] = value.items()
+    return tensors[content] if name == "tensor" else CONTAINERS[name](_from_json(each, tensors) for each in content)

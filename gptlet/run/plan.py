@@ -1,0 +1,157 @@
+"""Decide a run before any of it is trained: its folder, its tokens and every setting."""
+
+import os
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from gptlet.data.preparing import Request, cached_corpus
+from gptlet.data.sources import Text
+from gptlet.data.tokenizer_files import load_tokenizer
+from gptlet.errors import require
+from gptlet.formats.huggingface import load_config, weight_files
+from gptlet.formats.tensors import weights_metadata
+from gptlet.formats.weights import parameters_of
+from gptlet.model.config import GPTConfig
+from gptlet.parsing import overlay
+from gptlet.run.folders import StoredRun, find_run, locked, new_metadata
+from gptlet.run.memory import fitting_micro_batch, memory_needs
+from gptlet.run.metrics import METRICS
+from gptlet.run.source import Source
+from gptlet.run.state import CHECKPOINT, WAY_OUT, State, read_state
+from gptlet.run.wandb_log import in_sweep
+from gptlet.runtime import Runtime, choose_dtype, matmul_flops
+from gptlet.settings import BUDGET, EXECUTION, MODEL_OPTIONS, Settings
+from gptlet.terminal import note
+from gptlet.training import recipe
+
+
+@dataclass
+class Intent:
+    """What a command asks for, as far as that is known without any tokens."""
+
+    given: dict[str, Any]
+    settings: Settings
+    text: Text
+    val: Text
+    run: StoredRun | None  # that it goes on with
+    state: State | None  # of that run, if it has been saved
+    is_finished: bool
+
+
+@dataclass
+class Plan:
+    settings: Settings
+    folder: Path | None  # None for a new run, which takes one only when it is sure to start
+    metadata: dict[str, Any]  # for run.toml
+    corpus_folder: Path
+    config: GPTConfig
+    parameter_count: int
+    state: State | None  # of the run that is resumed
+    flops: float  # a second, or 0 if the budget is in steps
+    memory: float = 0  # bytes, once the plan is fitted to the device
+
+
+def find_intent(given: dict[str, Any], source: Source, locks: ExitStack) -> Intent:
+    """Only rank 0 calls this and `make_plan`. A run that is found stays locked while `locks` is open."""
+    if "out" in given:
+        trial = os.environ.get("WANDB_RUN_ID", "") if in_sweep() else ""
+        given = given | {"out": str(Path(given["out"]).expanduser() / trial)}
+    run, text, val = find_run(given, source)
+    if run and not given.get("dry_run"):
+        locks.enter_context(locked(run.folder))
+    stored = run.settings if run else {}
+    state = _saved_state(run.folder) if run else None
+    edited = run.edited_files(source) if run else []
+    if run and edited and not run.has_trained():  # start afresh, with what the edited code chooses
+        kept = ("text", *BUDGET, *EXECUTION, *run.metadata.get("given", ()))
+        stored, state, edited = {name: value for name, value in stored.items() if name in kept}, None, []
+
+    settings = Settings(**overlay(stored, given))
+    if not settings.steps:
+        settings = replace(settings, minutes=settings.minutes or (10.0 if settings.init else 2.0))
+    finished = bool(
+        run and state and state.finished and state.budget == settings.budget and weights_metadata(run.folder)
+    )
+    if run and edited:
+        since = f"the code has been edited since: {', '.join(edited)}"
+        require(not finished, f"{run.folder} is finished, and {since}.\nTo train with the edit, choose a new --out.")
+        note(f"{run.folder} goes on from its checkpoint, though {since}.")
+    return Intent(given, settings, text, val, run, state, finished)
+
+
+def _saved_state(folder: Path) -> State | None:
+    if (folder / CHECKPOINT).exists():
+        return read_state(folder)
+    metrics = folder / METRICS
+    require(not (metrics.exists() and metrics.stat().st_size), f"{folder / CHECKPOINT} is missing. {WAY_OUT}")
+    return None  # it was killed before its first step
+
+
+def make_plan(intent: Intent, runtime: Runtime) -> Plan:
+    """Tokenize the text, and choose all that is unset."""
+    settings, run, state, val = intent.settings, intent.run, intent.state, intent.val
+    # A resumed run has its own tokenizer and shape, and needs nothing of the model it began from.
+    origin = str(run.folder.absolute()) if run and state else settings.init
+    base = load_config(origin) if origin else None
+    if base:
+        settings = replace(settings, **{name: intent.given.get(name, getattr(base, name)) for name in MODEL_OPTIONS})
+    if settings.init and not state:
+        weight_files(settings.init)
+        settings = _tokenizer_of_init(settings)
+    flops = _training_flops(settings, runtime) if settings.minutes else 0
+    tokenizer = None if (origin or settings.tokenizer) == "auto" else load_tokenizer(origin or settings.tokenizer)
+    corpus = cached_corpus(Request(intent.text, val, settings, tokenizer, recipe.most_vocab(settings, flops)))
+    for line in corpus.manifest.get("notes", []):
+        note(line)
+    require(len(corpus.val) > 1 or not val.sources, "--val has no text to score. Name another file.")
+    if not state:
+        settings = recipe.resolve(settings, corpus, base, flops)
+        if settings.tokenizer == "auto" and "vocab_size" in corpus.manifest:
+            settings = replace(settings, vocab_size=corpus.manifest["vocab_size"])
+
+    config = settings.model_config(corpus.tokenizer.vocab_size)
+    if base:  # training on shorter windows does not take the model's later positions away
+        config = replace(config, context=base.context)
+    folder, metadata = (run.folder, run.metadata) if run else (None, new_metadata(intent.given, intent.text, val))
+    return Plan(settings, folder, metadata, corpus.folder.absolute(), config, parameters_of(config), state, flops)
+
+
+def _training_flops(settings: Settings, runtime: Runtime) -> float:
+    """The FLOP/s that a wide model should reach: a share of what a large matrix product does."""
+    on_cpu = runtime.device.type == "cpu"
+    dtype = torch.float32 if on_cpu else choose_dtype(settings.precision, runtime.device)
+    return (0.7 if on_cpu else 0.4) * matmul_flops(replace(runtime, dtype=dtype)) * runtime.world_size
+
+
+def _tokenizer_of_init(settings: Settings) -> Settings:
+    require(
+        settings.tokenizer in ("auto", settings.init)
+        or load_tokenizer(settings.tokenizer).hash == load_tokenizer(settings.init).hash,
+        f"{settings.init} only understands its own tokenizer. With --init, leave --tokenizer out.",
+    )
+    return replace(settings, tokenizer=settings.init if settings.tokenizer == "auto" else settings.tokenizer)
+
+
+def training_dtype(settings: Settings, runtime: Runtime) -> torch.dtype:
+    """Every process calls this, and all get the same kind of loss scaling."""
+    # On a CPU, a narrow model's products are too small a part of its work to repay the casts.
+    narrow = runtime.device.type == "cpu" and settings.precision == "auto" and settings.n_embd < 256
+    dtype = torch.float32 if narrow else choose_dtype(settings.precision, runtime.device)
+    if settings.precision == "auto" and runtime.all_reduce([dtype == torch.bfloat16], "MIN") == [0]:
+        return choose_dtype("auto", runtime.device, bfloat16=False)
+    return dtype
+
+
+def fit_to_device(plan: Plan, runtime: Runtime, micro_batch_is_given: bool) -> Plan:
+    """Every process calls this, to settle a micro-batch that fits in all."""
+    settings = plan.settings
+    fixed, each = memory_needs(plan.config, plan.parameter_count, settings, runtime)
+    fits = fitting_micro_batch(fixed, each, plan.parameter_count, settings, runtime)
+    fits = settings.micro_batch_size if micro_batch_is_given else int(runtime.all_reduce([fits], "MIN")[0])
+    # A resumed run keeps its micro-batch where that still fits: dropout depends on it, and it may have been given.
+    settings = replace(settings, micro_batch_size=min(fits, settings.micro_batch_size or settings.batch_size))
+    return replace(plan, settings=settings, memory=fixed + each * settings.pass_size(runtime.world_size))

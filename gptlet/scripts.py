@@ -1,0 +1,24 @@
+"""Import train.py and sample.py, which stand outside the package so that they are the first files that people see."""
+
+import importlib.util
+import sys
+from pathlib import Path
+from types import ModuleType
+
+from gptlet.files import shipped
+
+
+def import_script(name: str, path: str | None = None) -> ModuleType:
+    """The shipped script called `name`, or else the one at `path`, which may be someone's copy of it."""
+    file = (Path(path) if path else shipped(name)).resolve()
+    module_name = f"gptlet.{file.name.replace('.', '_')}"
+    if getattr(sys.modules.get(module_name), "__file__", None) != str(file):
+        spec = importlib.util.spec_from_file_location(module_name, file)
+        assert spec and spec.loader
+        module = sys.modules[module_name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(module)
+        except BaseException:
+            del sys.modules[module_name]
+            raise
+    return sys.modules[module_name]

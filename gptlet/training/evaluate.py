@@ -1,0 +1,42 @@
+"""How well a model predicts text. This is the plain cross-entropy of the logits, whatever GPT.loss has become."""
+
+import math
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from gptlet.data.tokenizer import Tokenizer
+from gptlet.model.gpt import GPT, evaluating
+from gptlet.runtime import Runtime
+from gptlet.training.batches import IGNORE
+
+Batches = Iterable[tuple[np.ndarray, np.ndarray]]  # of inputs and targets
+ROWS = 512  # of logits at a time, since they are large
+
+
+def total_loss(model: GPT, batches: Batches, tokenizer: Tokenizer, runtime: Runtime) -> list[float]:
+    """The loss in nats, the tokens scored and their bytes of text, each summed over all processes."""
+    losses, token_count, byte_count = [], 0, 0
+    with evaluating(model):
+        for inputs, targets in batches:
+            with runtime.autocast:
+                x = model.hidden_states(runtime.to_device(inputs))  # (batch, time, n_embd)
+            x, wanted = x.flatten(0, 1).float(), runtime.to_device(targets).flatten()  # (batch * time, ...)
+            for at in range(0, len(x), ROWS):
+                logits = model.logits(x[at : at + ROWS])  # (rows, vocab), in float32
+                losses.append(F.cross_entropy(logits, wanted[at : at + ROWS], reduction="sum"))
+            scored = targets[targets != IGNORE]
+            token_count += len(scored)
+            byte_count += int(tokenizer.byte_counts[scored].sum())
+    nats = sum(torch.stack(losses).tolist()) if losses else 0
+    return runtime.all_reduce([nats, token_count, byte_count])
+
+
+def evaluate(model: GPT, batches: Batches, tokenizer: Tokenizer, runtime: Runtime) -> dict[str, float]:
+    """Bits per byte is the one figure that compares across tokenizers. Any key that you add is logged."""
+    nats, token_count, byte_count = total_loss(model, batches, tokenizer, runtime)
+    if not token_count:
+        return {}
+    return {"val_loss": nats / token_count, "val_bits_per_byte": nats / math.log(2) / max(1, byte_count)}
