@@ -11,6 +11,10 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 import gptlet
+from gptlet.formats import fingerprint
+from gptlet.formats.huggingface import save_config, save_weights
+from gptlet.formats.tensors import weights_metadata
+from gptlet.model.config import GPTConfig
 
 transformers = pytest.importorskip("transformers")
 
@@ -42,7 +46,9 @@ def assert_transformers_agrees(folder, texts=UNICODE):
     return model
 
 
-@pytest.mark.parametrize("settings", [None, {"tokenizer": "bytes", "dropout": 0.1}, {"vocab_size": 8192}])
+@pytest.mark.parametrize(
+    "settings", [None, {"tokenizer": "bytes", "dropout": 0.1}, {"vocab_size": 8192}, {"exact_gelu": True}]
+)
 def test_transformers_opens_a_run(trained, settings):
     run = train(**settings) if settings else trained
     config = assert_transformers_agrees(run).config
@@ -131,3 +137,28 @@ def test_ctranslate2_converts_a_run_and_gives_our_greedy_text(trained):
     for prompt in ("The assert", "A class definition", "If the"):
         [result] = generator.generate_batch([tokenizer.tokenize(prompt)], max_length=16, include_prompt_in_result=False)
         assert result.sequences_ids[0] == lm.generate(prompt, max_new_tokens=16, temperature=0)[0].token_ids
+
+
+@pytest.mark.parametrize("activation", fingerprint.GPT2_LOGITS)
+@torch.no_grad()
+def test_what_gpt2_computes_is_what_transformers_computes(activation):
+    tiny = fingerprint.tiny_model(GPTConfig(300, 1024, 1, 1, 4))
+    save_config(tiny.config, activation, 0, Path())
+    save_weights(tiny, Path(), {})
+    logits = transformers.AutoModelForCausalLM.from_pretrained(".").double()(fingerprint.tiny_ids(1024)).logits[0]
+    stored = torch.tensor(fingerprint.GPT2_LOGITS[activation], dtype=torch.float64)
+    assert_close(logits[[length - 1 for length in fingerprint.LENGTHS]], stored, atol=1e-5, rtol=0)
+
+
+def test_weights_that_another_tool_changed_still_open_though_it_kept_their_fingerprint(copy):
+    weights = {name: 0.5 * weight for name, weight in load_file(copy / "model.safetensors").items()}
+    save_file(weights, copy / "edited", weights_metadata(copy))
+    (copy / "edited").replace(copy / "model.safetensors")
+    assert "fingerprint" in weights_metadata(copy)
+    assert_transformers_agrees(copy)
+
+
+def test_a_model_opens_under_the_callers_autocast(trained):
+    with torch.autocast("cpu", torch.bfloat16):
+        lm = gptlet.load(trained, "cpu")
+    assert_close(lm.model(torch.arange(64).view(4, 16)), logits_of(trained))

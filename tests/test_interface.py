@@ -23,7 +23,7 @@ LINES = [
     "--context=8 --dropout=0.1 --initial-weights=classic --batch-size=4 --micro-batch-size=2 --optimizer=muon "
     "--lr=0.01 --position-lr=0.01 --muon-lr=0.01 --muon-momentum=0.9 --beta1=0.9 --beta2=0.9 --weight-decay=0.1 "
     "--embedding-decay=0.1 --warmup=1 --grad-clip=1 --seed=1 --eval-tokens=64 --eval-every=1 --save-every=1 "
-    "--device=cpu --precision=float32 --no-compile --activation-checkpointing --no-dry-run",
+    "--device=cpu --precision=float32 --no-compile --activation-checkpointing --no-dry-run --exact-gelu",
     "train book.txt --init=MODEL --minutes=1 --wandb=demo --compile --no-activation-checkpointing --dry-run "
     "--optimizer=adamw --initial-weights=quick --precision=bfloat16",
     f"sample a b {MODEL} --max-new-tokens=2 --num-samples=2 --seed=1 --temperature=1 --top-k=5 --top-p=0.9 "
@@ -31,6 +31,7 @@ LINES = [
     f"eval book.txt {MODEL} {READING} --task=text --limit=2 --json --no-json",
     f"attention word {MODEL} --layer=0 --head=0 --out=map.svg --json --no-json",
     f"prepare book.txt {TOKENIZING} --out=tokens",
+    "runs MODEL --plot=runs.png --json --no-json",
     "cache --no-clear --clear",
 ]
 

@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
-from helpers import before_step, finish, flags, rows, start, train
+from helpers import before_step, finish, flags, rows, script, start, train
 
 from gptlet.run import wandb_log
 from gptlet.run.state import read_state
@@ -74,6 +74,8 @@ def offline_records():
 def test_with_no_key_it_logs_offline_and_says_how_to_sync(monkeypatch, capsys, service):
     monkeypatch.delenv("WANDB_API_KEY")
     Path("book.txt").write_text("<script>alert(1)</script>\n" * 400)
+    train_step = script().train_step
+    monkeypatch.setattr(script(), "train_step", lambda *arguments: train_step(*arguments) | {"mine": 2})
     train(wandb="demo", steps=30, eval_every=10)
     assert "wandb sync " in capsys.readouterr().err and not service.run_ids
     records = offline_records()
@@ -82,7 +84,7 @@ def test_with_no_key_it_logs_offline_and_says_how_to_sync(monkeypatch, capsys, s
     assert started["project"] == "demo" and (config["n_embd"], config["steps"]) == (32, 30)
     history = [record["history"]["item"] for record in records if "history" in record]
     logged = [{key: row[key] for key in row if key[0] != "_"} for row in history if "train_loss" in row]
-    assert logged == rows(RUN) and {"lr", "grad_norm", "tokens_per_second", "val_loss"} <= logged[-1].keys()
+    assert logged == rows(RUN) and {"mine", "lr", "grad_norm", "tokens_per_second", "val_loss"} <= logged[-1].keys()
     pages = [page.read_text() for page in RUN.glob("wandb/offline-run-*/files/media/html/*")]
     assert len(pages) > 1 and "&lt;" in "".join(pages) and "<script" not in "".join(pages)
 

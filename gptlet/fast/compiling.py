@@ -1,6 +1,5 @@
 """torch.compile for the training step and the decode step. Each is tried beside the eager code before it is used."""
 
-import functools
 import math
 from collections.abc import Callable
 from types import MethodType
@@ -81,14 +80,11 @@ class StaticKVCache(KVCache):
             torch._dynamo.mark_static_address(tensor, guard=False)
 
 
-@functools.cache
-def _compiled_decode() -> Callable[[GPT, KVCache, Tensor], Tensor]:
-    """On CUDA this replays one graph for each token, in place of launching hundreds of kernels."""
-    return torch.compile(decode, mode="reduce-overhead", dynamic=False)
-
-
 class CompiledDecode:
-    """`decode`, compiled if its first result is that of the eager code."""
+    """`decode`, compiled if its first result is that of the eager code.
+
+    On CUDA it replays one graph for each token, in place of launching hundreds of kernels.
+    """
 
     def __init__(self) -> None:
         self.step: Callable[[GPT, KVCache, Tensor], Tensor] | None = None
@@ -100,8 +96,9 @@ class CompiledDecode:
         expected = decode(model, cache, tokens)
         cache.lengths.copy_(before)
         try:
-            if close(_compiled_decode()(model, cache, tokens), expected, 0.02):
-                self.step = _compiled_decode()
+            compiled = torch.compile(decode, mode="reduce-overhead", dynamic=False)
+            if close(compiled(model, cache, tokens), expected, 0.02):
+                self.step = compiled
             else:
                 _step_aside("its logits are not those of the eager code")
         except Exception as error:

@@ -1,0 +1,75 @@
+"""A copy of the repository to edit and run, as a user would. This file must not import gptlet."""
+
+import multiprocessing
+import os
+import runpy
+import shutil
+import sys
+import traceback
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+# Forking a process that has torch already saves each command several seconds.
+PROCESSES = multiprocessing.get_context("spawn" if sys.platform != "linux" else "forkserver")
+if sys.platform == "linux":
+    PROCESSES.set_forkserver_preload(["torch", "torch._dynamo", "matplotlib.figure", "pytest"])
+
+
+@dataclass
+class Result:
+    status: int
+    out: str
+    err: str
+
+
+def _python(clone, arguments, environment):
+    os.environ.update(environment)
+    sys.dont_write_bytecode = True  # or an edit within the same second could go unseen
+    sys.path.insert(0, str(clone))
+    assert "gptlet" not in sys.modules
+    with (
+        open(clone / "out", "w", encoding="utf-8") as sys.stdout,
+        open(clone / "err", "w", encoding="utf-8") as sys.stderr,
+    ):
+        sys.argv = [str(clone / arguments[0]), *arguments[1:]]
+        try:
+            runpy.run_path(sys.argv[0], run_name="__main__")
+        except Exception:
+            traceback.print_exc()
+            raise SystemExit(1) from None
+
+
+class Clone:
+    def __init__(self, name="clone"):
+        self.root = Path(name).absolute()
+        shutil.copytree(ROOT / "gptlet", self.root / "gptlet", ignore=shutil.ignore_patterns("__pycache__"))
+        for script in ("train.py", "sample.py"):
+            shutil.copy(ROOT / script, self.root)
+
+    def edit(self, file, *old_and_new):
+        """`file` is a name that only one file has."""
+        [path] = self.root.rglob(file)
+        text = path.read_text("utf-8")
+        for old, new in zip(old_and_new[::2], old_and_new[1::2], strict=True):
+            assert old in text, old
+            text = text.replace(old, new)
+        path.write_text(text, "utf-8")
+        return self
+
+    def run(self, *arguments, status=0):
+        """A script of the clone, in the test's folder."""
+        process = PROCESSES.Process(target=_python, args=(self.root, list(map(str, arguments)), dict(os.environ)))
+        process.start()
+        process.join(200)
+        process.kill()
+        result = Result(process.exitcode, *((self.root / name).read_text("utf-8") for name in ("out", "err")))
+        assert result.status == status, result.err
+        return result
+
+    def gptlet(self, *arguments, status=0):
+        return self.run("gptlet/__main__.py", *arguments, status=status)
+
+    def python(self, code):
+        (self.root / "check.py").write_text(code, "utf-8")
+        return self.run("check.py")

@@ -1,0 +1,74 @@
+"""gptlet runs"""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, TEXT, rows, train
+
+
+def listed(cli, *arguments):
+    status, out, err = cli("runs", *arguments, "--json")
+    assert status == 0, err
+    return {Path(row["run"]).name: row for row in map(json.loads, out.splitlines())}
+
+
+def test_runs_show_their_best_figures_and_only_what_differs(cli):
+    shutil.copy("book.txt", "same.txt")
+    runs = [
+        train(),
+        train(muon_lr=0.001, eval_every=5),
+        train("same.txt", out="runs/book-10", steps=7, exact_gelu=True),
+    ]
+    (runs[2] / "code" / "train.py").write_text("edited = True")
+    with open(runs[1] / "code" / "train.py", "a") as file:
+        file.write("# only a comment\n")
+    found = listed(cli)
+    assert list(found) == ["book", "book-2", "book-10"]
+    for run, row in zip(runs, found.values(), strict=True):
+        best = min((row for row in rows(run) if "val_loss" in row), key=lambda row: row["val_loss"])
+        assert [row[key] for key in ("val_loss", "val_bits_per_byte")] == [best["val_loss"], best["val_bits_per_byte"]]
+        assert (row["best_step"], row["steps"], row["status"]) == (best["step"], len(rows(run)), "finished")
+    assert found["book"]["settings"] == {"steps": 12, "muon_lr": 0.03, "eval_every": None, "exact_gelu": False}
+    assert [(row["code"], row["edited"]) for row in found.values()] == [("A", []), ("A", []), ("B", ["train.py"])]
+    table = cli("runs")[1]
+    assert f"{found['book-2']['val_loss']:.3f}" in table and "muon_lr=0.001" in table and "B differs from A" in table
+    assert listed(cli, runs[0])["book"]["settings"] == {}
+
+    Path("other.txt").write_text(TEXT[:5000], encoding="utf-8")
+    assert Path(listed(cli, runs[0], train("other.txt"))["other"]["settings"]["text"][0]).name == "other.txt"
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("run.toml", None),
+        ("run.toml", b"\x00\xff["),
+        ("run.toml", b"[run]\nformat_version = 99"),
+        ("run.toml", b"steps = 'many'\n[run]\nformat_version = 1"),
+        ("state.safetensors", b"cut"),
+        ("model.safetensors", b""),
+        ("config.json", b"[]"),
+    ],
+)
+def test_a_damaged_folder_gets_a_line_and_does_not_stop_the_rest(cli, trained, name, content):
+    broken = shutil.copytree(trained, Path("runs/a"))
+    shutil.copytree(trained, "runs/b")
+    (broken / name).unlink() if content is None else (broken / name).write_bytes(content)
+    found = listed(cli, "runs", "absent", "--plot=runs.png")
+    assert found["a"]["error"] and found["absent"]["error"] and found["b"]["steps"] == 150
+    assert "cannot be read" in cli("runs")[1].splitlines()[1] and Path("runs.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_released_and_unfinished_runs_and_hostile_names(cli):
+    shutil.copytree(ROOT / "tests" / "formats" / "1" / "unfinished" / "muon", "runs/_$x_{ $\x1b[31m")
+    status, out, _ = cli("runs", "--plot=plots/runs.svg")
+    assert status == 0 and "5 (unfinished)" in out and "Code ? is not known" in out and "\x1b" not in out
+    assert "_$x_{ $" in Path("plots/runs.svg").read_text("utf-8")
+
+
+@pytest.mark.parametrize(("line", "message"), [("", "no run under runs/"), ("--plot=a.doc", "must end in .png")])
+def test_mistakes(cli, line, message):
+    status, _, err = cli("runs", *line.split())
+    assert status == 2 and message in err
