@@ -140,3 +140,8 @@ def test_attention_as_a_table_as_json_and_as_a_picture(cli, trained):
     for arguments, message in ((["a", "--head=2"], "0 to 1"), (["word " * 99], "give 1 to 32"), ([""], "0 tokens")):
         status, _, err = cli("attention", *arguments, "--model", trained)
         assert status == 2 and message in err
+
+
+def test_comparing_runs_does_not_import_torch(trained):
+    code = f"import sys; from gptlet.commands import main; main(['runs', {str(trained)!r}]); assert 'torch' not in sys.modules"
+    assert finish(start("-c", code)).stderr == ""

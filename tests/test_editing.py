@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import subprocess
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -372,3 +373,8 @@ def test_the_experiments_of_the_guide(clone, number):
         assert "KV cache" not in clone.python(DECODING_AGREES).err
         clone.gptlet("attention", "A word")
         clone.run("sample.py", "a", "--model", baseline, "--max-new-tokens=2")
+
+
+def test_the_readme_shows_the_loop_that_runs():
+    [loop] = re.findall(r"```python\n(while True:.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)
+    assert textwrap.indent(loop, "    ") in (ROOT / "train.py").read_text("utf-8")

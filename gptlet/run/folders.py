@@ -154,9 +154,10 @@ def _best_match(given: dict[str, Any], text: Text, val: Text, source: Source) ->
         if not run.edited_files(source) or not run.has_trained():  # an edit that crashed leaves nothing to keep
             return run
     if runs:
+        closest = min(runs, key=lambda run: len(run.edited_files(source)))
         passed_over = (
-            f"This is a new run, since the code has been edited: {', '.join(runs[0].edited_files(source))}.\n"
-            f"{runs[0].folder} stays as it is. To go on with that one: {command('train', '--out', runs[0].folder)}"
+            f"This is a new run, since the code has been edited: {', '.join(closest.edited_files(source))}.\n"
+            f"{closest.folder} stays as it is. To go on with that one: {command('train', '--out', closest.folder)}"
         )
     if passed_over:
         note(passed_over)

@@ -1,5 +1,6 @@
 """A run from end to end: plan it, and hand it to `fit` in train.py."""
 
+import gc
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -46,6 +47,7 @@ def train_run(given: dict[str, Any], script_path: str | None = None, closing_sam
             script.fit(run)
     if closing_sample and runtime.rank == 0 and run.saver.can_be_loaded:
         del run
+        gc.collect()  # the fast paths are bound to the model, in cycles
         show_sample(folder, opening_words(corpus, plan.settings), plan.settings.seed)
     return folder
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from gptlet.data.tokenizer import Tokenizer
 from gptlet.model.gpt import GPT, evaluating
@@ -16,21 +17,25 @@ Batches = Iterable[tuple[np.ndarray, np.ndarray]]  # of inputs and targets
 ROWS = 512  # of logits at a time, since they are large
 
 
+def batch_loss(model: GPT, inputs: Tensor, targets: Tensor, runtime: Runtime) -> Tensor:
+    """The sum over all scored targets. The logits are float32, even in mixed precision."""
+    total = torch.zeros((), device=runtime.device)
+    with runtime.autocast:
+        x = model.hidden_states(inputs).flatten(0, 1)  # (batch * time, n_embd)
+    for x_rows, target_rows in zip(x.float().split(ROWS), targets.flatten().split(ROWS), strict=True):
+        total += F.cross_entropy(model.logits(x_rows), target_rows, reduction="sum")
+    return total
+
+
 def total_loss(model: GPT, batches: Batches, tokenizer: Tokenizer, runtime: Runtime) -> list[float]:
     """The loss in nats, the tokens scored and their bytes of text, each summed over all processes."""
-    losses, token_count, byte_count = [], 0, 0
+    nats, token_count, byte_count = 0.0, 0, 0
     with evaluating(model):
         for inputs, targets in batches:
-            with runtime.autocast:
-                x = model.hidden_states(runtime.to_device(inputs))  # (batch, time, n_embd)
-            x, wanted = x.flatten(0, 1).float(), runtime.to_device(targets).flatten()  # (batch * time, ...)
-            for at in range(0, len(x), ROWS):
-                logits = model.logits(x[at : at + ROWS])  # (rows, vocab), in float32
-                losses.append(F.cross_entropy(logits, wanted[at : at + ROWS], reduction="sum"))
+            nats += batch_loss(model, runtime.to_device(inputs), runtime.to_device(targets), runtime).item()
             scored = targets[targets != IGNORE]
             token_count += len(scored)
             byte_count += int(tokenizer.byte_counts[scored].sum())
-    nats = sum(torch.stack(losses).tolist()) if losses else 0
     return runtime.all_reduce([nats, token_count, byte_count])
 
 
