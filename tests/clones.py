@@ -24,6 +24,7 @@ class Result:
 
 
 def _python(clone, arguments, environment):
+    os.environ.clear()
     os.environ.update(environment)
     sys.dont_write_bytecode = True  # or an edit within the same second could go unseen
     sys.path.insert(0, str(clone))

@@ -143,5 +143,6 @@ def test_attention_as_a_table_as_json_and_as_a_picture(cli, trained):
 
 
 def test_comparing_runs_does_not_import_torch(trained):
-    code = f"import sys; from gptlet.commands import main; main(['runs', {str(trained)!r}]); assert 'torch' not in sys.modules"
+    code = f"import sys; from gptlet.commands import main; main(['runs', {str(trained)!r}])"
+    code += "; assert 'torch' not in sys.modules"
     assert finish(start("-c", code)).stderr == ""
