@@ -10,9 +10,9 @@ run: .venv/installed
 test: .venv/installed
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
 
-# Installs nothing, so that it works with no network in any Python that has the packages.
+# Installs nothing, so that it works with no network: in .venv if that is there, or else in any Python with the packages.
 gpu:
-	$(PYTHON) -m pytest -m cuda; tests=$$?; $(PYTHON) -m benchmarks --device cuda && exit $$tests
+	$(if $(and $(filter file,$(origin PYTHON)),$(wildcard .venv/installed)),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu
 
 lint: .venv/installed
 	$(BIN)/ruff check .

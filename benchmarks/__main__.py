@@ -3,25 +3,22 @@ import os
 import tempfile
 from pathlib import Path
 
-from benchmarks import kernels, machine, prepare, quality, sampling, training
+from benchmarks import kernels, machine, precision, prepare, quality, sampling, training
 from gptlet import Error
 from gptlet.runtime import choose_device
 
+NAMES = ("sampling", "training", "kernels", "prepare", "quality", "precision")
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Time gptlet beside its rivals.")
-parser.add_argument(
-    "which", nargs="*", help="any of sampling, training (the default pair), kernels, prepare and quality"
-)
+parser.add_argument("which", nargs="*", help=f"any of {', '.join(NAMES)}. Unset: the first two")
 parser.add_argument("--device", default="auto")
 parser.add_argument("--rounds", type=int, default=3, help="turns for each rival, or seeds for a budget under 10 s")
 parser.add_argument("--text", type=Path, help="a text file: quality needs one, and the others have a default")
 parser.add_argument("--seconds", type=float, nargs="+", help="quality: these budgets, and no baseline")
 parser.add_argument("--plot", type=Path, help="quality: draw the results here")
 arguments = parser.parse_args()
-which = arguments.which or ["sampling", "training"]
-if set(which) - {"sampling", "training", "kernels", "prepare", "quality"} or (
-    "quality" in which and not arguments.text
-):
-    parser.error("choose among sampling, training, kernels, prepare and quality, and give quality a --text")
+which = arguments.which or NAMES[:2]
+if set(which) - set(NAMES) or ("quality" in which and not arguments.text):
+    parser.error(f"choose among {', '.join(NAMES)}, and give quality a --text")
 if arguments.rounds < 1 or min(arguments.seconds or [1]) < 0.1:
     parser.error("--rounds must be at least 1, and --seconds at least 0.1")
 if arguments.text and not (arguments.text.is_file() and arguments.text.stat().st_size >= 5000):
@@ -47,3 +44,5 @@ with tempfile.TemporaryDirectory() as name:
         prepare.report(arguments.rounds, scratch, arguments.text)
     if "quality" in which:
         quality.report(device, arguments.rounds, scratch, arguments.text, arguments.seconds, arguments.plot)
+    if "precision" in which:
+        precision.report(device, arguments.rounds, scratch, arguments.text)

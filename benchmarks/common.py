@@ -48,13 +48,17 @@ def gpt2_folder(scratch: Path) -> Path:
         names = ("config.json", "model.safetensors", "vocab.json", "merges.txt", "tokenizer.json")
         return [path for name in names if (path := model_file("gpt2", name))][0].parent
     except gptlet.Error:
-        folder = scratch / "random-gpt2"
-    if not folder.exists():
         print("\ngpt2 cannot be downloaded, so random weights stand in. KL figures then mean little.")
-        folder.mkdir()
-        save_tokenizer(from_merges(list(islice(product(BYTE_OF, BYTE_OF), 50_000))), folder)
-        model = GPT(GPT2)
+        return random_folder(scratch, GPT2)
+
+
+def random_folder(scratch: Path, config: GPTConfig) -> Path:
+    folder = scratch / "random-gpt2"
+    if not (folder / "model.safetensors").exists():
+        folder.mkdir(exist_ok=True)
+        save_tokenizer(from_merges(list(islice(product(BYTE_OF, BYTE_OF), config.vocab_size - 257))), folder)
+        model = GPT(config)
         initialize(model, classic=True)
-        save_config(GPT2, "gelu_new", GPT2.vocab_size - 1, folder)
+        save_config(config, "gelu_new", config.vocab_size - 1, folder)
         save_weights(model, folder, {})
     return folder

@@ -19,9 +19,14 @@ def brief(error: BaseException) -> str:
     return lines[0][:200].rstrip(".") if lines else type(error).__name__
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    signs = ("out of memory", "can't allocate memory", "not enough memory")
+    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and any(s in str(error) for s in signs))
+
+
 @contextmanager
 def as_errors() -> Iterator[None]:
-    """A full disk or a file that may not be opened is the user's to fix too."""
+    """A full disk or memory, or a file that may not be opened is the user's to fix too."""
     try:
         yield
     except BrokenPipeError:
@@ -29,3 +34,7 @@ def as_errors() -> Iterator[None]:
     except OSError as error:
         cause = f"{error.filename}: {error.strerror}" if error.filename else brief(error)
         raise Error(f"{cause}. Check the path, its permissions and the free disk space.") from error
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise Error(f"memory ran out ({brief(error)}). Use a smaller model or input, or another --device.") from None

@@ -13,16 +13,16 @@ from gptlet.data.tokenizer import Tokenizer
 from gptlet.data.tokenizer_files import load_tokenizer
 from gptlet.errors import require
 from gptlet.fast.accelerate import cache_works, fuse_attention
-from gptlet.fast.compiling import CompiledDecode, StaticKVCache
-from gptlet.fast.half_weights import use_half_weights
+from gptlet.fast.compiling import CompiledDecode
+from gptlet.fast.half_weights import place_for_inference
 from gptlet.formats.huggingface import claimed_activation, load_config, load_model
 from gptlet.hashing import hashed
 from gptlet.model.cache import KVCache
-from gptlet.model.generate import decode, generate
+from gptlet.model.generate import generate
 from gptlet.model.gpt import GPT, evaluating
 from gptlet.model.sampling import Sampling
 from gptlet.parsing import checked
-from gptlet.runtime import choose_device, device_of, free_memory
+from gptlet.runtime import choose_device, device_of, free_memory, torch_defaults
 from gptlet.settings import SampleSettings, values_of
 from gptlet.terminal import note, size
 
@@ -115,12 +115,22 @@ class LanguageModel:
             f"{len(rows):,} samples at once need {size(len(rows) * per_row)}, more memory than is "
             "free. Ask for fewer, or for shorter ones.",
         )
-        cache = (StaticKVCache if self._compiled else KVCache)(len(rows), capacity, device) if self._cached else None
         seed = secrets.randbits(63) if settings.seed is None else hashed("sample", settings.seed)
         generator = torch.Generator(device).manual_seed(seed)
         prompts, sampling = [ids[row.prompt] for row in rows], Sampling(**values_of(Sampling, settings))
-        steps = generate(self.model, prompts, cache, sampling, generator, self._compiled or decode)
-        return self._as_text(rows, steps, settings.max_new_tokens)
+        return self._as_text(rows, self._tokens(prompts, capacity, sampling, generator), settings.max_new_tokens)
+
+    def _tokens(
+        self, prompts: list[list[int]], capacity: int, sampling: Sampling, generator: torch.Generator
+    ) -> Iterator[list[int]]:
+        shape = (len(prompts), capacity, device_of(self.model))
+        if not self._cached:
+            yield from generate(self.model, prompts, None, sampling, generator)
+        elif self._compiled and self._compiled.can_lend(shape):
+            with self._compiled.lending(shape) as cache:
+                yield from generate(self.model, prompts, cache, sampling, generator, self._compiled)
+        else:
+            yield from generate(self.model, prompts, KVCache(*shape), sampling, generator)
 
     def _as_text(self, rows: list[Continuation], steps: Iterator[list[int]], most: int) -> Iterator[str]:
         for count in range(1, most + 1):
@@ -134,11 +144,12 @@ class LanguageModel:
                 return
 
 
+@torch_defaults()
 def load_language_model(name: str | os.PathLike[str], device: str, precision: str, compile: bool) -> LanguageModel:
     name, where = os.fspath(name), choose_device(device)
     load_config(name)  # first, since it tells best whether this is a GPT-2 at all
     tokenizer = load_tokenizer(name)
-    model = load_model(name, tokenizer.vocab_size).to(where)
+    model = load_model(name, tokenizer.vocab_size)
     fuse_attention(model)
     cached = bool(claimed_activation(name)) or cache_works(model)
     if not cached:
@@ -146,5 +157,5 @@ def load_language_model(name: str | os.PathLike[str], device: str, precision: st
             "With its KV cache this edited model gives other logits, so it samples without one, more slowly.\n"
             "Use the `positions` that each block is given, and let tokens meet only in `attend`."
         )
-    use_half_weights(model, precision, at_once=compile)
+    place_for_inference(model, where, precision, at_once=compile)
     return LanguageModel(model, tokenizer, CompiledDecode() if compile else None, cached)

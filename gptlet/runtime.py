@@ -6,9 +6,8 @@ import shutil
 import statistics
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
-from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 from gptlet.errors import Error, require
+from gptlet.processes import several_processes
 from gptlet.terminal import note, plural
 
 T = TypeVar("T")
@@ -94,7 +94,10 @@ def choose_device(name: str) -> torch.device:
             "Name one of those, and start at most one process for each.",
         )
         return torch.device("cuda", index)
-    if kind in ("auto", "mps") and torch.backends.mps.is_available():
+    require(
+        kind != "mps" or not several_processes(), "gloo cannot all-reduce on MPS. Start one process, without torchrun."
+    )
+    if kind in ("auto", "mps") and torch.backends.mps.is_available() and not several_processes():
         return torch.device("mps")
     require(kind != "mps", "--device mps needs a Mac with Apple silicon. Use --device cpu.")
 
@@ -131,20 +134,20 @@ def choose_dtype(precision: str, device: torch.device, bfloat16: bool = True) ->
 
 
 @contextmanager
-def process_group() -> Iterator[Runtime]:
-    """Join the processes that torchrun started, if it did. They begin on the CPU."""
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
-        yield Runtime(torch.device("cpu"))
-        return
-    # The others wait here while rank 0 tokenizes, which can take hours.
-    store, rank, world_size = next(dist.rendezvous("env://"))
-    # After a restart the store still holds the addresses of the dead workers.
-    store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=world_size, timeout=timedelta(days=7))
-    try:
-        yield Runtime(torch.device("cpu"), torch.float32, rank, world_size, dist.group.WORLD)
-    finally:
-        dist.destroy_process_group()
+def torch_defaults() -> Iterator[None]:
+    """Undo for a while what the calling program may have set: a default dtype or device, no_grad, autocast."""
+    their_dtype = torch.get_default_dtype()
+    with ExitStack() as stack:
+        stack.callback(torch.set_default_dtype, their_dtype)
+        torch.set_default_dtype(torch.float32)
+        if torch.get_default_device().type != "cpu":  # only then, since it slows every call
+            stack.enter_context(torch.device("cpu"))
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        for kind in ("cpu", "cuda", "mps"):
+            if torch.is_autocast_enabled(kind):
+                stack.enter_context(torch.autocast(kind, enabled=False))
+        yield
 
 
 @contextmanager
@@ -156,9 +159,11 @@ def own_torch_state(device: torch.device, tf32: bool = False) -> Iterator[None]:
         backend.fp32_precision = "ieee"
     their_older = torch.get_float32_matmul_precision()
     torch.backends.cuda.matmul.allow_tf32 = tf32
-    gpus = [device] if device.type == "cuda" else []
+    random_state = (
+        torch.random.fork_rng([]) if device.type == "cpu" else torch.random.fork_rng([device], device_type=device.type)
+    )
     try:
-        with torch.random.fork_rng(devices=gpus), torch.cuda.device(device) if gpus else nullcontext():
+        with random_state, torch.cuda.device(device) if device.type == "cuda" else nullcontext():
             yield
     finally:
         torch.set_float32_matmul_precision(their_older)
@@ -196,9 +201,22 @@ def free_memory(device: torch.device) -> int:
     return free // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
+def total_memory(device: torch.device) -> int:
+    import psutil
+
+    return torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else psutil.virtual_memory().total
+
+
 def matmul_flops(runtime: Runtime) -> float:
     """The device's speed at large matrix products, in FLOP/s: the median of a few quick tries."""
-    n = 512 if runtime.device.type == "cpu" else 4096
+    for n in (512,) if runtime.device.type == "cpu" else (512, 2048, 4096):
+        seconds = _matmul_seconds(n, runtime)
+        if seconds > 0.002:  # long enough that launching the kernel hardly counts
+            break
+    return 2 * n**3 / seconds
+
+
+def _matmul_seconds(n: int, runtime: Runtime) -> float:
     x = torch.ones(n, n, device=runtime.device, dtype=runtime.dtype)
     seconds: list[float] = []
     while len(seconds) < 3 or (sum(seconds) < 0.15 and len(seconds) < 50):
@@ -206,4 +224,4 @@ def matmul_flops(runtime: Runtime) -> float:
         torch.mm(x, x)
         runtime.synchronize()
         seconds.append(time.perf_counter() - started)
-    return 2 * n**3 / statistics.median(seconds)
+    return statistics.median(seconds)

@@ -7,20 +7,54 @@ for name in [name for name in os.environ if name.startswith("WANDB_")]:
     del os.environ[name]
 
 import pytest  # noqa: E402
-from helpers import NO_GPU, TEXT, train  # noqa: E402
+import torch  # noqa: E402
+from helpers import CANNOT_COMPILE, TEXT, train  # noqa: E402
+from simulated_gpu import PROFILES, simulated_gpu  # noqa: E402
+
+GPUS = ["cuda"] if torch.cuda.is_available() else [f"simulated {profile}" for profile in PROFILES]
+GPUS = [pytest.param(name, marks=pytest.mark.cuda) for name in GPUS]
 
 
 @pytest.fixture(autouse=True)
-def workplace(tmp_path_factory, monkeypatch):
+def workplace(tmp_path_factory, monkeypatch, request):
     """An empty folder with book.txt in it, and a token cache of its own."""
     monkeypatch.chdir(tmp_path_factory.mktemp("work"))
     monkeypatch.setenv("GPTLET_CACHE", str(tmp_path_factory.mktemp("cache")))
     Path("book.txt").write_text(TEXT, encoding="utf-8")
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
+    if not request.node.get_closest_marker("cuda") and torch.cuda.is_available():  # so --device auto is the CPU
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "-1")
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=[pytest.mark.cuda, NO_GPU])])
-def device(request):
+def on_gpu(profile):
+    if profile == "cuda":
+        yield "cuda"
+        return
+    with simulated_gpu(profile.removeprefix("simulated ")):
+        yield "cuda"
+
+
+@pytest.fixture(params=GPUS)
+def gpu(request, workplace):
+    """The name of a CUDA device: the real one or, with none, each of the simulated ones."""
+    yield from on_gpu(request.param)
+
+
+@pytest.fixture(params=["cpu", *GPUS])
+def device(request, workplace):
+    yield from ["cpu"] if request.param == "cpu" else on_gpu(request.param)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=[pytest.mark.cuda, pytest.mark.compiles, CANNOT_COMPILE])])
+def real_device(request):
     return request.param
+
+
+def pytest_terminal_summary(terminalreporter):
+    passed = [report for report in terminalreporter.stats.get("passed", []) if "cuda" in report.keywords]
+    if simulated := sum("simulated" in report.nodeid for report in passed):
+        terminalreporter.write_line(f"{simulated} of the {len(passed)} CUDA tests that passed ran on a simulated card.")
 
 
 @pytest.fixture(scope="session")

@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 import time
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -23,7 +24,11 @@ ROOT = Path(__file__).parents[1]
 EOT = "<|endoftext|>"
 TEXT = built_in_text()[:40_000]
 TINY = {"n_layer": 2, "n_head": 2, "n_embd": 32, "context": 16, "batch_size": 8, "device": "cpu"}
-NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA GPU")
+CANNOT_COMPILE = pytest.mark.skipif(
+    not (torch.cuda.is_available() and find_spec("triton")),
+    reason="compiling and CUDA graphs need a real GPU and Triton, and cannot be simulated",
+)
+POSIX = pytest.mark.skipif(os.name == "nt", reason="Windows has no such signals or file names")
 UNICODE = [
     "Hello, world! It's 2024; they'll pay $1,234.56.",
     "  two spaces,\ttab\n\n\nnewlines \r\n and trailing   ",
@@ -67,6 +72,11 @@ def random_model(device="cpu", seed=0, **shape):
     for weight in model.parameters():
         torch.nn.init.normal_(weight, std=0.3)
     return model.to(device).eval()
+
+
+def skip_without_bfloat16(device):
+    if device == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False):
+        pytest.skip("this card has no native bfloat16")
 
 
 def random_lm(device="cpu", **shape):

@@ -1,9 +1,13 @@
+import re
+from dataclasses import replace
+from pathlib import Path
+
 import pytest
 import torch
 from helpers import random_model
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks import machine, training
+from benchmarks import gpu, machine, training
 from gptlet.training.recipe import flops_per_token
 
 
@@ -19,3 +23,29 @@ def test_utilisation_is_a_share_of_what_this_device_was_measured_to_do(monkeypat
     peak = machine.report(torch.device("cpu"))
     per_token = 6 * (12 * 12 * 768 + 50257) * 768 + 12 * 12 * 768 * 1024
     assert training.utilisation(1000, 1024, peak) == pytest.approx(1000 * per_token / 2e12)
+
+
+def test_a_part_of_the_gpu_report_that_fails_or_overruns_loses_nothing():
+    parts = [
+        gpu.Part("Fails", ["-c", "import os; print(os.getcwd()); 1 / 0"], 60),
+        gpu.Part("Overruns", ["-c", "import time; print('so far'); time.sleep(600)"], 3),
+        gpu.Part("Works", ["-c", "print('a figure')"], 60),
+        gpu.Part("Late", ["-c", ""], 0),
+    ]
+    assert not gpu.write_report(parts, Path("report.md"), 200)
+    report = Path("report.md").read_text("utf-8")
+    assert re.findall(r"## \w+ \(simulated\): (\w+)", report) == ["FAILED", "STOPPED", "done", "not"]
+    assert all(text in report for text in ("ZeroDivisionError", "so far", "a figure", torch.__version__))
+    assert str(gpu.ROOT) not in report and gpu.SECONDS < 600
+
+
+def test_the_gpu_reports_measurements_are_rehearsed_with_no_timings(monkeypatch):
+    """The compiled parts differ from these only in a flag, and `make gpu` rehearses them all."""
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "-1")
+    parts = [part for part in gpu.PARTS if part.arguments[-1] in ("commands", "eager")]
+    done = gpu.write_report([replace(part, seconds=250) for part in parts], Path("report.md"), 750)
+    report = Path("report.md").read_text("utf-8")
+    assert done and "gptlet estimates" in report and "Batch 16, gptlet, eager" in report, report
+    assert re.findall(r"(?i)tokens/s:? ?(.*)", report).count("not timed (simulated)") == report.lower().count(
+        "tokens/s"
+    )

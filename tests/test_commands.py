@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, finish, flags, start
+from helpers import POSIX, ROOT, finish, flags, start
 
 import gptlet
 from gptlet.parsing import parse_flags
@@ -37,7 +37,7 @@ def test_flags_in_every_spelling_and_texts_anywhere():
         ("train book.txt --steps 0", "--steps must be at least 1"),
         ("train book.txt --precision int8", "one of auto, float32"),
         ("train book.txt --config gpt3", "The presets are gpt2-124m"),
-        ("train book.txt --out book.txt/run", "book.txt/run"),
+        ("train book.txt --out book.txt/run", "book.txt"),
         ("train absent.txt", "no file or folder absent.txt"),
         ("sample hello", "no run under runs/"),
         ("sample --temperature -1", "--temperature must be at least 0"),
@@ -74,6 +74,7 @@ def test_help_and_import_load_nothing_heavy():
     assert finish(start("-c", code)).stderr == ""
 
 
+@POSIX
 def test_the_scripts_work_in_the_c_locale_and_with_no_compiler():
     Path("é.txt").write_text("Grüße aus Köln, naïve café. " * 200, encoding="utf-8")
     env = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0", "CXX": "no-such-compiler"}
@@ -98,6 +99,7 @@ def test_json_samples_and_standard_input(cli, trained, monkeypatch):
     assert samples == [vars(sample) for sample in expected] and "stop" in {s["finish"] for s in samples}
 
 
+@POSIX
 def test_a_closed_pipe_is_a_quiet_exit(trained):
     process = start("-m", "gptlet", "sample", "a", "--model", trained, "--max-new-tokens=1000000", "--top-k=20")
     process.stdout.read(5)

@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, TEXT, rows, train
+from helpers import POSIX, ROOT, TEXT, rows, train
 
 
 def listed(cli, *arguments):
@@ -61,6 +61,7 @@ def test_a_damaged_folder_gets_a_line_and_does_not_stop_the_rest(cli, trained, n
     assert "cannot be read" in cli("runs")[1].splitlines()[1] and Path("runs.png").read_bytes().startswith(b"\x89PNG")
 
 
+@POSIX
 def test_released_and_unfinished_runs_and_hostile_names(cli):
     shutil.copytree(ROOT / "tests" / "formats" / "1" / "unfinished" / "muon", "runs/_$x_{ $\x1b[31m")
     status, out, _ = cli("runs", "--plot=plots/runs.svg")

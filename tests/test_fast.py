@@ -9,13 +9,13 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import corpus_of, random_model, rows, script, train
+from helpers import corpus_of, random_model, rows, script, skip_without_bfloat16, train
 from torch.testing import assert_close
 
 import gptlet
 from gptlet.fast import kernels
 from gptlet.fast.accelerate import accelerate
-from gptlet.fast.half_weights import use_half_weights
+from gptlet.fast.half_weights import place_for_inference
 from gptlet.model.attention import CausalSelfAttention
 from gptlet.model.gpt import GPT
 from gptlet.run.memory import memory_needs
@@ -55,6 +55,7 @@ def test_padding_the_head_changes_nothing(device):
 
 
 def test_a_16_bit_loss_survives_logits_near_minus_100(device):
+    skip_without_bfloat16(device)
     model = random_model(device, n_embd=16)
     model.wte.weight.data -= 3
     x, targets = torch.randn(1, 64, 16, device=device) + 2, torch.randint(257, (1, 64), device=device)
@@ -140,7 +141,7 @@ def test_a_deep_copy_is_a_true_copy(speed_up, monkeypatch):
     if speed_up == "compiled":
         accelerate(model, replace(SETTINGS, compile=True, activation_checkpointing=True), Runtime(torch.device("cpu")))
     else:
-        use_half_weights(model, "float16", at_once=True)
+        place_for_inference(model, torch.device("cpu"), "float16", at_once=True)
     with torch.set_grad_enabled(speed_up == "compiled"):
         before, twin = model(ids, ids), copy.deepcopy(model)
         twin.load_state_dict(other.state_dict())

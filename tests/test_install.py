@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 from helpers import ROOT, finish, flags, start
 
+COMMAND = ["-m", "gptlet"] if sys.platform == "win32" else ["site/bin/gptlet"]  # there it is no Python file
+
 
 @pytest.mark.skipif(not (ROOT / ".git").exists() or not shutil.which("git"), reason="this is not a git clone")
 def test_installed_from_a_git_url_it_trains_with_a_preset_and_samples():
@@ -16,8 +18,8 @@ def test_installed_from_a_git_url_it_trains_with_a_preset_and_samples():
 
     env = {"PYTHONPATH": str(Path("site").absolute())}
     assert "site" in Path(finish(start("-c", "import gptlet; print(gptlet.__file__)", env=env)).stdout).parts
-    trained = finish(start("site/bin/gptlet", "train", "--config=gpu-small", *flags(steps=2), env=env))
+    trained = finish(start(*COMMAND, "train", "--config=gpu-small", *flags(steps=2), env=env))
     assert trained.returncode == 0, trained.stderr
-    assert finish(start("site/bin/gptlet", "sample", "Hello", env=env)).stdout.startswith("Hello")
+    assert finish(start(*COMMAND, "sample", "Hello", env=env)).stdout.startswith("Hello")
     [copy] = Path("runs").glob("*/code/train.py")
     assert copy.read_text("utf-8") == Path("site/gptlet/shipped/train.py").read_text("utf-8")

@@ -2,23 +2,26 @@
 
 import signal
 import socket
+import sys
 from pathlib import Path
 
 import psutil
 import pytest
 import torch
-from helpers import finish, flags, logits_of, rows, start, train, wait_for_step
+from helpers import TINY, finish, flags, logits_of, rows, start, train, wait_for_step
 from torch.testing import assert_close
 
 from gptlet.run.state import read_state
 
+pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="torchrun and its signals are untried on Windows")
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 RUN = Path("runs/book")
 TWO = ("--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2")
 
 
 def torchrun(*options, program=("-m", "gptlet"), **settings):
     arguments = ["train", "book.txt", *flags(**settings)]
-    return start("-m", "torch.distributed.run", *options, *program, *arguments, env={"GLOO_SOCKET_IFNAME": "lo"})
+    return start("-m", "torch.distributed.run", *options, *program, *arguments, env={"GLOO_SOCKET_IFNAME": LOOPBACK})
 
 
 def succeeded(process):
@@ -101,8 +104,51 @@ def test_a_disk_that_is_not_shared_is_named():
     assert result.returncode and "a disk that all nodes share" in result.stderr
 
 
+@pytest.mark.parametrize("fault", ["torch.OutOfMemoryError('CUDA out of memory')", "KeyError('a bug')"])
+def test_when_one_rank_fails_its_error_is_printed_and_the_job_ends(fault):
+    """Under NCCL, leaving a group in any orderly way waits for the other ranks. Here both ways wait for ever."""
+    Path("failing.py").write_text(
+        "import atexit, os, sys, time, torch\n"
+        "from gptlet.commands import main\n"
+        "from gptlet.scripts import import_script\n"
+        "script = import_script('train.py')\n"
+        "def get_batch(tokens, settings, step, runtime, real=script.get_batch):\n"
+        f"    if (runtime.rank, step) == (1, 3): raise {fault}\n"
+        "    return real(tokens, settings, step, runtime)\n"
+        "script.get_batch = get_batch\n"
+        "torch.distributed.destroy_process_group = lambda *_: time.sleep(999)\n"
+        "atexit.register(time.sleep, 999)\n"
+        "sys.exit(main(sys.argv[1:]))\n"
+    )
+    result = finish(torchrun(*TWO, program=["failing.py"], steps=9))
+    assert result.returncode and ("KeyError: 'a bug'" if "bug" in fault else "ran out of memory") in result.stderr
+
+
+def test_one_job_trains_again_and_again_after_an_error_and_beside_the_callers_own_group():
+    Path("again.py").write_text(
+        "import gptlet, pytest, torch, torch.distributed as dist\n"
+        "from gptlet.model.gpt import GPT\n"
+        f"settings = dict({TINY}, text='book.txt', steps=4)\n"
+        "gptlet.train(out='a', **settings), gptlet.train(out='b', **settings)\n"
+        "with pytest.raises(gptlet.Error, match='diverged'): gptlet.train(out='c', lr=1000, **settings)\n"
+        "gptlet.train(out='d', **settings)\n"
+        "assert not dist.is_initialized()\n"
+        "dist.init_process_group('gloo')\n"
+        "def with_a_weight_unused(self, config, real=GPT.__init__):\n"
+        "    real(self, config)\n"
+        "    self.unused = torch.nn.Parameter(torch.ones(3))\n"
+        "GPT.__init__ = with_a_weight_unused\n"
+        "gptlet.train(out='e', **settings)\n"
+        "dist.all_reduce(total := torch.ones(1))\n"
+        "assert total == 2\n"
+        "dist.destroy_process_group()\n"
+    )
+    succeeded(torchrun(*TWO, program=["again.py"]))
+    assert len({rows(run)[-1]["val_loss"] for run in "abde"}) == 1
+
+
 @pytest.mark.cuda
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="there are not two CUDA GPUs")
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="NCCL needs two real GPUs, and cannot be simulated")
 def test_two_gpus_over_nccl():
     succeeded(torchrun(*TWO, steps=20, device="cuda", precision="float32"))
     assert rows(RUN)[-1]["val_loss"] == pytest.approx(rows(train(out="cpu", steps=20))[-1]["val_loss"], rel=0.01)

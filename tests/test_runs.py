@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 from helpers import (
+    POSIX,
     TEXT,
     assert_same_weights,
     before_step,
@@ -68,7 +69,7 @@ def losses(run):
 def test_a_run_stopped_again_and_again_equals_an_unbroken_one(settings, capsys):
     settings = {"dropout": 0.2, "eval_every": 4, **settings}
     stopped(1, **settings)
-    assert read_state(RUN).step == 2 and "train --out runs/book" in capsys.readouterr().err
+    assert read_state(RUN).step == 2 and f"train --out {RUN}" in capsys.readouterr().err
     stopped(3, **settings)  # when an evaluation is due
     stopped(8, during="evaluate", **settings)
     stopped(11, **settings)  # in the last step
@@ -94,6 +95,7 @@ def test_a_second_ctrl_c_leaves_at_once_and_damages_nothing():
     assert signal.getsignal(signal.SIGINT) == signal.default_int_handler
 
 
+@POSIX
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
 def test_a_signal_saves_and_a_run_in_progress_can_be_sampled_but_not_shared(number, status):
     process = start("-m", "gptlet", "train", "book.txt", *flags(steps=10**6, eval_every=1, save_every=1))
@@ -117,7 +119,7 @@ def test_kill_9_at_random_moments_changes_nothing():
         wait_for_step(process, RUN, 25 * kill + rng.randrange(20))
         time.sleep(rng.uniform(0, 0.03))
         process.kill()
-        assert finish(process).returncode == -signal.SIGKILL
+        assert finish(process).returncode != 0
     assert_same_weights(train(**settings), train(out="unbroken", **settings))
     assert losses(RUN) == losses("unbroken")
 
@@ -281,4 +283,4 @@ def test_a_lost_model_is_written_again_from_the_state():
 def test_a_run_that_is_passed_over_is_named_with_the_reason(capsys):
     stopped(5)
     Path("book.txt").write_text(TEXT + "More.", encoding="utf-8")
-    assert train().name == "book-2" and "runs/book is another: its text" in capsys.readouterr().err
+    assert train().name == "book-2" and f"{RUN} is another: its text" in capsys.readouterr().err

@@ -2,7 +2,7 @@ import random
 
 import pytest
 import torch
-from helpers import random_lm
+from helpers import random_lm, skip_without_bfloat16
 
 import gptlet
 from gptlet import language_model
@@ -183,6 +183,7 @@ def test_more_samples_than_memory_holds_are_refused(monkeypatch):
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("float16", 0.02), ("bfloat16", 0.15)])
 def test_16_bit_weights_stay_close_and_leave_the_model_trainable(trained, device, precision, tolerance):
+    skip_without_bfloat16(device if precision == "bfloat16" else "cpu")
     exact, low = (gptlet.load(trained, device, each).model for each in ("float32", precision))
     ids = torch.arange(32, device=device)[None]
     with torch.no_grad():

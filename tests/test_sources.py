@@ -17,7 +17,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import EOT, TEXT, corpus_of, documents, hub_model, ids_of, notes, public_data, train
+from helpers import EOT, POSIX, TEXT, corpus_of, documents, finish, hub_model, ids_of, notes, public_data, start, train
 
 import gptlet
 from gptlet.data import records
@@ -242,6 +242,7 @@ def test_folders_with_no_text():
             documents(name)
 
 
+@POSIX
 def test_globs_and_names_that_look_like_them():
     for name in ("d[1]/q[1].txt", "d[1]/deep/r.txt", "d[1]/.hidden.txt", "d[1]/a::b.md"):
         write(name, name)
@@ -272,8 +273,23 @@ def test_a_hub_dataset_with_configs_and_splits():
     assert documents("hf:set", split="extra", max_tokens=12) == ["extra 0", "ext"]
     with pytest.raises(gptlet.Error, match="no split dev, only train, validation, extra"):
         documents("hf:set", split="dev")
-    with pytest.raises(gptlet.Error, match="large"):
+    with pytest.raises(gptlet.Error, match="has the configs small"):
         documents("hf:set:large")
+
+
+def test_a_hub_dataset_that_needs_a_config_lists_them():
+    pytest.importorskip("datasets")
+    configs = "".join(f"- config_name: {name}\n  data_files: a.jsonl\n" for name in ("english", "french"))
+    write("set/README.md", f"---\nconfigs:\n{configs}---\n"), write("set/a.jsonl", '{"text": "a"}')
+    with pytest.raises(gptlet.Error, match="has the configs english, french.\nName one, as in hf:set:english"):
+        documents("hf:set")
+
+
+def test_a_parquet_stream_that_is_left_early_lets_the_process_end():
+    pyarrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    Path("set").mkdir()
+    parquet.write_table(pyarrow.table({"text": [TEXT[:2000]] * 5000}), "set/train.parquet", row_group_size=100)
+    assert finish(start("-m", "gptlet", "prepare", "hf:set", "--tokenizer=bytes", "--max-tokens=99")).returncode == 0
 
 
 def test_urls(capsys):

@@ -21,6 +21,7 @@ from helpers import (
     random_model,
     rows,
     script,
+    skip_without_bfloat16,
     train,
 )
 from safetensors.torch import load_file
@@ -28,6 +29,7 @@ from torch.testing import assert_close
 
 import gptlet
 from gptlet import runtime
+from gptlet.data.sources import built_in_text
 from gptlet.formats.tensors import weights_metadata
 from gptlet.formats.weights import parameters_of
 from gptlet.parsing import given_settings
@@ -66,16 +68,19 @@ def test_300_bytes_train_with_a_shorter_context_and_less_is_refused():
     assert not Path("runs/short-2").exists()
 
 
-@pytest.mark.parametrize("optimizer", ["muon", "adamw"])
-@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
-def test_mixed_precision_trains_about_as_well_as_float32(device, precision, optimizer):
-    low, exact = (
-        rows(train(out=each, steps=40, precision=each, optimizer=optimizer, device=device))
-        for each in (precision, "float32")
-    )
-    assert low[-1]["val_loss"] == pytest.approx(exact[-1]["val_loss"], abs=0.15)
-    assert exact[-1]["val_loss"] != low[-1]["val_loss"] < low[0]["train_loss"] - 0.5
-    assert bool(read_state(Path(precision)).loss_scale) == (precision == "float16")
+@pytest.mark.parametrize("start", ["muon", "adamw", "fine-tune"])
+def test_mixed_precision_learns_as_float32_does(device, start, trained):
+    """The long form is `python -m benchmarks precision`."""
+    Path("new.txt").write_text(built_in_text()[40_000:60_000], encoding="utf-8")
+    settings = {"init": trained} if start == "fine-tune" else {"optimizer": start, "lr": 0.01, "muon_lr": 0.01}
+    precisions = ["float32", "float16"]
+    if device == "cpu" or torch.cuda.is_bf16_supported(including_emulation=False):
+        precisions.append("bfloat16")
+    runs = [train("new.txt", out=each, steps=20, precision=each, device=device, **settings) for each in precisions]
+    exact, *low = (rows(run)[-1]["val_bits_per_byte"] for run in runs)
+    assert low == pytest.approx([exact] * len(low), abs=0.02) and exact not in low
+    assert rows(runs[0])[-1]["val_loss"] < rows(runs[0])[0].get("val_loss", rows(runs[0])[1]["train_loss"]) - 0.02
+    assert [bool(read_state(run).loss_scale) for run in runs] == [each == "float16" for each in precisions]
 
 
 @pytest.mark.parametrize("optimizer", ["muon", "adamw"])
@@ -104,6 +109,7 @@ def test_micro_batches_do_not_change_the_update(optimizer):
 
 
 def test_muon_is_torchs_muon_with_q_k_and_v_apart(device):
+    skip_without_bfloat16(device)  # which torch's Muon uses
     model = random_model(device)
     settings = Settings(
         optimizer="muon", lr=0.0, muon_lr=0.02, muon_momentum=0.9, weight_decay=0.5, beta1=0.9, beta2=0.9
@@ -315,7 +321,7 @@ def test_a_second_gpu_and_gpus_without_bfloat16(monkeypatch):
 
 
 @pytest.mark.cuda
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="there is no second CUDA GPU")
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="there is no second CUDA GPU, and only one is simulated")
 def test_training_on_the_second_gpu():
     assert settings_of(train(device="cuda:1", dropout=0.1))["run"]["device"].startswith("cuda:1")
 

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import sys
 import threading
 import tomllib
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -126,3 +127,25 @@ def test_a_sweep_turns_logging_on_and_each_trial_gets_a_folder(service):
         assert finish(start("-m", "gptlet", "train", "book.txt", *flags(steps=2, lr=0.01), env=env)).returncode == 0
     assert sorted(path.name for path in Path("runs").iterdir()) == ["book", "book-2"]
     assert set(service.run_ids) == {"one", "two"}
+
+
+@pytest.mark.parametrize("starts", [True, False])
+def test_the_callers_own_wandb_run_is_left_open_and_does_not_keep_ours_offline(service, monkeypatch, capsys, starts):
+    monkeypatch.setattr(wandb_log, "TIMEOUT", 10 if starts else 2)
+    with wandb.init(project="theirs", id="theirs", settings=wandb.Settings(finish_timeout=10)) as theirs:
+        service.away = lambda query: not starts and "UpsertBucket" in query
+        train(wandb="demo")
+        service.away = lambda query: False
+        theirs.log({"mine": 1})
+    assert ("logs offline" in capsys.readouterr().err) == bool(list(RUN.glob("wandb/offline-run-*"))) == (not starts)
+    assert sum("train_loss" in row for row in service.history) == 12 * starts
+    assert any("mine" in row for row in service.history)
+
+
+def test_training_goes_on_though_wandb_exits(service, monkeypatch):
+    monkeypatch.setattr(wandb_log, "TIMEOUT", 2)
+    service.away = lambda query: "UpsertBucket" in query
+    with monkeypatch.context() as patch:
+        patch.setattr(wandb, "teardown", lambda real=wandb.teardown: (real(), sys.exit(1)))
+        patch.setattr(wandb.Run, "log", lambda *_: sys.exit(1))
+        assert read_state(train(wandb="demo")).finished

@@ -7,6 +7,7 @@ from importlib import import_module
 
 from gptlet import __version__
 from gptlet.errors import Error, as_errors
+from gptlet.processes import exit_at_once, several_processes
 from gptlet.terminal import note
 
 COMMANDS = {
@@ -38,6 +39,12 @@ def _run(name: str, arguments: list[str], script: str | None) -> None:
         import_module(f"gptlet.commands.{name}").run(arguments)
 
 
+def _failed(name: str, status: int) -> int:
+    if name == "train" and several_processes():
+        exit_at_once(status)
+    return status
+
+
 def main(arguments: list[str] | None = None, script: str | None = None) -> int:
     """Run a command, and return its exit status. `script` is the train.py or sample.py that was started, if one was."""
     name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
@@ -59,9 +66,9 @@ def main(arguments: list[str] | None = None, script: str | None = None) -> int:
             sys.stdout.flush()
     except Error as error:
         note(f"error: {error}", every_process=True)
-        return 2
+        return _failed(name, 2)
     except KeyboardInterrupt:
-        return 130
+        return _failed(name, 130)
     except BrokenPipeError:  # the reader has had enough; keep Python's last flush quiet too
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return 0

@@ -141,6 +141,10 @@ def hub_records(source: Source, splits: list[str]) -> Iterator[dict[str, Any]]:
     except Error:
         raise
     except Exception as error:
+        if isinstance(error, ValueError) and re.match("Config name is missing|BuilderConfig .* not found", str(error)):
+            configs = datasets.get_dataset_config_names(name)
+            listed = ", ".join(configs[:30]) + (f" and {len(configs) - 30:,} more" if configs[30:] else "")
+            raise Error(f"{name} has the configs {listed}.\nName one, as in hf:{name}:{configs[0]}.") from error
         raise Error(
             f"the dataset {name} could not be read ({brief(error)}).\n"
             "Check the network and the name, which is hf:OWNER/NAME or hf:OWNER/NAME:CONFIG."

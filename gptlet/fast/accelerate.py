@@ -35,7 +35,7 @@ def accelerate(model: GPT, settings: Settings, runtime: Runtime) -> nn.Module:
         compile_for_training(model, settings, runtime)
     if runtime.world_size == 1:
         return model
-    group = dist.new_group(backend="nccl" if runtime.device.type == "cuda" else "gloo")
+    group = dist.new_group(backend="nccl" if runtime.device.type == "cuda" and dist.is_nccl_available() else "gloo")
     unused = _has_unused_weights(model, settings.context)
     return DistributedDataParallel(
         model, process_group=group, gradient_as_bucket_view=True, find_unused_parameters=unused

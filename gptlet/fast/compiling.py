@@ -1,7 +1,8 @@
 """torch.compile for the training step and the decode step. Each is tried beside the eager code before it is used."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import MethodType
 from typing import Any
 
@@ -16,6 +17,9 @@ from gptlet.model.gpt import GPT
 from gptlet.runtime import Runtime
 from gptlet.settings import Settings
 from gptlet.terminal import note
+
+Shape = tuple[int, int, torch.device]  # a cache's batch, capacity and device
+MOST_SHAPES = 8  # torch compiles no more forms of one function
 
 
 def _step_aside(why: str) -> None:
@@ -88,6 +92,22 @@ class CompiledDecode:
 
     def __init__(self) -> None:
         self.step: Callable[[GPT, KVCache, Tensor], Tensor] | None = None
+        self.caches: dict[Shape, StaticKVCache] = {}
+        self.in_use: set[Shape] = set()
+
+    def can_lend(self, shape: Shape) -> bool:
+        return shape not in self.in_use and (shape in self.caches or len(self.caches) < MOST_SHAPES)
+
+    @contextmanager
+    def lending(self, shape: Shape) -> Iterator[StaticKVCache]:
+        """A CUDA graph is tied to its cache's addresses. So caches are kept, or every call would record another."""
+        if shape not in self.caches:
+            self.caches[shape] = StaticKVCache(*shape)
+        self.in_use.add(shape)
+        try:
+            yield self.caches[shape]
+        finally:
+            self.in_use.remove(shape)
 
     def __call__(self, model: GPT, cache: KVCache, tokens: Tensor) -> Tensor:
         if self.step:

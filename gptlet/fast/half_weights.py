@@ -13,11 +13,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from gptlet.errors import require
 from gptlet.fast.checks import agrees, probe
 from gptlet.fast.kernels import HEAD_CALLS
 from gptlet.model.gpt import GPT
-from gptlet.runtime import device_of
-from gptlet.terminal import note
+from gptlet.runtime import free_memory
+from gptlet.terminal import count, note, size
 
 Product = Callable[[Tensor], Tensor]
 
@@ -61,7 +62,7 @@ class HalfLinear:
             if self.product is None:
                 _convert(self.siblings)
             return self.product(x)  # type: ignore[misc]
-        return F.linear(x, self.layer.weight, getattr(self.layer, "bias", None))
+        return F.linear(x, self.layer.weight.to(x.dtype), getattr(self.layer, "bias", None))
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy of the model converts its own weights."""
@@ -76,7 +77,11 @@ class HalfLinear:
 
 
 def _convert(layers: list[HalfLinear]) -> None:
-    """Packing a matrix takes one core, so do several at once."""
+    """Packing a matrix takes one core, so do several at once. Other devices get one thread: MPS allows no more."""
+    if not layers or not layers[0].layer.weight.is_cpu:
+        for layer in layers:
+            layer.convert()
+        return
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         list(pool.map(HalfLinear.convert, layers))
 
@@ -85,14 +90,38 @@ def _tied_head(model: GPT, x: Tensor) -> Tensor:
     return F.linear(x, model.wte.weight)
 
 
+def _move(model: GPT, device: torch.device, precision: str) -> None:
+    """Where both copies would crowd a GPU, the linear layers keep only their 16-bit weights."""
+    parameters, free = sum(weight.numel() for weight in model.parameters()), free_memory(device)
+    linear = [layer.weight for layer in model.modules() if type(layer) is nn.Linear]
+    linear = [weight for weight in linear if weight is not model.wte.weight]
+    needed = (4 if precision == "float32" else 6) * parameters
+    if precision != "float32" and needed > free / 2:
+        needed -= 4 * sum(weight.numel() for weight in linear)
+        for weight in linear:
+            weight.data = weight.to(getattr(torch, precision))
+    way_out = "--precision float16 or --device cpu" if precision == "float32" else "--device cpu"
+    require(
+        1.1 * needed < free,
+        f"{count(parameters)} parameters in {precision} need about {size(1.1 * needed)}, and {device} has "
+        f"{size(free)} free. Use {way_out}.",
+    )
+    model.to(device)
+
+
 @torch.no_grad()
-def use_half_weights(model: GPT, precision: str, at_once: bool) -> None:
-    device, lazy = device_of(model), False
+def place_for_inference(model: GPT, device: torch.device, precision: str, at_once: bool) -> None:
+    """Move a model from the CPU to `device`, and give it 16-bit weights if `precision` calls for them."""
+    lazy = False
     if precision == "auto":  # never bfloat16, whose 8 bits of precision do change the results
-        large = sum(weight.numel() for weight in model.parameters()) > 10_000_000  # or it fits in the CPU's cache
+        parameters = sum(weight.numel() for weight in model.parameters())
         lazy = _can_pack(device) and not at_once
         native = lazy or (device.type == "cuda" and torch.cuda.get_device_capability(device) >= (7, 0))
-        precision = "float16" if large and native else "float32"
+        faster = native and parameters > 10_000_000  # a smaller model fits in the processor's cache
+        too_large = device.type != "cpu" and 5 * parameters > free_memory(device)
+        precision = "float16" if faster or too_large else "float32"
+    if device.type != "cpu":
+        _move(model, device, precision)
     if precision == "float32":
         return
 

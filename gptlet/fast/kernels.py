@@ -99,6 +99,9 @@ class SummedCrossEntropy(torch.autograd.Function):
         total = x.new_zeros((), dtype=wte.dtype)
         x_grads, wte_grad = [], torch.zeros_like(head, dtype=wte.dtype)
         rows = min(len(x), chunk_rows(vocab_size, x.device))
+        # The head's gradient adds up a chunk's rows, all of which may predict one token. No loss scale reaches
+        # in here, so the rows are shrunk until that sum is sure to fit in float16.
+        shrink = (2**15 / rows / x.abs().amax().float()).clamp(max=1) if dtype == torch.float16 else 1
         # A CPU gets new memory a page at a time, so there the chunks share one buffer.
         buffer = head.new_empty(rows, len(head)) if x.is_cpu and not torch.compiler.is_compiling() else None
         for chunk, wanted in zip(x.to(dtype).split(rows), targets[:, None].split(rows), strict=True):
@@ -114,7 +117,9 @@ class SummedCrossEntropy(torch.autograd.Function):
             if dtype == wte.dtype:
                 wte_grad.addmm_(error.T, chunk * scored)
             else:
-                wte_grad += error.T @ (chunk * scored)
+                wte_grad += error.T @ (chunk * (scored * shrink)).to(dtype)
+        if dtype == torch.float16:
+            wte_grad /= shrink
         ctx.save_for_backward(torch.cat(x_grads).to(x.dtype), wte_grad[:vocab_size])
         return total
 

@@ -54,6 +54,6 @@ class KVCache:
             self.values[layer][rows, :, : source.capacity] = source.values[layer][source_rows]
 
     def set_lengths(self, lengths: list[int]) -> None:
-        self.lengths.copy_(torch.tensor(lengths))
+        self.lengths.copy_(torch.tensor(lengths, device=self.lengths.device))
         self.longest = max(lengths)
         self.ragged = len(set(lengths)) > 1

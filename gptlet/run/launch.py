@@ -6,14 +6,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from gptlet.data.shards import open_corpus
 from gptlet.errors import require
+from gptlet.processes import process_group
 from gptlet.run.folders import new_folder
 from gptlet.run.plan import find_intent, fit_to_device, make_plan, training_dtype
 from gptlet.run.reports import announce, opening_words, show_sample
 from gptlet.run.run import Run
 from gptlet.run.source import running_source
-from gptlet.runtime import Runtime, choose_device, own_torch_state, process_group
+from gptlet.runtime import Runtime, choose_device, own_torch_state, torch_defaults
 from gptlet.scripts import import_script
 from gptlet.terminal import note
 
@@ -21,7 +24,8 @@ from gptlet.terminal import note
 def train_run(given: dict[str, Any], script_path: str | None = None, closing_sample: bool = False) -> Path:
     script = import_script("train.py", script_path)
     source = running_source(Path(str(script.__file__)))
-    with process_group() as runtime, ExitStack() as locks:
+    with torch_defaults(), process_group() as (rank, world_size, group), ExitStack() as locks:
+        runtime = Runtime(torch.device("cpu"), torch.float32, rank, world_size, group)
         intent = runtime.on_rank0(lambda: find_intent(given, source, locks))
         dry_run = intent.settings.dry_run
         if intent.run and intent.is_finished:

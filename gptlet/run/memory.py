@@ -8,7 +8,7 @@ from gptlet.errors import require
 from gptlet.fast.kernels import chunk_rows, use_chunked_loss, use_fused_attention
 from gptlet.formats.fingerprint import tiny_model
 from gptlet.model.config import GPTConfig
-from gptlet.runtime import Runtime, free_memory
+from gptlet.runtime import Runtime, free_memory, total_memory
 from gptlet.settings import Settings
 from gptlet.terminal import count, note, size
 
@@ -26,28 +26,32 @@ def memory_needs(config: GPTConfig, parameters: int, settings: Settings, runtime
     fixed += 12 * config.vocab_size * (config.n_embd + rows)  # the loss's work space
 
     block = 20 * (4 if runtime.dtype == torch.float32 else 2.75) * config.n_embd  # bytes kept for a token
-    if not fused:
-        block += 8 * config.n_head * settings.context  # the attention weights, and their scores or gradient
+    transient = 0 if chunked else 16 * config.vocab_size  # the logits, their log-softmax and both gradients
+    if not fused or runtime.device.type == "mps":  # whose fused kernel has no backward pass
+        block += (4 if runtime.dtype == torch.float32 else 6) * config.n_head * settings.context  # attention weights
+        transient += 8 * config.n_head * settings.context
     kept = 4 * config.n_layer * config.n_embd + block if settings.activation_checkpointing else block * config.n_layer
-    logits = 0 if chunked else 16 * config.vocab_size  # with their log-softmax and both gradients
-    return fixed, (kept + block + logits) * settings.context
+    return fixed, (kept + block + transient) * settings.context
 
 
-def fitting_micro_batch(fixed: float, each: float, parameters: int, settings: Settings, runtime: Runtime) -> int:
+def fitting_micro_batch(
+    fixed: float, each: float, parameters: int, settings: Settings, runtime: Runtime, insists: bool
+) -> int:
+    """An estimate can be too careful, so a user who `insists` on a micro-batch may try it."""
     free = free_memory(runtime.device)
     if fixed + each >= free:
-        message = (
+        needs = (
             f"training {count(parameters)} parameters at context {settings.context:,} needs about "
-            f"{size(fixed + each)}, and {runtime.device} has {size(free)} free.\n"
-            "Choose a smaller model or --context, or try --activation-checkpointing."
+            f"{size(fixed + each)}, and {runtime.device} has {size(free)} free."
         )
-        require(settings.dry_run, message)
-        note(f"This run would be refused here: {message}")
+        may_fit = 16 * parameters < total_memory(runtime.device)
+        way_out = "Choose a smaller model or --context, or try --activation-checkpointing."
+        way_out += " To try all the same, give --micro-batch-size 1." if may_fit else ""
+        if insists and may_fit:
+            note(f"Memory may run out: {needs}")
+        else:
+            require(settings.dry_run, f"{needs}\n{way_out}")
+            note(f"This run would be refused here: {needs}\n{way_out}")
     # A CPU is no faster for having more, and on a GPU each further chunk of the loss is more to compile.
     enough = 1.5e9 / each if runtime.device.type == "cpu" else 2**16 / settings.context
     return max(1, int(min(0.8 * (free - fixed) / each, enough)))
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    signs = ("out of memory", "can't allocate memory", "not enough memory")
-    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and any(s in str(error) for s in signs))

@@ -150,7 +150,7 @@ def fit_to_device(plan: Plan, runtime: Runtime, micro_batch_is_given: bool) -> P
     """Every process calls this, to settle a micro-batch that fits in all."""
     settings = plan.settings
     fixed, each = memory_needs(plan.config, plan.parameter_count, settings, runtime)
-    fits = fitting_micro_batch(fixed, each, plan.parameter_count, settings, runtime)
+    fits = fitting_micro_batch(fixed, each, plan.parameter_count, settings, runtime, micro_batch_is_given)
     fits = settings.micro_batch_size if micro_batch_is_given else int(runtime.all_reduce([fits], "MIN")[0])
     # A resumed run keeps its micro-batch where that still fits: dropout depends on it, and it may have been given.
     settings = replace(settings, micro_batch_size=min(fits, settings.micro_batch_size or settings.batch_size))

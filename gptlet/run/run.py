@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from gptlet import __version__
 from gptlet.data.shards import Corpus
 from gptlet.data.tokenizer_files import save_tokenizer
-from gptlet.errors import Error, require
+from gptlet.errors import Error, is_out_of_memory, require
 from gptlet.files import write_text
 from gptlet.formats.huggingface import load_to_fine_tune
 from gptlet.formats.weights import count_parameters, empty_model
@@ -26,7 +26,6 @@ from gptlet.run.budget import Budget
 from gptlet.run.checkpoint import Checkpoint
 from gptlet.run.folders import DIVERGED, StoredRun, portable, write_run
 from gptlet.run.log import Figures, Log, scalars
-from gptlet.run.memory import is_out_of_memory
 from gptlet.run.metrics import Row, truncate_metrics
 from gptlet.run.plan import Plan
 from gptlet.run.reports import announce, note_if_edited, report, resume_command, sample_of

@@ -5,7 +5,7 @@ import os
 import shlex
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +35,7 @@ class WandbLog:
     def _optional(self) -> Iterator[None]:
         try:
             yield
-        except Exception as error:
+        except (Exception, SystemExit) as error:  # wandb exits if its helper process has died
             note(f"wandb failed ({brief(error)}). The run is not affected, and metrics.jsonl has every step.")
             self.working = False
 
@@ -60,7 +60,7 @@ class WandbLog:
             return
         if settings.mode in ("offline", "dryrun"):
             why = "it is set to"
-        elif not wandb.login(prompt=False, verify=False):
+        elif wandb.run is None and not wandb.login(prompt=False, verify=False):  # it says no while a run is open
             why = "it has no key (see wandb login)"
         elif not _answers(settings.base_url):
             why = "the service does not answer"
@@ -70,7 +70,12 @@ class WandbLog:
                 note(f"wandb: {self.run.url}")
             except wandb.Error as error:
                 why = f"it could not start online ({brief(error)})"
-                wandb.teardown()  # or the id stays taken
+                # The id stays taken until a teardown, which would also end the calling program's runs.
+                if wandb.run or getattr(wandb.setup(), "most_recent_active_run", None):
+                    run_id += "-offline"
+                else:
+                    with suppress(SystemExit):
+                        wandb.teardown()
         if self.run is None:
             self.run = init(offline=True)
             note(f"wandb logs offline, as {why}. To upload: wandb sync {shlex.quote(str(Path(self.run.dir).parent))}")
