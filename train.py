@@ -1,4 +1,4 @@
-"""Train a GPT-2. The step and the loop below are the only ones: `gptlet train` runs this file too.
+"""Train a GPT-2. There is no other copy of this loop: `gptlet train` runs this file too.
 
 python train.py                             two minutes on the built-in corpus
 python train.py book.txt --minutes 10       your own text, for longer
@@ -12,7 +12,8 @@ import sys
 from gptlet.commands import main
 
 if __name__ == "__main__":
-    # This reads the flags and calls fit(), below. It stands here so that --help need not wait for torch.
+    # main reads the flags, then imports this file as a module, and calls fit() below.
+    # It comes before the other imports so that --help need not wait for torch.
     sys.exit(main(["train", *sys.argv[1:]], script=__file__))
 
 import torch
@@ -40,16 +41,17 @@ def train_step(
     train_loss = torch.zeros((), device=runtime.device)
     for micro in batch:
         runtime.manual_seed(micro.seed)  # so that a resumed run has the same dropout
-        model.require_backward_grad_sync = micro is batch[-1]  # type: ignore[assignment]  # DDP all-reduces once
+        # On several GPUs, DistributedDataParallel (DDP) should all-reduce only after the last micro-batch.
+        model.require_backward_grad_sync = micro is batch[-1]  # type: ignore[assignment]
         with runtime.autocast:
-            loss = micro.share * model(micro.inputs, micro.targets)
+            loss = micro.share * model(micro.inputs, micro.targets)  # share: of the step's targets
         scaler.scale(loss).backward()
         train_loss += loss.detach()
 
     scaler.unscale_(optimizer)
     grad_norm = nn.utils.clip_grad_norm_(model.parameters(), grad_clip or math.inf)
     for group in optimizer.param_groups:
-        group["lr"] = lr_scale * group.setdefault("peak_lr", group["lr"])
+        group["lr"] = lr_scale * group.setdefault("peak_lr", group["lr"])  # the peak is the rate it was made with
     scaler.step(optimizer)
     scaler.update()
     optimizer.zero_grad()
@@ -57,9 +59,9 @@ def train_step(
 
 
 def fit(run: Run) -> None:
-    """The loop works on tensors. `run` looks after the clock, the run folder and the terminal."""
+    """The training loop. `run` looks after the clock, the run folder and the terminal."""
     settings, corpus, runtime = run.settings, run.corpus, run.runtime
-    model = run.initial_model(GPT)  # random weights, or those of --init
+    model = run.initial_model(GPT)  # weights from initialize() in gpt.py, or from --init
     optimizer = make_optimizer(model, settings, runtime.dtype)  # any of torch's will do
     run.track(model=model, optimizer=optimizer)  # restored now if the run resumes, and saved from here on
     network = accelerate(model, settings, runtime)  # the same model, with fused kernels, compiling and DDP

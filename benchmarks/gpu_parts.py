@@ -45,7 +45,9 @@ def saying_if_eager() -> Iterator[None]:
 
 def commands(scratch: Path) -> None:
     """As a first user would, with everything left to gptlet."""
-    budget = ["--minutes=0.25"] if REAL else ["--steps=30", "--n-embd=32", "--eval-tokens=256"]
+    budget = (
+        ["--minutes=0.25"] if REAL else ["--steps=20", "--n-embd=32", "--n-layer=1", "--context=16", "--batch-size=4"]
+    )
     run = scratch / "first-run"
     with redirect_stderr(sys.stdout) if REAL else nullcontext():  # the plan and its speeds belong in the report
         assert main(["train", "--device=cuda", f"--out={run}", *budget]) == 0

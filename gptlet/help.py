@@ -6,17 +6,17 @@ import re
 from dataclasses import MISSING, fields, is_dataclass
 from typing import Any, Literal, get_args, get_origin
 
-# A field, and then either a comment on its line or a docstring under it.
-DESCRIBED = re.compile(r'^    (\w+): [^#\n]*(?:# (.*))?(?:\n    r?"""((?s:.*?))""")?', re.MULTILINE)
+# A field, with a comment above it, a comment on its line, or a docstring under it.
+DESCRIBED = re.compile(r'^(?:    # (.*)\n)?    (\w+): [^#\n]*(?:# (.*))?(?:\n    r?"""((?s:.*?))""")?', re.MULTILINE)
 
 
 def help_text(kind: type, types: dict[str, Any], usage: str, words: str) -> str:
     """argparse only lays it out. Flags are read in parsing.py."""
     described: dict[str, str] = {}
     for base in filter(is_dataclass, reversed(kind.__mro__)):
-        for name, comment, docstring in DESCRIBED.findall(inspect.getsource(base)):
+        for above, name, beside, docstring in DESCRIBED.findall(inspect.getsource(base)):
             described.pop(name, None)  # so that it stands where it was last declared
-            described[name] = docstring or comment
+            described[name] = docstring or beside or above
 
     line = f"{usage} {f'[{words.upper()} ...] ' if words else ''}[FLAG ...]"
     parser = argparse.ArgumentParser(usage=line, description=inspect.getdoc(kind))

@@ -160,6 +160,44 @@ def test_an_edit_that_only_acts_at_the_models_own_size_is_refused_too(clone, tra
     assert "computes something else" in clone.run("sample.py", "a", "--model", trained, status=2).err
 
 
+def test_an_option_is_judged_at_the_models_own_size(clone):
+    """The tiny model has two heads, so to it two key-value heads are plain attention, and four are impossible."""
+    clone.edit(
+        "config.py", "    exact_gelu:", "    # Heads for keys and values.\n    kv_heads: int = 0\n    exact_gelu:"
+    )
+    shared = "k, v = (t[:, : n].repeat_interleave(len(t[0]) // n, 1) for t in (k, v))"
+    clone.edit(
+        "model/attention.py",
+        "        if cache is",
+        f"        if n := self.config.kv_heads: {shared}\n        if cache is",
+    )
+    assert "Heads for keys and values." in clone.run("train.py", "--help").out
+    for heads in (2, 4):
+        fit(clone, n_head=4, kv_heads=heads, out=heads)
+    assert [config_of(run)["model_type"] for run in "24"] == ["gptlet-edited", "gpt2"]
+    assert gptlet.load("4").generate("a", max_new_tokens=1)
+    with pytest.raises(gptlet.Error, match="cp -r"):
+        gptlet.load("2")
+    err = clone.run("train.py", "book.txt", "--init=4", "--kv-heads=2", "--steps=1", "--device=cpu").err
+    assert "with --kv-heads the model computes something else" in err
+
+
+def test_a_weight_that_changes_shape_only_in_a_wider_model_is_not_gpt2(clone):
+    fit(clone.edit("gpt.py", "4 * config.n_embd", "min(64, 4 * config.n_embd)"))
+    assert config_of(RUN)["model_type"] == "gptlet-edited"
+    clone.run("sample.py", "a", "--max-new-tokens=1")
+
+
+def test_a_start_that_is_overwritten_and_a_flag_that_is_ignored_are_noted(clone, capsys):
+    train(out="plain", lr=0.01, weight_decay=0.2)
+    assert not re.search("initialize|no effect", capsys.readouterr().err)
+    mine = "        nn.init.zeros_(self.c_fc.weight)\n        self.mine = nn.Parameter(torch.full((2, 2), 7.0))\n"
+    clone.edit("gpt.py", "        self.c_proj =", mine + "        self.c_proj =")
+    err = fit(clone.edit("train.py", OPTIMIZER, "torch.optim.SGD(model.parameters(), 0.1)"), lr=0.01).err
+    assert "replaces the start that __init__ gives h.0.mlp.c_fc" in err and "--lr has no effect" in err
+    assert load_file(RUN / "model.safetensors")["transformer.h.0.mlp.mine"].eq(7).all()
+
+
 def test_a_refactoring_that_changes_no_result_triggers_nothing(clone, trained):
     by_formula = "0.5 * x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))"
     clone.edit("gpt.py", GELU, by_formula, HEAD, "x @ self.wte.weight.T")

@@ -6,7 +6,7 @@ code. The logits of the saved weights show an edit that only acts at their size.
 
 import json
 import zlib
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from gptlet.formats.weights import count_parameters, empty_model, named_weights
 from gptlet.model.config import GPTConfig
 from gptlet.model.gpt import GPT, evaluating
 from gptlet.runtime import device_of, exact_float32
+from gptlet.settings import MODEL_OPTIONS, Settings
 
 CPU = torch.device("cpu")
 LENGTHS = (16, 64, 256, 1024)  # the tiny model reads the first of these that covers the real one's context
@@ -74,9 +75,40 @@ def tiny_logits(config: GPTConfig, kind: type[GPT] = GPT) -> list[list[float]]:
         return []
 
 
-def gpt2_activation(tiny: list[list[float]]) -> str | None:
-    """transformers' name for the GELU with which GPT-2 gives these logits, or None if it does not."""
+def _activation(tiny: list[list[float]]) -> str | None:
     return next((name for name, rows in GPT2_LOGITS.items() if tiny and _close(tiny, rows[: len(tiny)], 2e-5)), None)
+
+
+def has_gpt2_weights(model: GPT) -> bool:
+    config, d = model.config, model.config.n_embd
+    block = {"ln_1": (d,), "attn.c_attn": (3 * d, d), "attn.c_proj": (d, d)}
+    block |= {"ln_2": (d,), "mlp.c_fc": (4 * d, d), "mlp.c_proj": (d, 4 * d)}
+    layers = {f"h.{i}.{name}": shape for i in range(config.n_layer) for name, shape in block.items()} | {"ln_f": (d,)}
+    shapes: dict[str, tuple[int, ...]] = {"wte.weight": (config.vocab_size, d), "wpe.weight": (config.context, d)}
+    for name, shape in layers.items():
+        shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
+    return _shapes(model) == shapes
+
+
+def gpt2_activation(model: GPT, tiny: list[list[float]]) -> str | None:
+    """transformers' name for the GELU with which GPT-2 computes what this model does, or None if it does not."""
+    if not has_gpt2_weights(model):
+        return None
+    # An option such as a number of heads means something else in the tiny model. So, where the code is GPT-2
+    # without its options, they are also judged at the model's own size.
+    defaults = {name: value for name, value in asdict(Settings()).items() if name in MODEL_OPTIONS}
+    defaults.pop("exact_gelu", None)
+    baseline = replace(model.config, **defaults)
+    if baseline != model.config and (without := _activation(tiny_logits(baseline, type(model)))):
+        if not computes_as(model, baseline):
+            return None
+        if not tiny:
+            return without
+    return _activation(tiny)
+
+
+def _shapes(model: GPT) -> dict[str, torch.Size]:
+    return {name: weight.shape for name, weight in named_weights(model).items()}
 
 
 def _close(ours: Any, theirs: Any, tolerance: float) -> bool:
@@ -116,16 +148,17 @@ def matches(model: GPT, tiny: list[list[float]], saved: str | None, activation: 
         their_tiny, their_own = (np.array(values[part], dtype=float) for part in ("tiny", "own"))
         changed_since = values["weights"] != _weights_checksum(model)  # by a tool that kept the metadata
     except (ValueError, TypeError, KeyError):
-        return gpt2_activation(tiny) == activation
+        return gpt2_activation(model, tiny) == activation
     # The tolerances allow for rounding on another machine.
-    same_code = gpt2_activation(tiny) == gpt2_activation(their_tiny.tolist()) and _close(tiny, their_tiny, 1e-4)
+    same_code = _activation(tiny) == _activation(their_tiny.tolist()) and _close(tiny, their_tiny, 1e-4)
+    same_code = same_code or (activation is not None and gpt2_activation(model, tiny) == activation)
     return same_code and (changed_since or _close(_own_logits(model), their_own, 2e-3))
 
 
-def is_as_built(model: GPT) -> bool:
-    """Whether it computes what GPT(config) does with its weights. train.py may have changed it since building it."""
-    fresh, weights = empty_model(model.config), named_weights(model)
-    if {name: w.shape for name, w in weights.items()} != {name: w.shape for name, w in named_weights(fresh).items()}:
+def computes_as(model: GPT, config: GPTConfig) -> bool:
+    """Whether it computes what a fresh GPT(config) does with its weights."""
+    fresh = empty_model(config)
+    if _shapes(fresh) != _shapes(model):
         return False
     fresh.load_state_dict(model.state_dict(), assign=True)  # which shares their memory
     return _close(_own_logits(fresh.to(device_of(model))), _own_logits(model), 1e-4)

@@ -1,5 +1,6 @@
 """A model on disk: a Hugging Face folder, which claims to be GPT-2 only if it is."""
 
+import shlex
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,13 +10,13 @@ from torch import Tensor
 
 from gptlet.errors import Error, require
 from gptlet.files import read_json, write_json
-from gptlet.formats.fingerprint import gpt2_activation, matches, tiny_logits
+from gptlet.formats.fingerprint import has_gpt2_weights, matches, tiny_logits
 from gptlet.formats.tensors import open_tensors, read_metadata, save_tensors
 from gptlet.formats.weights import empty_model, named_weights
 from gptlet.hub import model_file
 from gptlet.model.config import GPTConfig
 from gptlet.model.gpt import GPT, initialize
-from gptlet.parsing import checked
+from gptlet.parsing import checked, flag
 from gptlet.settings import MODEL_OPTIONS
 from gptlet.terminal import note
 
@@ -138,6 +139,10 @@ def _read_weights(name: str, vocab_size: int) -> dict[str, Tensor]:
     return {key: _flip(key, weight) for key, weight in stored.items()}
 
 
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if names[3:] else "")
+
+
 def _damaged(name: str, fault: str) -> Error:
     return Error(f"the weights of {name} do not fit the plain GPT-2 of its config.json: {fault}. Restore the files.")
 
@@ -151,13 +156,13 @@ def _misfits(model: GPT, stored: dict[str, Tensor]) -> list[str]:
     return sorted(key for key in ours | theirs if ours.get(key) != theirs.get(key))
 
 
-def _load(name: str, config: GPTConfig, kind: type[GPT]) -> tuple[GPT, str]:
-    """The model in float32 on the CPU and, if this code computes something else than it was saved for, how so."""
+def _load(name: str, config: GPTConfig, kind: type[GPT]) -> tuple[GPT, str, list[str]]:
+    """The model, in float32 on the CPU. If it computes something else than it did, also why, and the misfits."""
     stored, activation = _read_weights(name, config.vocab_size), claimed_activation(name)
     model, tiny = empty_model(config, kind), tiny_logits(config, kind)
     if misfits := _misfits(model, stored):
-        if activation and gpt2_activation(tiny):
-            raise _damaged(name, f"see {', '.join(misfits[:3])}")
+        if activation and has_gpt2_weights(model):
+            raise _damaged(name, f"see {_some(misfits)}")
         model = kind(config)
         initialize(model, classic=True)
     for key, weight in named_weights(model).items():
@@ -167,28 +172,32 @@ def _load(name: str, config: GPTConfig, kind: type[GPT]) -> tuple[GPT, str]:
 
     saved = read_metadata(weight_files(name)[0], "Copy or download it again.").get("fingerprint")
     if not misfits and matches(model.eval(), tiny, saved, activation):
-        return model, ""
-    if activation:
-        difference = f"{name} is plain GPT-2, but the code in gptlet/model/ now computes something else"
-    else:
-        difference = f"{name} was trained with an edited model, and the code in gptlet/model/ computes something else"
-    return model, difference + (f" (its weights differ too: {', '.join(misfits[:3])})" if misfits else "")
+        return model, "", []
+    changed = [flag(key) for key in MODEL_OPTIONS if getattr(config, key) != getattr(load_config(name), key)]
+    culprit = f"with {', '.join(changed)} the model" if changed else "the code in gptlet/model/ now"
+    origin = "is plain GPT-2" if activation else "was trained with an edited model"
+    return model, f"{name} {origin}, but {culprit} computes something else", misfits
 
 
 def load_model(name: str, vocab_size: int) -> GPT:
     """For sampling and scoring, which other code would get wrong."""
     with torch.random.fork_rng(devices=[]):
-        model, difference = _load(name, replace(load_config(name), vocab_size=vocab_size), GPT)
-    if difference:
-        copy = Path(name).expanduser() / "code"
-        way_out = "Use the code that it was made for" + (f", which {copy} keeps" if copy.is_dir() else "")
-        raise Error(f"{difference}.\n{way_out}. An edit behind a field of GPTConfig lets one checkout run both.")
-    return model
+        model, difference, _ = _load(name, replace(load_config(name), vocab_size=vocab_size), GPT)
+    if not difference:
+        return model
+    copy, way_out = Path(name).expanduser() / "code", "Use the code that made it."
+    if claimed_activation(name):
+        way_out = "Undo the edit, or put it behind a field of GPTConfig, so that one checkout runs both."
+    elif copy.is_dir():
+        way_out = f"Its own code is in {copy}. To use that in place of yours: cp -r {shlex.quote(str(copy))}/. ."
+    raise Error(f"{difference}.\n{way_out}")
 
 
 def load_to_fine_tune(name: str, config: GPTConfig, kind: type[GPT]) -> GPT:
     """Training can adapt the weights to other code."""
-    model, difference = _load(name, config, kind)
+    model, difference, misfits = _load(name, config, kind)
     if difference:
-        note(f"{difference}. Training goes on from the weights that fit, and any others start at random.")
+        new = [key for key in misfits if key in named_weights(model)]
+        afresh = f" These start afresh: {_some(new)}." if new else ""
+        note(f"{difference}.\nTraining goes on from the weights that fit, so it may start at a higher loss.{afresh}")
     return model

@@ -21,7 +21,7 @@ class KVCache:
         self.ragged = False  # whether rows differ in length
 
     def advance(self, time: int) -> Tensor:
-        """Make way for `time` more tokens in every row, and return their positions."""
+        """Lengthen every row by `time` tokens, and return the positions of those."""
         if self.longest + time > self.capacity:
             raise ValueError(f"{self.longest + time} tokens overflow a cache of {self.capacity}")
         positions = self.lengths[:, None] + torch.arange(time, device=self.lengths.device)  # (batch, time)

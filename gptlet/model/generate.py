@@ -1,4 +1,4 @@
-"""The decode loop: read the prompts once (prefill), then add a token at a time (decode)."""
+"""The decode loop: read the prompts once (prefill), then add a token at a time (decode). Texts are token ids."""
 
 from collections.abc import Callable, Iterator
 
@@ -10,7 +10,7 @@ from .gpt import GPT
 from .sampling import Sampling, next_tokens
 
 
-def read(model: GPT, texts: list[tuple[int, ...]], cache: KVCache | None = None) -> Tensor:
+def next_logits(model: GPT, texts: list[tuple[int, ...]], cache: KVCache | None = None) -> Tensor:
     """Return the (texts, vocab) logits of the token that follows each text."""
     width = max(map(len, texts))
     # Padding on the right needs no mask, since no token sees what follows it.
@@ -24,7 +24,7 @@ def prefill(model: GPT, cache: KVCache, texts: dict[int, tuple[int, ...]]) -> Te
     """Fill some rows of the cache from their texts, and return their (rows, vocab) next logits."""
     distinct = {text: i for i, text in enumerate(dict.fromkeys(texts.values()))}  # equal texts are read once
     fresh = KVCache(len(distinct), max(map(len, distinct)), cache.lengths.device)
-    logits = read(model, list(distinct), fresh)
+    logits = next_logits(model, list(distinct), fresh)
     source_rows = [distinct[text] for text in texts.values()]
     cache.copy_rows(list(texts), fresh, source_rows)
     return logits[source_rows]
@@ -41,12 +41,12 @@ def generate(
     cache: KVCache | None,
     sampling: Sampling,
     generator: torch.Generator | None = None,
-    decode: Callable[[GPT, KVCache, Tensor], Tensor] = decode,
+    decode_step: Callable[[GPT, KVCache, Tensor], Tensor] = decode,  # or a compiled form of it
 ) -> Iterator[list[int]]:
     """Yield the next token of every row, for as long as the caller asks. Run it without gradients."""
     texts = [tuple(prompt) for prompt in prompts]  # what the model sees of each row
     if cache is None:
-        logits = read(model, texts)
+        logits = next_logits(model, texts)
     else:
         logits = prefill(model, cache, dict(enumerate(texts)))
         cache.set_lengths([len(text) for text in texts])
@@ -63,12 +63,12 @@ def generate(
         # Positions are absolute, so a row that fills the context cannot slide along. It starts again
         # from the later half of its text: one prefill in every context / 2 tokens.
         context = model.config.context
-        full = {row: text[-max(1, context // 2) :] for row, text in enumerate(texts) if len(text) == context}
-        texts = [(*full.get(row, text), drawn[row]) for row, text in enumerate(texts)]
+        shortened = {row: text[-max(1, context // 2) :] for row, text in enumerate(texts) if len(text) == context}
+        texts = [(*shortened.get(row, text), drawn[row]) for row, text in enumerate(texts)]
         if cache is None:
-            logits = read(model, texts)
+            logits = next_logits(model, texts)
             continue
-        if full:
-            prefill(model, cache, full)
+        if shortened:
+            prefill(model, cache, shortened)
             cache.set_lengths([len(text) - 1 for text in texts])
-        logits = decode(model, cache, tokens)
+        logits = decode_step(model, cache, tokens)

@@ -1,4 +1,8 @@
-"""GPT-2 (Radford et al., 2019). The weights have OpenAI's names, so its files load as they are."""
+"""GPT-2 (Radford et al., 2019). The weights have OpenAI's names, so its files load as they are.
+
+wte, wpe: token and position embeddings. h: the blocks. ln: LayerNorm. c_attn, c_fc, c_proj: linear layers.
+Their starting values come from `initialize`, at the end of this file.
+"""
 
 import math
 from collections.abc import Iterator
@@ -79,24 +83,26 @@ class GPT(nn.Module):
         return F.linear(x, self.wte.weight)  # (..., vocab)
 
     def loss(self, x: Tensor, targets: Tensor) -> Tensor:
-        """What training minimises: the mean cross-entropy. A target of -100 is not scored."""
+        """What training minimises: the mean cross-entropy, from hidden states x. A target of -100 is not scored."""
         logits = self.logits(x).flatten(0, 1)  # (batch * time, vocab)
         return F.cross_entropy(logits, targets.flatten())
 
 
 @torch.no_grad()
 def initialize(model: GPT, classic: bool = False) -> None:
-    """Draw the weights that training starts from: GPT-2's own, or larger ones that learn sooner."""
-    config = model.config
-    std = 0.02 if classic else 0.5 / math.sqrt(config.n_embd)
-    for name, weight in model.named_parameters():
-        if name.endswith("c_proj.weight"):
-            # These add to the residual stream, whose variance should not grow with depth.
-            weight.normal_(std=std / math.sqrt(2 * config.n_layer) * (1 if classic else 0.3))
-        elif weight.ndim == 2:
-            weight.normal_(std=std)
-        elif name.endswith("bias"):
-            weight.zero_()
+    """Draw the weights that training starts from. This replaces what __init__ gave to Linear and Embedding layers.
+
+    `classic` is GPT-2's own start. The default, "quick", has larger matrices, whose sizes were found by trial.
+    After it, training/embeddings.py also fits wte and wpe to the text.
+    """
+    std = 0.02 if classic else 0.5 / math.sqrt(model.config.n_embd)
+    # c_proj adds to the residual stream, whose variance should not grow with depth.
+    residual_std = std / math.sqrt(2 * model.config.n_layer) * (1 if classic else 0.3)
+    for name, layer in model.named_modules():
+        if isinstance(layer, nn.Linear | nn.Embedding):
+            layer.weight.normal_(std=residual_std if name.endswith("c_proj") else std)
+        if isinstance(layer, nn.Linear) and layer.bias is not None:
+            layer.bias.zero_()
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""From logits to the next token. The filters mean what they do in transformers, in its order."""
+"""From logits to the next token. The filters are those of Hugging Face's transformers, in the same order."""
 
 import math
 from dataclasses import dataclass
@@ -31,7 +31,7 @@ def filter_logits(logits: Tensor, sampling: Sampling) -> Tensor:
         logits = logits.masked_fill(logits < kth, -math.inf)
     if sampling.top_p < 1:
         ranked, order = logits.softmax(dim=-1).sort(descending=True)
-        in_tail = ranked.cumsum(dim=-1) - ranked >= sampling.top_p  # the likelier ones reach top_p
+        in_tail = ranked.cumsum(dim=-1) - ranked >= sampling.top_p  # the tokens before it add up to top_p
         in_tail[:, 0] = False
         logits = logits.masked_fill(in_tail.scatter(1, order, in_tail), -math.inf)
     if sampling.min_p > 0:  # the top logit is 0, so exp(logit) is a share of the top probability

@@ -14,6 +14,7 @@ from gptlet.run.folders import DEFAULTS, DIVERGED, read_run
 from gptlet.run.metrics import read_rows
 from gptlet.run.source import Source, edited_files, read_copy
 from gptlet.run.state import CHECKPOINT, read_state
+from gptlet.settings import BUDGET, EXECUTION
 from gptlet.terminal import duration, printable
 
 
@@ -32,6 +33,7 @@ class Summary:
     code: str | None = None  # runs with the same letter have the same code
     edited: list[str] = field(default_factory=list)  # the files in which it differs from code A
     settings: dict[str, Any] = field(default_factory=dict)  # those that differ among the runs
+    given: list[str] = field(default_factory=list)  # the settings that its command named
 
 
 def _summarize(folder: Path) -> tuple[Summary, dict[str, Any], Source]:
@@ -42,6 +44,7 @@ def _summarize(folder: Path) -> tuple[Summary, dict[str, Any], Source]:
     summary = Summary(str(folder), status="unfinished", steps=0, seconds=0.0)
     summary.settings = DEFAULTS | run.settings | run.unknown
     summary.settings |= {name: (run.metadata.get(f"{name}_hash"), summary.settings[name]) for name in ("text", "val")}
+    summary.given = [name for name in run.metadata.get("given", ()) if isinstance(name, str)]
     if (folder / CHECKPOINT).exists():
         state = read_state(folder)
         summary.steps, summary.seconds = int(state.step), float(state.seconds)
@@ -91,16 +94,23 @@ def compare(folders: list[Path]) -> list[Summary]:
 def _setting(name: str, value: Any) -> str:
     if name in ("text", "val"):
         value = ",".join(Path(each).name for each in value[:3]) or None
+    if name in ("init", "tokenizer") and value:
+        value = Path(value).name
     return f"{name}={'unset' if value is None else value}"
 
 
 def table(summaries: list[Summary]) -> str:
+    # Runs of different budgets differ in a dozen chosen settings, which would bury the one that was typed.
+    typed = {"text", *BUDGET, *EXECUTION, *(name for each in summaries for name in each.given)} - {"micro_batch_size"}
+    chosen = [*dict.fromkeys(name for each in summaries for name in each.settings if name not in typed)]
+    left_out = chosen if len(chosen) > 3 else []
+
     def cells(each: Summary) -> list[str]:
         if each.error:
             return [each.run, f"cannot be read: {each.error}"]
         figures = ["-" if value is None else f"{value:.3f}" for value in (each.val_loss, each.val_bits_per_byte)]
         steps = f"{each.steps:,}" + ("" if each.status == "finished" else f" ({each.status})")
-        settings = " ".join(_setting(name, value) for name, value in each.settings.items())
+        settings = " ".join(_setting(name, value) for name, value in each.settings.items() if name not in left_out)
         return [each.run, each.code or "?", steps, duration(each.seconds or 0), *figures, settings]
 
     header = ["Run", "Code", "Steps", "Time", "Held-out loss", "Bits/byte", "Settings that differ"]
@@ -112,6 +122,10 @@ def table(summaries: list[Summary]) -> str:
 
     edits = {each.code: each.edited for each in summaries if each.edited}
     notes = [f"Code {code} differs from A in {printable(', '.join(files))}." for code, files in edits.items()]
+    if left_out:
+        notes.append(
+            f"These differ too, as gptlet chose them (--json has their values): {printable(', '.join(left_out))}."
+        )
     if any(not (each.code or each.error) for each in summaries):
         notes.append("Code ? is not known: that run has no copy of it.")
     return "\n".join(line.rstrip() for line in [*lines, *([""] if notes else []), *notes])

@@ -3,7 +3,7 @@
 import os
 import secrets
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ from gptlet.hub import RUNS, is_local
 from gptlet.parsing import checked, flag, read_toml
 from gptlet.run.metrics import read_rows
 from gptlet.run.source import Source, edited_files, read_copy
-from gptlet.run.state import CHECKPOINT, read_state
+from gptlet.run.state import State, read_state
 from gptlet.run.wandb_log import in_sweep
 from gptlet.settings import BUDGET, EXECUTION, MODEL_OPTIONS, NOT_STORED, Settings
 from gptlet.terminal import command, note
@@ -112,7 +112,7 @@ def find_run(given: dict[str, Any], source: Source) -> tuple[StoredRun | None, T
         run = _best_match(given, text, val, source)
     if run and "val" not in given:
         val = find_val(run.settings.get("val", ()))
-    if run and (difference := _difference(run, given, text, val)):
+    if run and (difference := next(_differences(run, given, text, val), "")):
         if "out" not in given:  # its held-out text has been edited
             return None, text, find_val(given.get("val", ()))
         raise Error(
@@ -130,7 +130,7 @@ def _best_match(given: dict[str, Any], text: Text, val: Text, source: Source) ->
         same_budget = all(given.get(name) == run.settings.get(name) for name in BUDGET)
         return same_flags, same_budget, (run.folder / "run.toml").stat().st_mtime
 
-    runs, passed_over = [], None
+    runs, others = [], []
     for path in RUNS.glob("*/run.toml"):
         is_namesake = path.parent.name == short_name(given.get("text", ()))
         try:
@@ -143,11 +143,11 @@ def _best_match(given: dict[str, Any], text: Text, val: Text, source: Source) ->
             continue
         # A model option that is left out means the baseline, and not whichever variant came before.
         baseline = {name: DEFAULTS[name] for name in MODEL_OPTIONS if name in run.metadata.get("given", ())}
-        difference = _difference(run, baseline | given, text, val if "val" in given else None)
-        if not difference:
+        differences = list(_differences(run, baseline | given, text, val if "val" in given else None))
+        if not differences:
             runs.append(run)
-        elif is_namesake:
-            passed_over = f"This is a new run, since {run.folder} is another: {difference}."
+        elif is_namesake or run.metadata.get("text_hash") == text.hash:
+            others.append(((-len(differences), *preference(run)), run.folder, differences[0]))
 
     runs.sort(key=preference, reverse=True)
     for run in runs:
@@ -155,36 +155,49 @@ def _best_match(given: dict[str, Any], text: Text, val: Text, source: Source) ->
             return run
     if runs:
         closest = min(runs, key=lambda run: len(run.edited_files(source)))
-        passed_over = (
-            f"This is a new run, since the code has been edited: {', '.join(closest.edited_files(source))}.\n"
-            f"{closest.folder} stays as it is. To go on with that one: {command('train', '--out', closest.folder)}"
+        state = _readable_state(closest.folder)
+        how = (
+            "To extend it with this code, raise its budget in"
+            if state and state.finished
+            else "To resume it with this code"
         )
-    if passed_over:
-        note(passed_over)
+        note(
+            f"This is a new run, since the code has been edited: {', '.join(closest.edited_files(source))}.\n"
+            f"{closest.folder} stays as it is. {how}: {command('train', '--out', closest.folder)}"
+        )
+    elif others:
+        _, folder, difference = max(others)
+        note(f"This is a new run, since {folder} is another: {difference}.")
     return None
 
 
-def _difference(run: StoredRun, given: dict[str, Any], text: Text, val: Text | None) -> str | None:
+def _differences(run: StoredRun, given: dict[str, Any], text: Text, val: Text | None) -> Iterator[str]:
+    """The reasons why a command cannot go on with this run."""
     if run.metadata.get("text_hash") != text.hash:
-        return "its text was another, or has been edited since"
+        yield "its text was another, or has been edited since"
     if val and run.metadata.get("val_hash") != val.hash:
-        return "its held-out text (--val) was another"
-    if run.unknown:
-        return f"it has {flag(next(iter(run.unknown)))}, which this code lacks"
+        yield "its held-out text (--val) was another"
+    for name in run.unknown:
+        yield f"it has {flag(name)}, which this code lacks"
     stored = DEFAULTS | run.settings
     for name, value in portable(given).items():
         if name in _identity(given) and name != "val" and value != stored[name]:
-            return f"its {flag(name)} is {'unset' if stored[name] is None else stored[name]}, not {value}"
+            yield f"its {flag(name)} is {'unset' if stored[name] is None else stored[name]}, not {value}"
     if (run.folder / DIVERGED).exists():
-        return "its loss diverged"
+        yield "its loss diverged"
     for name in BUDGET:
         if name in given and stored[name] and given[name] < stored[name]:
-            return f"its {flag(name)} is {stored[name]:g}, and a budget can only grow"
-        if name in given and not stored[name] and (run.folder / CHECKPOINT).exists():
-            state = read_state(run.folder)
+            yield f"its {flag(name)} is {stored[name]:g}, and a budget can only grow"
+        if name in given and not stored[name] and (state := _readable_state(run.folder)):
             spent = state.step if name == "steps" else state.seconds / 60
             if given[name] <= spent:
-                return f"it has had {spent:,.6g} {name} already, and a budget is a total"
+                yield f"it has trained for {spent:,.6g} {name} already, and {flag(name)} counts those too"
+
+
+def _readable_state(folder: Path) -> State | None:
+    """A damaged one is reported if its run is chosen, and must not stop the search."""
+    with suppress(Error, OSError):
+        return read_state(folder)
     return None
 
 

@@ -1,10 +1,12 @@
 """What a run says: its plan at the start, and at the end what it kept, a sample and what to do next."""
 
 import math
+from collections import Counter
 from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
+from torch import nn
 from torch.optim import Optimizer
 
 from gptlet.data.preparing import describe
@@ -12,6 +14,7 @@ from gptlet.data.shards import Corpus
 from gptlet.formats.tensors import weights_metadata
 from gptlet.language_model import LanguageModel, load_language_model
 from gptlet.model.gpt import GPT
+from gptlet.parsing import flag
 from gptlet.run.budget import Budget
 from gptlet.run.checkpoint import optimizers_in
 from gptlet.run.folders import DEFAULTS
@@ -75,6 +78,25 @@ def announce(plan: Plan, corpus: Corpus, runtime: Runtime, folder: Path, optimiz
     ]
     if runtime.rank == 0:
         (show if settings.dry_run else note)("\n".join(lines))
+
+
+def note_if_initialized(model: GPT) -> None:
+    """Call this before `initialize`, which would silently replace a start that __init__ chose."""
+    uses = Counter(weight for _, weight in model.named_parameters(remove_duplicate=False))  # 2 if it is tied
+    for name, layer in model.named_modules():
+        if type(layer) in (nn.Linear, nn.Embedding) and layer.weight.numel() >= 256 and uses[layer.weight] == 1:
+            torchs_own = (3 * layer.in_features) ** -0.5 if isinstance(layer, nn.Linear) else 1
+            if not 0.8 < layer.weight.std().item() / torchs_own < 1.25:
+                note(f"initialize() in gpt.py replaces the start that __init__ gives {name}. Set it there instead.")
+                return
+
+
+def note_unused_flags(plan: Plan, optimizer: Optimizer) -> None:
+    """An optimizer that train.py makes for itself may not look at the settings."""
+    groups = optimizer.param_groups
+    for name in ("lr", "weight_decay"):
+        if name in plan.metadata.get("given", ()) and all(g.get(name) != getattr(plan.settings, name) for g in groups):
+            note(f"{flag(name)} has no effect, since the optimizer in train.py is not given settings.{name}.")
 
 
 def note_if_edited(saver: Saver) -> None:

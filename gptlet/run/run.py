@@ -28,7 +28,15 @@ from gptlet.run.folders import DIVERGED, StoredRun, portable, write_run
 from gptlet.run.log import Figures, Log, scalars
 from gptlet.run.metrics import Row, truncate_metrics
 from gptlet.run.plan import Plan
-from gptlet.run.reports import announce, note_if_edited, report, resume_command, sample_of
+from gptlet.run.reports import (
+    announce,
+    note_if_edited,
+    note_if_initialized,
+    note_unused_flags,
+    report,
+    resume_command,
+    sample_of,
+)
 from gptlet.run.saver import Saver
 from gptlet.run.signals import exit_as_signalled, stop_requests
 from gptlet.run.source import Source, write_copy
@@ -71,6 +79,7 @@ class Run:
             model = load_to_fine_tune(settings.init, config, kind)
         else:
             model = kind(config)
+            note_if_initialized(model)
             initialize(model, classic=settings.initial_weights == "classic")
             if settings.initial_weights == "quick":  # this is learning already, so it is on the budget's clock
                 started = time.perf_counter()
@@ -83,6 +92,7 @@ class Run:
         self.model, self.optimizer = model, optimizer
         plan = replace(self.plan, parameter_count=count_parameters(model))
         announce(plan, self.corpus, self.runtime, self.folder, optimizer)
+        note_unused_flags(plan, optimizer)
         optimizer.register_step_pre_hook(lambda *_: setattr(self, "updating", True))
         checkpoint = Checkpoint(self.folder, model, optimizer, others)
         if plan.state:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from gptlet.errors import Error, brief
-from gptlet.formats.fingerprint import fingerprint, gpt2_activation, is_as_built, matches, tiny_logits
+from gptlet.formats.fingerprint import computes_as, fingerprint, gpt2_activation, matches, tiny_logits
 from gptlet.formats.huggingface import claimed_activation, save_config, save_weights
 from gptlet.formats.tensors import read_metadata, weights_metadata
 from gptlet.model.gpt import GPT
@@ -22,8 +22,8 @@ class Saver:
     def __init__(self, folder: Path, model: GPT, checkpoint: Checkpoint, eot: int, runtime: Runtime) -> None:
         self.folder, self.model, self.checkpoint, self.eot, self.runtime = folder, model, checkpoint, eot, runtime
         self.tiny_logits = tiny_logits(model.config, type(model))
-        self.can_be_loaded = is_as_built(model)
-        self.activation = gpt2_activation(self.tiny_logits) if self.can_be_loaded else None
+        self.can_be_loaded = computes_as(model, model.config)  # train.py may have changed it since building it
+        self.activation = gpt2_activation(model, self.tiny_logits) if self.can_be_loaded else None
         self.has_model = False  # whether the folder has a config.json and weights that this code computes rightly
         self.best_loss: float | None = None  # of those weights; None until a model has been scored
 
