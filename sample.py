@@ -18,13 +18,14 @@ from gptlet.terminal import show
 
 
 def write(lm: "gptlet.LanguageModel", prompts: list[str], flags: SampleFlags) -> None:
-    """Stream one sample as it is drawn, or draw several as a batch."""
+    """Stream one sample as it is drawn, or draw several in batches."""
     options = values_of(SampleSettings, flags)  # temperature, top_k and so on
     if flags.json:
-        for sample in lm.generate(prompts, **options):
+        for sample in lm.each_sample(prompts, **options):
             show(json.dumps(asdict(sample)))
     elif len(prompts) * flags.num_samples > 1:
-        show("\n\n---\n".join(sample.prompt + sample.text for sample in lm.generate(prompts, **options)))
+        for index, sample in enumerate(lm.each_sample(prompts, **options)):
+            show(("\n---\n" if index else "") + sample.prompt + sample.text)
     else:
         pieces = lm.stream(prompts[0], **options)
         show(prompts[0], end="")

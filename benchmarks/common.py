@@ -8,7 +8,7 @@ from pathlib import Path
 
 import gptlet
 from gptlet.data.documents import Summary, read_text
-from gptlet.data.sources import find_text
+from gptlet.data.identity import find_text
 from gptlet.data.tokenizer import BYTE_OF, END_OF_TEXT, from_merges
 from gptlet.data.tokenizer_files import save_tokenizer
 from gptlet.formats.huggingface import save_config, save_weights

@@ -2,44 +2,90 @@
 
 import json
 import os
+import platform
 import re
+import secrets
 import shutil
 import time
 import warnings
+import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import platformdirs
 
-from gptlet.errors import Error, brief
+from gptlet.errors import Error, brief, require
 from gptlet.terminal import size
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+# Process ids mean something only on one machine and, on Linux, in one container.
+_NAMESPACE = os.readlink("/proc/self/ns/pid") if os.path.islink("/proc/self/ns/pid") else ""
+HOST = f"{zlib.crc32((platform.node() + _NAMESPACE).encode()):08x}"
 RENAME_WAITS = (0.05, 0.2, 0.5, 1.0, 2.0)  # seconds
+
+
+@contextmanager
+def draft_folder(parent: Path) -> Iterator[Path]:
+    """A hidden folder that no other writer shares. It is removed at the end or, after a kill, by the next writer."""
+    clear_dead_drafts(parent)
+    folder = parent / f".draft-{HOST}-{os.getpid()}-{secrets.token_hex(4)}.partial"
+    folder.mkdir()
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def clear_dead_drafts(parent: Path) -> None:
+    """We cannot ask after another machine's process, so its draft is dead once it has lain for a day."""
+    for folder in parent.glob(".draft-*.partial"):
+        import psutil
+
+        with suppress(OSError, ValueError, OverflowError):
+            _, host, pid, _ = folder.name.split("-")
+            idle = time.time() - max(path.stat().st_mtime for path in (folder, *folder.iterdir()))
+            if idle > 86_400 if host != HOST else not psutil.pid_exists(int(pid)):
+                shutil.rmtree(folder)
+
+
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """A full disk's error names no file, and a draft's name would mean nothing to the user."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno and ".draft-" in str(error.filename or ".draft-"):
+            raise OSError(error.errno, error.strerror, str(path)) from error
+        raise
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a path to write to. It takes the place of `path` once it is safely on the disk."""
-    draft = path.with_name(f".{path.name}.partial")
-    try:
+    with naming(path), draft_folder(path.parent) as folder:
+        draft = folder / "file"
         yield draft
         with open(draft, "rb+") as file:
             os.fsync(file.fileno())
         for wait in RENAME_WAITS:
-            try:
+            with suppress(PermissionError):  # Windows refuses while a reader has the file open
                 os.replace(draft, path)
-                break
-            except PermissionError:  # Windows refuses while a reader has the file open
-                time.sleep(wait)
-        else:
-            os.replace(draft, path)
-    finally:
-        draft.unlink(missing_ok=True)
+                return
+            time.sleep(wait)
+        os.replace(draft, path)
+
+
+def user_path(name: str | os.PathLike[str]) -> Path:
+    """A path as it was typed, with ~ expanded."""
+    require("\0" not in str(name), f"{str(name)!r} is not a path, since it holds a NUL character.")
+    try:
+        return Path(name).expanduser()
+    except RuntimeError:
+        raise Error(f"{name} names the home of a user who does not exist. Give the full path.") from None
 
 
 def write_text(path: Path, text: str) -> None:
@@ -92,8 +138,7 @@ def shipped(name: str) -> Path:
 
 def cache_folder() -> Path:
     """Where tokens and downloads are kept between runs."""
-    folder = Path(os.environ.get("GPTLET_CACHE") or platformdirs.user_cache_dir("gptlet"))
-    folder = folder.expanduser().absolute()
+    folder = user_path(os.environ.get("GPTLET_CACHE") or platformdirs.user_cache_dir("gptlet")).absolute()
     folder.mkdir(parents=True, exist_ok=True)
     return folder
 

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from gptlet.errors import Error, brief
+from gptlet.files import user_path
 from gptlet.terminal import note
 
 SHORT_NAMES = {
@@ -25,14 +26,14 @@ def newest_run() -> str:
 
 def is_local(model: str) -> bool:
     """A folder that happens to be called gpt2 does not hide OpenAI's, unless it holds a model."""
-    path = Path(model).expanduser()
+    path = user_path(model)
     return (path / "config.json").exists() if model in SHORT_NAMES else path.is_dir()
 
 
 def model_file(model: str, name: str) -> Path | None:
     """One of a model's files, downloaded on first use; None if the model has no such file."""
     if is_local(model):
-        path = Path(model).expanduser() / name
+        path = user_path(model) / name
         return path if path.is_file() else None
     repo = SHORT_NAMES.get(model, model)
     if (RUNS / model / "run.toml").exists() and model not in SHORT_NAMES:

@@ -13,7 +13,7 @@ from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from gptlet.errors import Error, brief, require
-from gptlet.files import decoded, shipped
+from gptlet.files import decoded, shipped, user_path
 from gptlet.help import help_text
 from gptlet.settings import BUDGET, Settings
 from gptlet.terminal import note
@@ -135,7 +135,12 @@ def parse_flags(kind: type, arguments: list[str], usage: str, words: str = "") -
         else:
             typed = value if equals else next(rest, None)
             require(typed is not None and (equals or typed not in map(flag, types)), f"{flag(name)} needs a value.")
-            given[name] = [*given.get(name, []), typed] if get_origin(types[name]) in (tuple, list) else typed
+            if get_origin(types[name]) in (tuple, list):
+                given[name] = [*given.get(name, []), typed]
+                continue
+            if given.get(name, typed) != typed:
+                note(f"{flag(name)} takes one value, so {typed} is used, and not {given[name]}.")
+            given[name] = typed
     require(words or not bare, f"{' '.join(bare[:1])!r} is not a flag. --help lists them.")
     return checked(kind, ({words: bare} if bare else {}) | given)
 
@@ -179,6 +184,6 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 def _find_config(name: str) -> Path:
     presets = {path.stem: path for path in sorted(shipped("configs").glob("*.toml"))}
-    path = presets.get(name, Path(name).expanduser())
+    path = presets.get(name, user_path(name))
     require(path.is_file(), f"there is no file or preset {name}. The presets are {', '.join(presets)}.")
     return path

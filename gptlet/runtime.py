@@ -46,9 +46,9 @@ class Runtime:
             try:
                 box = [work()]
             except (Error, OSError) as error:
-                box = [Error(str(error))]
+                box = [error]
         dist.broadcast_object_list(box, src=0, group=self.cpu_group)
-        if isinstance(box[0], Error):
+        if isinstance(box[0], Error | OSError):
             raise box[0]
         return box[0]
 

@@ -206,12 +206,17 @@ class SampleSettings:
         require(all(self.stop), "--stop cannot be empty: every sample would end at once.")
 
 
+def require_few_enough(prompt_count: int, settings: SampleSettings) -> None:
+    total = prompt_count * settings.num_samples
+    require(total <= 10**6, f"{total:,} samples are past the limit of 1,000,000 at a time. Lower --num-samples.")
+
+
 @dataclass(frozen=True)
 class SampleFlags(SampleSettings, ModelSettings):
     """Continue each PROMPT. With none, a terminal is asked for prompts until Ctrl-D."""
 
     prompt: tuple[str, ...] = ()
-    """Text to continue. Several run as one batch, and - reads one from standard input."""
+    """Text to continue. Several run in batches, and - reads one from standard input."""
     compile: bool = False
     """Decode with torch.compile and, on a GPU, CUDA graphs. It starts slowly."""
     json: bool = False

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from gptlet.data.documents import Summary, read_records
+from gptlet.data.documents import Summary, of_split, read_records
+from gptlet.data.identity import find_text, find_val
 from gptlet.data.preparing import Request, cached_corpus
-from gptlet.data.sources import find_sources, find_text, find_val
+from gptlet.data.sources import find_sources
 from gptlet.errors import Error, require
 from gptlet.language_model import LanguageModel
 from gptlet.runtime import Runtime, device_of
@@ -48,7 +49,7 @@ def evaluate_text(lm: LanguageModel, name: str, reading: ReadSettings, limit: in
         options["val_fraction"] = 0.0
         if limit:
             options["max_tokens"] = min(limit * context + 1, reading.max_tokens or math.inf)
-        if any(source.kind == "hub" for source in text.sources):
+        if any(source.kind == "hub" or source.split for source in text.sources):
             options["split"] = reading.split or "test"
     corpus = cached_corpus(Request(text, find_val(()), TextSettings(**options), lm.tokenizer))
     for line in corpus.manifest.get("notes", []):
@@ -103,8 +104,8 @@ def read_examples(task: str, reading: ReadSettings, limit: int | None) -> list[A
     dataset, split = ON_THE_HUB[task]
 
     def examples() -> Iterator[Any]:
-        for source in find_sources(reading.text or (dataset,)):
-            has_records = source.kind in ("json", "table", "parquet", "hub")
+        for source in of_split(find_sources(reading.text or (dataset,)), [reading.split or split]):
+            has_records = source.kind in ("json", "table", "parquet", "arrow", "hub")
             require(has_records, f"{source.name} does not hold records. Give {task} as a .jsonl file.")
             yield from read_records(source, reading, [reading.split or split], Summary())
 

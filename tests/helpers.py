@@ -12,8 +12,9 @@ import torch
 from safetensors.torch import load_file
 
 import gptlet
+from gptlet.data.identity import find_text, find_val
 from gptlet.data.preparing import Request, cached_corpus
-from gptlet.data.sources import built_in_text, find_text, find_val
+from gptlet.data.sources import built_in_text
 from gptlet.data.tokenizer_files import load_tokenizer
 from gptlet.model.config import GPTConfig
 from gptlet.model.gpt import GPT

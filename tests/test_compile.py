@@ -82,7 +82,7 @@ def test_a_training_step_and_a_decode_step_never_read_from_the_device():
     cache = KVCache(2, 16, torch.device("meta"))
     logits = decode(model.eval(), cache, ids[:, 0])
     filters = Sampling(top_k=9, top_p=0.9, min_p=0.1, repetition_penalty=1.1)
-    tokens = next_tokens(logits, logits > 0, filters, None)
+    tokens = next_tokens(logits, logits > 0, filters, logits[:, :1])
     assert tokens.is_meta and tokens.shape == (2,)
 
 

@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 from helpers import (
     POSIX,
     TEXT,
@@ -46,8 +47,12 @@ def at_step(patch, step, action, during="the step"):
     """Act when `step` steps have been taken, in the next one or in the evaluation that comes before it."""
     if during == "the step":
         return before_step(patch, lambda now: now == step and action())
-    real, taken = script().evaluate, [0]
+    taken = [0]
     before_step(patch, lambda now: taken.append(now + 1))
+    if during == "the update":
+        update = torch.optim.AdamW.step
+        return patch.setattr(torch.optim.AdamW, "step", lambda self: (taken[-1] == step + 1 and action(), update(self)))
+    real = script().evaluate
     patch.setattr(script(), "evaluate", lambda *arguments: (taken[-1] == step and action(), real(*arguments))[1])
 
 
@@ -69,8 +74,8 @@ def losses(run):
 def test_a_run_stopped_again_and_again_equals_an_unbroken_one(settings, capsys):
     settings = {"dropout": 0.2, "eval_every": 4, **settings}
     stopped(1, **settings)
-    assert read_state(RUN).step == 2 and f"train --out {RUN}" in capsys.readouterr().err
-    stopped(3, **settings)  # when an evaluation is due
+    assert read_state(RUN).step == 1 and f"train --out {RUN}" in capsys.readouterr().err
+    stopped(3, during="the update", **settings)  # which is finished, and an evaluation is then due
     stopped(8, during="evaluate", **settings)
     stopped(11, **settings)  # in the last step
     assert not read_state(RUN).finished
@@ -133,8 +138,9 @@ def test_a_run_killed_before_its_first_save_starts_again_in_its_folder(monkeypat
 
 
 def test_state_is_saved_by_the_clock(monkeypatch):
-    clock = iter(range(0, 10**6, 10))
-    monkeypatch.setattr("gptlet.run.budget.time", type("Clock", (), {"perf_counter": lambda: next(clock)}))
+    steps = [0]
+    before_step(monkeypatch, steps.append)
+    monkeypatch.setattr("gptlet.run.clock.Clock.now", lambda self: 10 * steps[-1])
     stopped(11, action=lambda: (ctrl_c(), ctrl_c()))
     assert read_state(RUN).step >= 6
 

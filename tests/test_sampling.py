@@ -119,7 +119,8 @@ def test_the_filters_equal_transformers_in_its_order(seed):
 def test_draws_follow_the_probabilities(device):
     chances = torch.tensor([0.0, 0.5, 0.0, 0.3, 0.2, 0.0], device=device)
     logits = chances.log().expand(40_000, -1)
-    drawn = next_tokens(logits, None, Sampling(temperature=1), torch.Generator(device).manual_seed(0))
+    uniform = torch.rand(40_000, 1, device=device, generator=torch.Generator(device).manual_seed(0))
+    drawn = next_tokens(logits, None, Sampling(temperature=1), uniform)
     shares = drawn.bincount(minlength=6) / len(drawn)
     torch.testing.assert_close(shares, chances, atol=0.01, rtol=0)
     assert shares[chances == 0].sum() == 0
@@ -175,10 +176,10 @@ def test_no_new_tokens_and_no_prompts():
     assert random_lm().generate([]) == []
 
 
-def test_more_samples_than_memory_holds_are_refused(monkeypatch):
-    monkeypatch.setattr(language_model, "free_memory", lambda device: 10**6)
+def test_a_sample_that_memory_cannot_hold_is_refused(monkeypatch):
+    monkeypatch.setattr(language_model, "free_memory", lambda device: 10**4)
     with pytest.raises(gptlet.Error, match="more memory than is free"):
-        random_lm().generate("a", num_samples=1000)
+        random_lm().generate("a")
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("float16", 0.02), ("bfloat16", 0.15)])

@@ -27,6 +27,9 @@ RUSSIAN = "Утром мы вышли из дома и долго шли по д
 CHINESE = "今天早上我们从家里出来，沿着小路走到河边，朋友们已经在那里等我们了。\n" * 20
 JAPANESE = "今朝、私たちは家を出て、川まで歩きました。友達はもうそこで待っていました。\n" * 20
 POLISH = "Rano wyszliśmy z domu i długo szliśmy drogą nad rzekę, gdzie już czekali przyjaciele.\n" * 20
+HUNGARIAN = "Reggel elindultunk a házból a folyóhoz. Az idő gyönyörű volt, és a fű zöld.\n" * 20
+LITHUANIAN = "Ryte išėjome iš namų ir ilgai ėjome keliu prie upės, kur mūsų jau laukė draugai.\n" * 20
+PNG = b"\x89PNG\r\n\x1a\n" + bytes(50)
 AS_TYPED = ["007", "2024-01-02", "NA", "null", "1e5", ' a, "b"; c\td ', "two\nlines é", "x" * 1_000_000]
 
 
@@ -60,8 +63,9 @@ def test_one_text_however_saved(encoding, newline):
 
 @pytest.mark.parametrize(
     ("text", "encoding"),
-    [(RUSSIAN, "cp1251"), (RUSSIAN, "koi8-r"), (CHINESE, "gbk"), (JAPANESE, "shift_jis"), (POLISH, "cp1250")],
-    ids=["cp1251", "koi8", "gbk", "sjis", "cp1250"],
+    [(RUSSIAN, "cp1251"), (RUSSIAN, "koi8-r"), (CHINESE, "gbk"), (JAPANESE, "shift_jis"), (POLISH, "cp1250")]
+    + [(HUNGARIAN, "cp1250"), (LITHUANIAN, "cp1257")],
+    ids=["cp1251", "koi8", "gbk", "sjis", "polish", "hungarian", "lithuanian"],
 )
 def test_other_alphabets_are_guessed_and_the_guess_is_named(text, encoding):
     name = write("a.txt", text, encoding)
@@ -75,6 +79,13 @@ def test_other_alphabets_are_guessed_and_the_guess_is_named(text, encoding):
 def test_real_books(name, encoding):
     text = public_data(name).read_text(encoding=encoding)
     assert documents(public_data(name)) == documents(write("windows.txt", text, "cp1252")) == [text]
+
+
+def test_a_log_with_terminal_colours_is_text_and_rtf_is_not():
+    log = "\x1b[31mfailed\x1b[0m\n" * 50
+    assert documents(write("a.log", log)) == [log]
+    with pytest.raises(gptlet.Error, match="RTF document"):
+        documents(write("a.txt", r"{\rtf1\ansi Hello}"))
 
 
 def test_the_first_accent_may_come_late():
@@ -193,7 +204,7 @@ def test_field_reads_json_under_any_name_and_says_when_it_was_not_used():
         ("a.json", '[\n{"text": "a"},\n', "a.json, line 3: broken JSON"),
         ("a.json", "[" * 200_000, "nested too deeply"),
         ("a.csv", "id,text\n1,a\n2,b, c\n", "a.csv, line 3: broken row"),
-        ("a.csv", 'id,text\n1,"never closed\n2,b\n', "a.csv, line 2: broken row"),
+        ("a.csv", 'id,text\n1,"never closed\nand on\n2,b\n', "a.csv, line 2: broken row"),
         ("a.csv", "1,This first row is a sentence and not a header\n2,So is this\n", "no header row"),
         ("a.parquet", "text", "not readable as Parquet"),
         ("a.txt", "", "a.txt is empty"),
@@ -220,7 +231,7 @@ def test_a_folder_gives_its_text_in_order_and_counts_the_rest(capsys):
         "a/z.py": "one",
         ".git/x": "no",
         ".DS_Store": "no",
-        "c.png": b"\x89PNG",
+        "c.png": PNG,
     }.items():
         write("texts/" + name, content)
     write("texts/package.json", '{"name": "x", "description": "some words"}')
@@ -236,7 +247,7 @@ def test_a_folder_gives_its_text_in_order_and_counts_the_rest(capsys):
 
 def test_folders_with_no_text():
     Path("empty").mkdir()
-    write("pictures/a.png", b"\x89PNG")
+    write("pictures/a.png", PNG)
     for name, message in {"empty": "holds no text", "pictures": "found no text", "absent": "no file or folder"}.items():
         with pytest.raises(gptlet.Error, match=message):
             documents(name)

@@ -3,7 +3,6 @@ import random
 import shutil
 import tomllib
 from dataclasses import replace
-from itertools import count
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -233,7 +232,7 @@ def test_a_budget_in_minutes_is_kept_by_the_clock_evaluation_included(monkeypatc
     def taking(seconds, work):
         return lambda *arguments: (now.append(now[-1] + seconds), work(*arguments))[1]
 
-    monkeypatch.setattr("gptlet.run.budget.time", SimpleNamespace(perf_counter=lambda: now[-1]))
+    monkeypatch.setattr("gptlet.run.clock.Clock.now", lambda self: now[-1])
     monkeypatch.setattr(script(), "train_step", taking(1, train_step))
     monkeypatch.setattr(script(), "evaluate", taking(5, evaluate))
     log = rows(train(minutes=1, eval_every=20, initial_weights="classic"))
@@ -242,7 +241,7 @@ def test_a_budget_in_minutes_is_kept_by_the_clock_evaluation_included(monkeypatc
 
 
 def test_a_budget_that_is_spent_before_the_first_step_takes_one_step(monkeypatch):
-    monkeypatch.setattr("gptlet.run.run.time", SimpleNamespace(perf_counter=count(step=100).__next__))
+    monkeypatch.setattr("gptlet.run.clock.Clock.now", lambda self: 100)
     assert len(rows(train(minutes=1))) == 1
 
 

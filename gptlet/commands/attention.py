@@ -7,6 +7,7 @@ from pathlib import Path
 import gptlet
 from gptlet.commands.prompts import read_prompt
 from gptlet.errors import require
+from gptlet.files import user_path
 from gptlet.parsing import parse_flags
 from gptlet.settings import ModelSettings, option
 from gptlet.terminal import note, show
@@ -41,7 +42,7 @@ def run(arguments: list[str]) -> None:
 
     maps = attention_maps.look(model, prompt, flags.layer, flags.head)
     if flags.out:
-        attention_maps.draw(maps, Path(flags.out).expanduser())
+        attention_maps.draw(maps, user_path(flags.out))
         note(f"Drew {flags.out}.")
     if flags.json:
         show(json.dumps({"tokens": maps.tokens, "weights": maps.weights.tolist()}))

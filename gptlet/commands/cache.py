@@ -4,7 +4,7 @@ import re
 import shutil
 from dataclasses import dataclass
 
-from gptlet.files import cache_folder
+from gptlet.files import cache_folder, clear_dead_drafts
 from gptlet.parsing import parse_flags
 from gptlet.terminal import note, show, size
 
@@ -22,6 +22,9 @@ def run(arguments: list[str]) -> None:
     # Only our own folders: GPTLET_CACHE may point at a place that holds more.
     parts = [part for name in ("tokens", "downloads") for part in (cache_folder() / name).glob("*")]
     parts = [part for part in parts if part.is_dir() and re.match(r"\.?[0-9a-f]{16}\b", part.name)]
+    for folder in (cache_folder() / "tokens", *parts) if flags.clear else ():
+        clear_dead_drafts(folder)
+    parts = [part for part in parts if not any(part.glob(".draft-*"))]  # another process is downloading into it
     used = sum(file.stat().st_size for part in parts for file in part.iterdir())
     for part in parts if flags.clear else ():
         shutil.rmtree(part)

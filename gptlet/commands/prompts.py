@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from gptlet.errors import require
 from gptlet.files import decoded
-from gptlet.settings import SampleFlags
+from gptlet.settings import SampleFlags, require_few_enough
 from gptlet.terminal import note, show
 
 
@@ -22,11 +22,14 @@ def read_prompt(argument: str) -> str:
 
 def read_prompts(flags: SampleFlags) -> list[str]:
     require(flags.prompt.count("-") < 2, "standard input holds one prompt. Give - only once.")
+    require_few_enough(len(flags.prompt), flags)
+    if any("\\n" in prompt for prompt in flags.prompt):
+        note("In a prompt, \\n is a backslash and an n. For a newline, type $'\\n' in bash, or give the prompt as -.")
     prompts = [read_prompt(prompt) for prompt in flags.prompt]
     if prompts[1:] and not any(" " in prompt for prompt in prompts) and not flags.json:
         note(f"These are {len(prompts)} prompts. To make them one, put quotes around them.")
     if not prompts and sys.stdin and not sys.stdin.isatty():
-        note("The prompt is empty. To read one from standard input, give - as the prompt.")
+        note("Sampling from an empty prompt. To read one from standard input, give - as the prompt.")
     return prompts
 
 

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from gptlet.errors import require
+from gptlet.files import user_path
 from gptlet.hub import RUNS
 from gptlet.parsing import parse_flags
 from gptlet.settings import option
@@ -38,7 +39,7 @@ def run(arguments: list[str]) -> None:
         flags.plot is None or Path(flags.plot).suffix.lower() in (".png", ".svg", ".pdf"),
         f"--plot must end in .png, .svg or .pdf, and {flags.plot} does not.",
     )
-    folders = list(dict.fromkeys(each for name in flags.run or [RUNS] for each in _runs_in(Path(name).expanduser())))
+    folders = list(dict.fromkeys(each for name in flags.run or [RUNS] for each in _runs_in(user_path(name))))
     require(folders, "there is no run under runs/. Train one, or name the folders to compare.")
     from gptlet.run.compare import compare, table
     from gptlet.run.plot import plot_runs
@@ -48,5 +49,5 @@ def run(arguments: list[str]) -> None:
     if flags.plot:
         readable = [Path(each.run) for each in summaries if not each.error]
         require(readable, "there is no run to draw. Name a run folder.")
-        plot_runs(readable, Path(flags.plot).expanduser())
+        plot_runs(readable, user_path(flags.plot))
         note(f"Drew {flags.plot}.")

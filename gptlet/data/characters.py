@@ -9,7 +9,7 @@ import mimetypes
 import re
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, TextIO
 
 from gptlet.data.sources import Source
@@ -17,25 +17,7 @@ from gptlet.errors import Error, brief
 from gptlet.files import cache_folder, require_room
 
 CHUNK = 2**20
-BYTE_ORDER_MARKS = {
-    **dict.fromkeys((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    **dict.fromkeys((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-    codecs.BOM_UTF8: "utf-8-sig",
-}
-SIGNATURES = {
-    rb"%PDF-": "a PDF",
-    rb"{\\rtf": "an RTF document",
-    rb"PK\x03\x04": "a zip archive or an Office document (.docx, .xlsx, .epub)",
-    rb"\x89PNG": "a PNG image",
-    rb"\xff\xd8\xff": "a JPEG image",
-    rb"GIF8[79]a": "a GIF image",
-    rb"(?s).{257}ustar[ \x00]{2}": "a tar archive",
-}
-# What people's editors and spreadsheets have saved, the commonest first.
-LEGACY = [
-    *("cp1252", "cp1251", "gb18030", "cp932", "cp949", "big5", "cp1250", "cp1254", "cp1253", "cp1256"),
-    *("cp1255", "cp1257", "cp874", "euc_jp", "koi8_r", "iso8859_2", "iso8859_5", "mac_roman", "cp850"),
-]
+HEAD = 2**13  # the bytes that tell text from other files
 
 
 class Unfit(Error):
@@ -96,17 +78,41 @@ def open_text(source: Source, encoding: str) -> Iterator[TextIO]:
         yield io.TextIOWrapper(file, encoding, errors="replace", newline=None)
 
 
+def _kind(head: bytes) -> tuple[str | None, str | None]:
+    """chardet's verdict on a file's first bytes: its encoding, which is None for binary data, and its media type."""
+    import chardet
+
+    if head.startswith(rb"{\rtf"):  # ASCII, but nearly all of it markup
+        return None, "application/rtf"
+    # Terminal colours and the like do not make a text binary.
+    head = head if b"\0" in head else re.sub(rb"[\x07\x08\x1a-\x1f]", b"", head)
+    found = chardet.detect(head, compat_names=False, prefer_superset=True)
+    return found["encoding"], found["mime_type"]
+
+
+def is_binary(source: Source) -> bool:
+    with suppress(Error), open_bytes(source) as file:
+        return _kind(file.read(HEAD))[0] is None
+    return False
+
+
 def find_encoding(source: Source, given: str | None) -> tuple[str, str | None]:
     """The encoding and, if it is a guess, a word to judge it by."""
+    try:
+        given_is_wide = len(" ".encode(given or "utf-8")) > 1
+    except LookupError:
+        raise Error(f"--encoding {given} is unknown. Try utf-8, cp1252 or latin-1.") from None
     with open_bytes(source) as file:
         head = file.read(CHUNK)
-        for mark, encoding in BYTE_ORDER_MARKS.items():
-            if head.startswith(mark):
-                return encoding, None
-        wide = _wide_encoding(head[:4096], given)
-        _refuse_binary(source, head[:4096], wide)
-        if given or wide:
-            return given or wide, None if given else head[:40].decode(wide, "replace").strip()
+        encoding, media_type = _kind(head[:HEAD])
+        if encoding in ("utf-8-sig", "utf-16", "utf-32"):  # it has a byte-order mark
+            return encoding, None
+        if encoding is None and not given_is_wide:
+            raise _not_text(source, media_type)
+        if given:
+            return given, None
+        if encoding and encoding.startswith(("utf-16", "utf-32")):
+            return encoding, head[:40].decode(encoding, "replace").strip()
 
         # ASCII settles nothing, and the first byte past it can come gigabytes in.
         evidence = b""
@@ -115,53 +121,27 @@ def find_encoding(source: Source, given: str | None) -> tuple[str, str | None]:
                 head += file.readline(2**16)
                 evidence += b"\n".join(line for line in head.splitlines() if not line.isascii()) + b"\n"
             head = file.read(CHUNK)
-    evidence = evidence[: 2**16]
+    evidence = evidence[: 2**17]
     text = codecs.getincrementaldecoder("utf-8")("surrogateescape").decode(evidence)
     damaged = len(re.findall("[\udc80-\udcff]+", text))
     # Other encodings rarely form valid UTF-8 by chance, so mostly valid means UTF-8 with damage.
     if len(re.findall("[^\x00-\x7f\udc80-\udcff]", text)) >= 2 * damaged - 1:
         return "utf-8", None
-    encoding = _guess(source, evidence)
+    encoding, _ = _kind(evidence)
+    if not encoding:
+        raise Error(f"{source.name} is not UTF-8, and its encoding is unclear. Name it with --encoding.")
     word = re.search(r"\S{0,12}[^\x00-\x7f]\S{0,12}", evidence.decode(encoding, "replace"))
     return encoding, word[0] if word else ""
 
 
-def _wide_encoding(head: bytes, given: str | None) -> str:
-    """UTF-16 with no byte-order mark gives itself away: a space or a newline is half zeros."""
-    if given:
-        try:
-            return given if len(" ".encode(given)) > 1 else ""
-        except LookupError:
-            raise Error(f"--encoding {given} is unknown. Try utf-8, cp1252 or latin-1.") from None
-    for encoding in ("utf-16-le", "utf-16-be") if b"\0" in head else ():
-        text = head.decode(encoding, "ignore")
-        if sum(map(text.count, " \n")) > len(text) / 100 and not re.search("[\x00-\x08]", text):
-            return encoding
-    return ""
-
-
-def _refuse_binary(source: Source, head: bytes, wide: str) -> None:
-    kind = next((name for start, name in SIGNATURES.items() if re.match(start, head)), None)
-    controls = len(re.findall(rb"[\x00-\x06\x0e-\x19]", head))
-    if not kind and not wide and controls > 1 + len(head) / 100:
-        kind = f"binary data ({mimetypes.guess_type(source.path.name)[0] or 'of an unknown type'})"
-    if kind:
-        way_out = "Save or unpack it as plain text first (or, if it is text, give its --encoding)."
-        raise Unfit(f"{source.name} is {kind}, not text. {way_out}", "not text")
-
-
-def _guess(source: Source, evidence: bytes) -> str:
-    from charset_normalizer import from_bytes
-
-    evidence = evidence[: evidence.rfind(b"\n")] if b"\n" in evidence else evidence
-    matches = list(from_bytes(evidence, cp_isolation=LEGACY, threshold=0.5, preemptive_behaviour=False))
-    if not matches:
-        raise Error(f"{source.name} is not UTF-8, and its encoding is unclear. Name it with --encoding.")
-    best = matches[0]
-    # A few accents fit many encodings alike, and Windows-1252 is by far the likeliest. But its
-    # Icelandic letters are more often Turkish, Czech or Baltic ones misread.
-    for match in matches:
-        about_as_good = match.coherence - match.chaos >= best.coherence - best.chaos - 0.15
-        if about_as_good and "cp1252" in match.could_be_from_charset and not re.search("[ðýþ]", str(match)):
-            return "cp1252"
-    return min(best.could_be_from_charset, key=LEGACY.index)
+def _not_text(source: Source, media_type: str | None) -> Unfit:
+    if media_type == "application/octet-stream":
+        media_type = mimetypes.guess_type(source.path.name)[0]
+    family, _, subtype = (media_type or "").partition("/")
+    kind = f"binary data ({media_type or 'of an unknown type'})"
+    if family == "image" or subtype in ("pdf", "rtf"):
+        kind = f"a {subtype.upper()} {'image' if family == 'image' else 'document'}"
+    elif subtype == "zip" or "document" in subtype:
+        kind = "a zip archive or an Office document (.docx, .xlsx, .epub)"
+    way_out = "Save or unpack it as plain text first (or, if it is text, give its --encoding)."
+    return Unfit(f"{source.name} is {kind}, not text. {way_out}", "not text")

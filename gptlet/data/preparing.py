@@ -4,25 +4,28 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
-from gptlet.data.shards import FORMAT_VERSION, MANIFEST, Corpus, id_type, is_prepared, open_corpus
-from gptlet.data.sources import Text, absolute, find_text, find_val, short_name
+from gptlet.data.id_files import only_ids
+from gptlet.data.identity import Text, find_text, find_val
+from gptlet.data.shards import FORMAT_VERSION, MANIFEST, Corpus, hash_tokens, id_type, is_prepared, open_corpus
+from gptlet.data.sources import absolute, short_name
 from gptlet.data.tokenizer import Tokenizer
 from gptlet.data.tokenizer_files import load_tokenizer, save_tokenizer
-from gptlet.data.tokenizing import LARGEST_VOCAB, learn_tokenizer, only_ids, write_tokens
+from gptlet.data.tokenizing import LARGEST_VOCAB, learn_tokenizer, write_tokens
 from gptlet.errors import Error, require
-from gptlet.files import cache_folder, numbered, read_json, write_json
+from gptlet.files import cache_folder, draft_folder, naming, numbered, read_json, user_path, write_json
 from gptlet.hashing import hashed
 from gptlet.parsing import flag
 from gptlet.settings import TextSettings
-from gptlet.terminal import count, note, size
+from gptlet.terminal import count, note, plural, size
 
 READING = ("val_fraction", "encoding", "field", "split", "max_tokens")
-READER_VERSION = 1  # goes up when the same files would give other tokens, to leave old caches behind
+READER_VERSION = 2  # goes up when the same files would give other tokens, to leave old caches behind
 
 
 @dataclass(frozen=True)
@@ -35,11 +38,21 @@ class Request:
     tokenizer: Tokenizer | None  # with None one is learned, or a prepared folder's own is used
     most_vocab: int = LARGEST_VOCAB  # to learn, unless the settings give a size
 
-    @property
+    @cached_property
     def key(self) -> str:
-        """A hash of all but the tokenizer."""
-        options = [getattr(self.settings, name) for name in READING]
-        return f"{hashed(FORMAT_VERSION, READER_VERSION, self.text.hash, self.val.hash, options):016x}"
+        """A hash of all but the tokenizer: the content that is used, its role, and how it is read."""
+        used = [(self.text, self.text.without(self.val)), (self.val, self.val.sources)]
+        roles = [[(s.kind, s.split, text.digests[s]) for s in sources if s in text.digests] for text, sources in used]
+        return f"{hashed(FORMAT_VERSION, READER_VERSION, roles, self.options):016x}"
+
+    @property
+    def key_in_0_1(self) -> str:
+        text, val = (each.earlier_hashes[0] if each.sources else "" for each in (self.text, self.val))
+        return f"{hashed(1, 1, text, val, self.options):016x}"
+
+    @property
+    def options(self) -> list[Any]:
+        return [getattr(self.settings, name) for name in READING]
 
     def is_met_by(self, manifest: dict[str, Any]) -> bool:
         if manifest.get("key") != self.key:
@@ -75,17 +88,22 @@ def prepare(settings: TextSettings, out: str | None) -> Corpus:
         return read_json(folder / MANIFEST) if is_prepared(folder) and (folder / MANIFEST).exists() else {}
 
     def available(folder: Path) -> bool:
-        empty = not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
-        return empty or request.is_met_by(manifest_of(folder))
+        manifest = manifest_of(folder)
+        if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())) or request.is_met_by(manifest):
+            return True
+        if out is None:
+            return request.is_met_by(manifest | {"key": request.key}) and manifest["key"] == request.key_in_0_1
+        return manifest.get("text") == [absolute(each) for each in settings.text]
 
-    if out is None:
-        folder = next(filter(available, numbered(Path("data") / short_name(settings.text))))
-    else:
-        folder = Path(out).expanduser()
-        stale = manifest_of(folder).get("text") == [absolute(each) for each in settings.text]
-        require(available(folder) or stale, f"{folder} holds something else. Choose a new --out.")
-    with _locked(folder.resolve()):
-        return open_corpus(folder) if request.is_met_by(manifest_of(folder)) else _build(request, folder)
+    for folder in [user_path(out)] if out else numbered(Path("data") / short_name(settings.text)):
+        with _locked(folder.resolve()):  # first, or two commands could both find it free
+            if available(folder):
+                if request.is_met_by(manifest := manifest_of(folder)):
+                    return open_corpus(folder)
+                # A run of version 0.1 knows its prepared folder by the manifest, which is about to change.
+                same = manifest.get("key") == request.key_in_0_1
+                return _build(request, folder, find_text((str(folder),)).earlier_hashes if same else ())
+    raise Error(f"{folder} holds something else. Choose a new --out.")
 
 
 def describe(corpus: Corpus) -> str:
@@ -119,7 +137,7 @@ def _locked(folder: Path) -> Iterator[None]:
     try:
         lock.acquire(blocking=False)
     except Timeout:
-        note("Waiting for another process, which is tokenizing the same text.")
+        note("Waiting for another process, which is writing the same tokens or folder.")
         lock.acquire()
     try:
         yield
@@ -127,7 +145,7 @@ def _locked(folder: Path) -> Iterator[None]:
         lock.release()
 
 
-def _build(request: Request, out: Path) -> Corpus:
+def _build(request: Request, out: Path, replaces: tuple[str, ...] = ()) -> Corpus:
     """Work beside `out` and rename at the end, so that a half-made folder is never taken for whole."""
     text, val, settings, tokenizer = request.text, request.val, request.settings, request.tokenizer
     if only_ids(text.sources) or only_ids(val.sources):
@@ -135,20 +153,17 @@ def _build(request: Request, out: Path) -> Corpus:
             tokenizer and tokenizer.vocab_size > 50_000,
             "a .bin file holds the ids of OpenAI's tokenizer. Add --tokenizer gpt2, or give the text itself.",
         )
-    # Held-out files may lie inside the folder that is trained on.
-    held_out = {source.path.resolve() for source in val.sources}
-    sources = [s for s in text.sources if s.named or s.path.resolve() not in held_out]
-    require(sources, "--val takes in all of the training text. Name other files.")
+    sources = text.without(val)
+    require(
+        text.digests.keys() & sources or not text.digests, "--val takes in all of the training text. Name other files."
+    )
 
     sizes: dict[str, int] = {}
     if tokenizer is None:
         tokenizer, sizes = learn_tokenizer(sources, settings, request.most_vocab)
     target = out.resolve()
-    draft = target.with_name(f".{target.name}.partial")
-    shutil.rmtree(draft, ignore_errors=True)
-    draft.mkdir(parents=True)
-    try:
-        manifest = {
+    with naming(out), draft_folder(target.parent) as draft:
+        manifest: dict[str, Any] = {
             "format_version": FORMAT_VERSION,
             "id_type": id_type(tokenizer),
             "text": [absolute(each) for each in settings.text],
@@ -160,6 +175,11 @@ def _build(request: Request, out: Path) -> Corpus:
             **write_tokens(sources, val.sources, settings, tokenizer, draft),
         }
         require(manifest["train"], f"found no text in {sources[0].name}. Give a few pages at least.")
+        manifest |= {"tokens_hash": hash_tokens(draft, manifest), "replaces": replaces}
+        if left_out := len(text.sources) - len(sources):
+            manifest["notes"].append(
+                f"Left {plural(left_out, 'file')} out of the training text, since --val holds the same."
+            )
         save_tokenizer(tokenizer, draft)
         write_json(draft / MANIFEST, manifest)
         target.mkdir(exist_ok=True)
@@ -167,6 +187,4 @@ def _build(request: Request, out: Path) -> Corpus:
             old.unlink(missing_ok=True)
         for file in sorted(draft.iterdir(), key=lambda file: file.name == MANIFEST):
             shutil.move(file, target / file.name)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
     return open_corpus(out)

@@ -1,9 +1,11 @@
 """A prepared folder: token shards, their tokenizer, and a manifest that is written last."""
 
+import hashlib
 import mmap
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -86,6 +88,22 @@ class Corpus:
     tokenizer: Tokenizer
     train: Tokens
     val: Tokens
+
+    @cached_property
+    def tokens_hash(self) -> str:
+        """Version 0.1 did not store it."""
+        return self.manifest.get("tokens_hash") or hash_tokens(self.folder, self.manifest)
+
+
+def hash_tokens(folder: Path, manifest: dict[str, Any]) -> str:
+    """Of the tokenizer, the training tokens and the held-out tokens, each in its role."""
+    total = hashlib.sha256(manifest["tokenizer_hash"].encode())
+    for role in ("train", "val"):
+        total.update(f"{role} {sum(shard['token_count'] for shard in manifest[role])}".encode())
+        for shard in manifest[role]:
+            with open(folder / Path(shard["file"]).name, "rb") as file:
+                hashlib.file_digest(file, lambda: total)
+    return total.hexdigest()[:16]
 
 
 def is_prepared(folder: Path) -> bool:

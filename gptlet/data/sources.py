@@ -1,11 +1,11 @@
-"""From each TEXT to the files or datasets that it stands for, and a hash of what is in them."""
+"""From each TEXT to the files or datasets that it stands for."""
 
 import glob
 import hashlib
 import os
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
@@ -16,10 +16,13 @@ from gptlet.terminal import note, plural, working
 
 BUILT_IN = "python-reference"
 PACKED = (".gz", ".bz2", ".xz", ".zst")
+SAVED_DATASET = ("state.json", "dataset_info.json")
 KINDS = {
     **dict.fromkeys((".json", ".jsonl", ".ndjson"), "json"),
     **dict.fromkeys((".csv", ".tsv"), "table"),
     ".parquet": "parquet",
+    **dict.fromkeys((".arrow", ".feather"), "arrow"),
+    ".ipynb": "notebook",
     ".bin": "ids",
 }
 
@@ -27,32 +30,10 @@ KINDS = {
 @dataclass(frozen=True)
 class Source:
     name: str  # as the user would know it
-    kind: str  # text, json, table, parquet, ids, hub, prepared or built-in
+    kind: str  # text, one of KINDS, hub, prepared, built-in, or unused
     path: Path = Path()
     named: bool = True  # False if found by a folder or a glob: unfit ones are skipped, not refused
-
-
-@dataclass(frozen=True)
-class Text:
-    """The sources that some TEXTs stand for, and the hash of their content."""
-
-    sources: list[Source]
-    hash: str
-
-    @property
-    def is_prepared(self) -> bool:
-        return any(source.kind == "prepared" for source in self.sources)
-
-
-def find_text(texts: tuple[str, ...]) -> Text:
-    sources = find_sources(texts)
-    return Text(sources, _content_hash(sources))
-
-
-def find_val(texts: tuple[str, ...]) -> Text:
-    val = find_text(texts) if texts else Text([], "")
-    require(not val.is_prepared, "--val cannot be a prepared folder. Give --val to gptlet prepare, beside the text.")
-    return val
+    split: str = ""  # of a folder that datasets' save_to_disk wrote
 
 
 def find_sources(texts: Sequence[str]) -> list[Source]:
@@ -88,7 +69,7 @@ def _expand(text: str, skipped: Counter[str]) -> list[Source]:
     require(not (path / "run.toml").exists(), f"{text} is a run, not a text. To resume it, use --out.")
     matches = [path] if path.is_dir() else _glob(path)
     require(matches, f"there is no file or folder {text}. Check the name (a hub dataset is hf:NAME).")
-    found = [_file(file, str(file), named=False) for top in matches for file in _walk(top, skipped)]
+    found = [_found(file, top) for top in matches for file in _walk(top, skipped)]
     if path.is_dir() and (ids := [source for source in found if source.kind == "ids"]):
         skipped[".bin: name such files one by one"] += len(ids)
         found = [source for source in found if source.kind != "ids"]
@@ -123,6 +104,20 @@ def _walk(path: Path, skipped: Counter[str]) -> list[Path]:
         else:
             files += _walk(child, skipped)
     return files
+
+
+def files_in(folder: Path) -> list[Path]:
+    return _walk(folder, Counter())
+
+
+def _found(path: Path, top: Path) -> Source:
+    """Of what save_to_disk writes, only the data files hold rows."""
+    source = _file(path, str(path), named=False)
+    if path.name == "dataset_dict.json" or all(path.with_name(each).exists() for each in SAVED_DATASET):
+        has_rows = path.suffix == ".arrow" and not path.name.startswith("cache-")
+        split = path.parent.name if top != path.parent and (path.parent.parent / "dataset_dict.json").exists() else ""
+        return replace(source, named=True, split=split) if has_rows else replace(source, kind="unused")
+    return source
 
 
 def _unpacked(path: Path) -> Path:
@@ -183,31 +178,25 @@ def absolute(text: str) -> str:
     return text if is_url(text) or text.startswith("hf:") else os.path.abspath(os.path.expanduser(text))
 
 
+def relocated(text: str, run: Path) -> str:
+    """A path that a run has stored, once the project's folder has moved. The content found there is checked later."""
+    path = Path(text)
+    if is_url(text) or not path.is_absolute() or _glob(path) or path.exists():
+        return text
+    for start in range(1, len(path.parts)):
+        for folder in run.absolute().parents[:3]:
+            moved = folder.joinpath(*path.parts[start:])
+            if moved != run.absolute() and (moved.exists() or _glob(moved)):
+                return str(moved)
+    return text
+
+
 def built_in_text() -> str:
     """Python's language reference. It repeats itself, and repeats would flatter the held-out loss."""
     from pydoc_data.topics import topics
 
     paragraphs = (paragraph for topic in topics.values() for paragraph in topic.strip().split("\n\n"))
     return "\n\n".join(dict.fromkeys(paragraphs)) + "\n"
-
-
-def _content_hash(sources: Sequence[Source]) -> str:
-    """Equal for equal bytes, whatever the files are called. A dataset on the hub goes by its name."""
-    total = hashlib.sha256()
-    for source in sources:
-        files = [source.path / MANIFEST if source.kind == "prepared" else source.path]
-        total.update(source.kind.encode())
-        if source.kind == "built-in":
-            total.update(built_in_text().encode())
-            continue
-        if source.kind == "hub":
-            total.update(source.name.encode())
-            folder = Path(hub_name(source)[0])
-            files = _walk(folder, Counter()) if folder.is_dir() else []
-        for path in files:
-            with open(path, "rb") as file:
-                total.update(hashlib.file_digest(file, "sha256").digest())
-    return total.hexdigest()[:16]
 
 
 def hub_name(source: Source) -> tuple[str, str | None]:

@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from gptlet.data.blocks import BLOCK, EvenSample, block_size, cut_blocks, held_out_flags
+from gptlet.data.blocks import BLOCK, EvenSample, cut_blocks, held_out_flags
 from gptlet.data.documents import Summary, read_text
+from gptlet.data.id_files import id_blocks, only_ids
 from gptlet.data.shards import write_shards
-from gptlet.data.sources import Source
+from gptlet.data.sources import Source, hub_name
 from gptlet.data.tokenizer import END_OF_TEXT, Tokenizer, learn
-from gptlet.errors import require
 from gptlet.settings import TextSettings
 from gptlet.terminal import working
 
@@ -91,25 +91,13 @@ def encode_blocks(blocks: Iterable[str], tokenizer: Tokenizer) -> Iterator[np.nd
             yield from future.result()
 
 
-def _id_blocks(sources: Sequence[Source], tokenizer: Tokenizer) -> Iterator[np.ndarray]:
-    """nanoGPT's .bin files, which are tokens already."""
-    for source in sources:
-        length = source.path.stat().st_size
-        unfit = f"{source.name} is not a .bin file of GPT-2's uint16 ids"
-        way_out = "Give the text that it was made from."
-        require(
-            not source.path.with_name("meta.pkl").exists(), f"{unfit}: meta.pkl marks a tokenizer of its own. {way_out}"
+def _same_dataset(one: Source, other: Source) -> bool:
+    if one.kind == other.kind == "hub":
+        (name, config), (other_name, other_config) = hub_name(one), hub_name(other)
+        return Path(name).resolve() == Path(other_name).resolve() and (
+            config == other_config or None in (config, other_config)
         )
-        require(length and length % 2 == 0, f"{unfit}: it has {length} bytes. {way_out}")
-        with open(source.path, "rb") as file:
-            while data := file.read(2 * min(1024, block_size(length / 2))):
-                ids = np.frombuffer(data, "<u2")
-                require(ids.max() < tokenizer.vocab_size, f"{unfit}: it holds id {ids.max()}. {way_out}")
-                yield ids
-
-
-def only_ids(sources: Sequence[Source]) -> bool:
-    return bool(sources) and all(source.kind == "ids" for source in sources)
+    return one.path.resolve() == other.path.resolve()
 
 
 def write_tokens(
@@ -120,7 +108,7 @@ def write_tokens(
 
     def training_ids() -> Iterator[np.ndarray]:
         if only_ids(sources):
-            blocks = _id_blocks(sources, tokenizer)
+            blocks = id_blocks(sources, tokenizer)
         else:
             blocks = encode_blocks(_training_blocks(sources, settings, summary), tokenizer)
         put_back: list[np.ndarray] = []
@@ -146,16 +134,21 @@ def write_tokens(
     most = settings.max_tokens or math.inf
     train_shards = write_shards(counted(training_ids(), most, _expected_bytes(sources)), tokenizer, folder / "train")
     if only_ids(val):
-        val_ids: Iterable[np.ndarray] = _id_blocks(val, tokenizer)
+        val_ids: Iterable[np.ndarray] = id_blocks(val, tokenizer)
     elif val:
-        splits = VAL_SPLITS if set(val) & set(sources) else [*VAL_SPLITS, "train"]
+        splits = [*VAL_SPLITS, "train"]
+        if any(_same_dataset(one, other) for one in val if one.kind == "hub" or one.split for other in sources):
+            splits = [split for split in VAL_SPLITS if split != settings.split]
         val_ids = encode_blocks(cut_blocks(read_text(val, settings, splits, val_summary), BLOCK), tokenizer)
     else:
         val_ids = held_out.blocks()
     val_shards = write_shards(val_ids, tokenizer, folder / "val")
     notes = summary.lines() + val_summary.lines()
-    if settings.field and not summary.records + val_summary.records:
+    if only_ids(sources):
+        opening = tokenizer.decode(next(id_blocks(sources, tokenizer))[:15])
+        notes.append(f"Read as the ids of OpenAI's tokenizer, {sources[0].name} begins {opening!r}.")
+    if settings.field and not summary.records + summary.notebooks + val_summary.records:
         notes.append("--field was not used: the text was read as plain text. A table's name must end in .csv.")
-    if settings.split and all(source.kind != "hub" for source in sources):
-        notes.append("--split was not used: only a hub dataset has splits.")
+    if settings.split and not any(source.kind == "hub" or source.split for source in sources):
+        notes.append("--split was not used: only a dataset has splits.")
     return {"train": train_shards, "val": val_shards, "notes": notes}

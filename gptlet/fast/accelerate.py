@@ -42,9 +42,10 @@ def accelerate(model: GPT, settings: Settings, runtime: Runtime) -> nn.Module:
     )
 
 
-def fuse_attention(model: GPT) -> None:
-    if not use_fused_attention(model):
+def fuse_attention(model: GPT) -> bool:
+    if not (fused := use_fused_attention(model)):
         note("CausalSelfAttention.attend has been edited, so it runs as written, without the faster fused kernel.")
+    return fused
 
 
 def _note_if_forward_is_edited(model: GPT) -> None:

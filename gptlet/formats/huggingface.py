@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gptlet.errors import Error, require
-from gptlet.files import read_json, write_json
+from gptlet.files import read_json, user_path, write_json
 from gptlet.formats.fingerprint import has_gpt2_weights, matches, tiny_logits
 from gptlet.formats.tensors import open_tensors, read_metadata, save_tensors
 from gptlet.formats.weights import empty_model, named_weights
@@ -185,7 +185,7 @@ def load_model(name: str, vocab_size: int) -> GPT:
         model, difference, _ = _load(name, replace(load_config(name), vocab_size=vocab_size), GPT)
     if not difference:
         return model
-    copy, way_out = Path(name).expanduser() / "code", "Use the code that made it."
+    copy, way_out = user_path(name) / "code", "Use the code that made it."
     if claimed_activation(name):
         way_out = "Undo the edit, or put it behind a field of GPTConfig, so that one checkout runs both."
     elif copy.is_dir():

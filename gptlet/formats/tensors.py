@@ -1,6 +1,7 @@
 """safetensors files. Reading their metadata does not import torch."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,11 +9,19 @@ from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError, safe_open
 
-from gptlet.errors import Error, brief
+from gptlet.errors import Error, brief, require
 from gptlet.files import replacing
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+
+def require_utf8(path: Path) -> None:
+    """Python spells a byte that it cannot decode as a surrogate."""
+    require(
+        not re.search("[\ud800-\udfff]", str(path)),
+        f"the path {path} is not UTF-8 in this locale, as safetensors needs. Rename it, or set PYTHONUTF8=1.",
+    )
 
 
 def save_tensors(tensors: dict[str, "Tensor"], path: Path, metadata: dict[str, str]) -> None:
@@ -30,6 +39,7 @@ def save_tensors(tensors: dict[str, "Tensor"], path: Path, metadata: dict[str, s
 
 @contextmanager
 def open_tensors(path: Path, way_out: str = "Copy or download it again.", framework: str = "pt") -> Iterator[Any]:
+    require_utf8(path)
     try:
         with safe_open(path, framework) as file:
             yield file

@@ -40,7 +40,7 @@ def generate(
     prompts: list[list[int]],
     cache: KVCache | None,
     sampling: Sampling,
-    generator: torch.Generator | None = None,
+    randomness: Iterator[Tensor] | None = None,  # (batch, 1) for each token, in place of torch.rand
     decode_step: Callable[[GPT, KVCache, Tensor], Tensor] = decode,  # or a compiled form of it
 ) -> Iterator[list[int]]:
     """Yield the next token of every row, for as long as the caller asks. Run it without gradients."""
@@ -55,7 +55,8 @@ def generate(
         seen[row, prompt] = True
 
     while True:
-        tokens = next_tokens(logits, seen, sampling, generator)
+        uniform = next(randomness) if randomness else torch.rand(len(texts), 1, device=logits.device)
+        tokens = next_tokens(logits, seen, sampling, uniform)
         seen.scatter_(1, tokens[:, None], True)
         drawn = tokens.tolist()
         yield drawn

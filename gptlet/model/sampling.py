@@ -39,14 +39,16 @@ def filter_logits(logits: Tensor, sampling: Sampling) -> Tensor:
     return logits
 
 
-def next_tokens(logits: Tensor, seen: Tensor, sampling: Sampling, generator: torch.Generator | None) -> Tensor:
-    """(batch, vocab) logits to (batch,) ids. `seen` marks the tokens that each row has had."""
+def next_tokens(logits: Tensor, seen: Tensor, sampling: Sampling, uniform: Tensor) -> Tensor:
+    """(batch, vocab) logits to (batch,) ids. `seen` marks the tokens that each row has had.
+
+    `uniform` is (batch, 1) random numbers from [0, 1).
+    """
     logits = logits.float()
     if sampling.repetition_penalty != 1:
         logits = penalize(logits, seen, sampling.repetition_penalty)
     if sampling.temperature < GREEDY_BELOW:
         return logits.argmax(dim=-1)
-    # Inverse-CDF sampling takes one random number for a row, where torch.multinomial takes one for each token.
+    # Inverse-CDF sampling: take the token at which the running total of probability passes the random number.
     totals = filter_logits(logits, sampling).exp().cumsum(dim=-1)
-    draws = 1 - torch.rand(len(logits), 1, device=logits.device, generator=generator)  # in (0, 1]
-    return torch.searchsorted(totals, draws * totals[:, -1:])[:, 0].clamp(max=logits.shape[-1] - 1)
+    return torch.searchsorted(totals, (1 - uniform) * totals[:, -1:])[:, 0].clamp(max=logits.shape[-1] - 1)

@@ -4,9 +4,9 @@ Every answer follows from the state, whose clock is rank 0's. So all processes a
 """
 
 import math
-import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from gptlet.run.clock import Clock
 from gptlet.run.signals import StopRequest
 from gptlet.run.state import State
 from gptlet.runtime import Runtime
@@ -23,6 +23,7 @@ class Budget:
     eval_tokens: int
     save_seconds: float = 0.0
     eval_seconds: float | None = None  # None until one has been timed
+    request: StopRequest = field(default_factory=StopRequest)
     signal: int = 0  # that any process had been sent by the last tick
 
     def __post_init__(self) -> None:
@@ -36,13 +37,13 @@ class Budget:
         if self.settings.steps:
             self.step_limit = self.settings.steps - self.state.stretch_step
 
-    def start_clock(self, request: StopRequest) -> None:
-        self.request, self.origin = request, time.perf_counter() - self.state.seconds
+    def start(self, clock: Clock, request: StopRequest) -> None:
+        self.clock, self.request = clock, request
 
     def tick(self) -> float:
         """Agree on the time, and on any process's signal. Return the seconds since the last tick."""
         before = self.state.seconds
-        now = time.perf_counter() - self.origin if self.runtime.rank == 0 else 0
+        now = self.clock.now() if self.runtime.rank == 0 else 0
         self.state.seconds, signal = self.runtime.all_reduce([now, self.request.signal], "MAX")
         self.signal = int(signal)
         return self.state.seconds - before

@@ -8,16 +8,18 @@ from typing import Any
 
 import torch
 
+from gptlet.data.identity import Text
 from gptlet.data.preparing import Request, cached_corpus
-from gptlet.data.sources import Text
 from gptlet.data.tokenizer_files import load_tokenizer
 from gptlet.errors import require
+from gptlet.files import user_path
 from gptlet.formats.huggingface import load_config, weight_files
-from gptlet.formats.tensors import weights_metadata
+from gptlet.formats.tensors import require_utf8, weights_metadata
 from gptlet.formats.weights import parameters_of
 from gptlet.model.config import GPTConfig
 from gptlet.parsing import overlay
-from gptlet.run.folders import StoredRun, find_run, locked, new_metadata
+from gptlet.run.folders import StoredRun, locked, new_metadata, portable
+from gptlet.run.matching import find_run, model_hash
 from gptlet.run.memory import fitting_micro_batch, memory_needs
 from gptlet.run.metrics import METRICS
 from gptlet.run.source import Source
@@ -25,7 +27,7 @@ from gptlet.run.state import CHECKPOINT, WAY_OUT, State, read_state
 from gptlet.run.wandb_log import in_sweep
 from gptlet.runtime import Runtime, choose_dtype, matmul_flops
 from gptlet.settings import BUDGET, EXECUTION, MODEL_OPTIONS, Settings
-from gptlet.terminal import note
+from gptlet.terminal import count, duration, note
 from gptlet.training import recipe
 
 
@@ -59,7 +61,8 @@ def find_intent(given: dict[str, Any], source: Source, locks: ExitStack) -> Inte
     """Only rank 0 calls this and `make_plan`. A run that is found stays locked while `locks` is open."""
     if "out" in given:
         trial = os.environ.get("WANDB_RUN_ID", "") if in_sweep() else ""
-        given = given | {"out": str(Path(given["out"]).expanduser() / trial)}
+        given = given | {"out": str(user_path(given["out"]) / trial)}
+        require_utf8(Path(given["out"]))
     run, text, val = find_run(given, source)
     if run and not given.get("dry_run"):
         locks.enter_context(locked(run.folder))
@@ -103,6 +106,8 @@ def make_plan(intent: Intent, runtime: Runtime) -> Plan:
         weight_files(settings.init)
         settings = _tokenizer_of_init(settings)
     flops = _training_flops(settings, runtime) if settings.minutes else 0
+    if not state:
+        _require_a_step_to_fit(intent.given, settings, base, 257, flops)  # before the work of tokenizing
     tokenizer = None if (origin or settings.tokenizer) == "auto" else load_tokenizer(origin or settings.tokenizer)
     corpus = cached_corpus(Request(intent.text, val, settings, tokenizer, recipe.most_vocab(settings, flops)))
     for line in corpus.manifest.get("notes", []):
@@ -110,14 +115,40 @@ def make_plan(intent: Intent, runtime: Runtime) -> Plan:
     require(len(corpus.val) > 1 or not val.sources, "--val has no text to score. Name another file.")
     if not state:
         settings = recipe.resolve(settings, corpus, base, flops)
+        _require_a_step_to_fit(intent.given, settings, base, corpus.tokenizer.vocab_size, flops)
         if settings.tokenizer == "auto" and "vocab_size" in corpus.manifest:
             settings = replace(settings, vocab_size=corpus.manifest["vocab_size"])
 
     config = settings.model_config(corpus.tokenizer.vocab_size)
     if base:  # training on shorter windows does not take the model's later positions away
         config = replace(config, context=base.context)
-    folder, metadata = (run.folder, run.metadata) if run else (None, new_metadata(intent.given, intent.text, val))
+    folder, metadata = (run.folder, run.metadata) if run else (None, new_metadata(intent.given))
+    if metadata.get("tokens_hash", corpus.tokens_hash) != corpus.tokens_hash:
+        note("The text now gives other tokens than when this run began. It goes on with these.")
+    metadata = metadata | {"text_hash": intent.text.hash, "val_hash": val.hash, "tokens_hash": corpus.tokens_hash}
+    if settings.init and not state:
+        metadata["init_hash"] = model_hash(portable({"init": settings.init})["init"])
     return Plan(settings, folder, metadata, corpus.folder.absolute(), config, parameters_of(config), state, flops)
+
+
+def _require_a_step_to_fit(
+    given: dict[str, Any], settings: Settings, base: GPTConfig | None, vocab_size: int, flops: float
+) -> None:
+    """What is still unset counts at its smallest. The estimate is rough, so it is given a wide margin."""
+    if not (flops and given.keys() & {"batch_size", "context", "n_layer", "n_embd"}):
+        return
+    smallest = base or GPTConfig(vocab_size, context=32, n_layer=1, n_head=1, n_embd=64)
+    shape = {name: getattr(settings, name) or getattr(smallest, name) for name in ("n_layer", "n_embd")}
+    config = replace(smallest, **shape, context=settings.context or min(32, smallest.context))
+    step_tokens = (settings.batch_size or 1) * config.context
+    seconds = step_tokens * recipe.flops_per_token(config) / flops
+    if seconds > max(10, 2 * 60 * settings.minutes):
+        message = (
+            f"one step of {count(step_tokens)} tokens would take at least {duration(seconds)} here, and the budget is "
+            f"{duration(60 * settings.minutes)}.\nLower --batch-size or the model's size, or raise --minutes."
+        )
+        require(settings.dry_run, message)
+        note(f"This run would be refused here: {message}")
 
 
 def _training_flops(settings: Settings, runtime: Runtime) -> float:

@@ -2,7 +2,6 @@
 
 import math
 import sys
-import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, replace
@@ -24,6 +23,7 @@ from gptlet.hashing import hashed
 from gptlet.model.gpt import GPT, initialize
 from gptlet.run.budget import Budget
 from gptlet.run.checkpoint import Checkpoint
+from gptlet.run.clock import Clock
 from gptlet.run.folders import DIVERGED, StoredRun, portable, write_run
 from gptlet.run.log import Figures, Log, scalars
 from gptlet.run.metrics import Row, truncate_metrics
@@ -38,7 +38,7 @@ from gptlet.run.reports import (
     sample_of,
 )
 from gptlet.run.saver import Saver
-from gptlet.run.signals import exit_as_signalled, stop_requests
+from gptlet.run.signals import StepAbandoned, exit_as_signalled, stop_requests
 from gptlet.run.source import Source, write_copy
 from gptlet.run.state import State
 from gptlet.run.wandb_log import WandbLog, in_sweep
@@ -82,9 +82,9 @@ class Run:
             note_if_initialized(model)
             initialize(model, classic=settings.initial_weights == "classic")
             if settings.initial_weights == "quick":  # this is learning already, so it is on the budget's clock
-                started = time.perf_counter()
-                start_from_text(model, self.corpus.train)
-                self.state.seconds = self.runtime.all_reduce([time.perf_counter() - started], "MAX")[0]
+                with Clock() as clock:
+                    start_from_text(model, self.corpus.train)
+                self.state.seconds = self.runtime.all_reduce([clock.now()], "MAX")[0]
         return model.to(self.runtime.device).train()
 
     def track(self, model: GPT, optimizer: Optimizer, **others: Any) -> None:
@@ -93,7 +93,7 @@ class Run:
         plan = replace(self.plan, parameter_count=count_parameters(model))
         announce(plan, self.corpus, self.runtime, self.folder, optimizer)
         note_unused_flags(plan, optimizer)
-        optimizer.register_step_pre_hook(lambda *_: setattr(self, "updating", True))
+        optimizer.register_step_pre_hook(lambda *_: self._begin_update())
         checkpoint = Checkpoint(self.folder, model, optimizer, others)
         if plan.state:
             checkpoint.restore()
@@ -111,24 +111,29 @@ class Run:
             self.state.pending_eval = self.log.new_row()
         runtime.on_rank0(self._write_start)
         if not self.saver.has_model:
-            started = time.perf_counter()
-            self._save(required=True)
-            self.budget.save_seconds = 2 * runtime.all_reduce([time.perf_counter() - started], "MAX")[0]
+            with Clock() as clock:
+                self._save(required=True)
+            self.budget.save_seconds = 2 * runtime.all_reduce([clock.now()], "MAX")[0]
         if runtime.rank == 0 and (settings.wandb or in_sweep()):
             config = {name: value for name, value in asdict(settings).items() if value is not None}
             self.log.wandb = WandbLog(settings.wandb, self.plan.metadata["wandb_id"], config, self.folder, self._sample)
-        self.budget.start_clock(self.cleanup.enter_context(stop_requests()))
+        self.budget.start(
+            self.cleanup.enter_context(Clock(self.state.seconds)), self.cleanup.enter_context(stop_requests())
+        )
         self.log.start()
         self.started = True
 
     def lr_scale(self) -> float:
-        """The next step's share of the peak learning rate."""
+        """The share of the peak learning rate for the step that begins now."""
+        # One of several processes cannot drop a step alone: the others would wait for its all-reduce.
+        self.budget.request.may_abandon = self.runtime.world_size == 1
+        self.budget.request.abandon_step_if_asked()
         return self.budget.lr_scale()
 
     def end_step(self, figures: Figures) -> None:
         """Count a step, and log its figures."""
+        self.updating = self.budget.request.may_abandon = False
         self.state.step += 1
-        self.updating = False
         self.budget.tick()
         groups = self.optimizer.param_groups
         rates = {"lr": float(groups[0]["lr"])}
@@ -187,7 +192,12 @@ class Run:
         """Around the whole of `fit`: report how it ended, and explain what went wrong."""
         with self.cleanup:
             try:
-                yield
+                try:
+                    yield
+                except StepAbandoned:
+                    self.model.zero_grad()
+                    self.budget.tick()
+                    self.save()
                 self.log.bar.stop()
                 report(self.budget, self.folder)
                 if self.log.wandb and not self.budget.signal:
@@ -206,6 +216,9 @@ class Run:
                     self.log.close(sys.exception())
         if signal := self.budget.signal or self.budget.request.signal:
             exit_as_signalled(signal)
+
+    def _begin_update(self) -> None:
+        self.updating, self.budget.request.may_abandon = True, False
 
     def _write_start(self) -> None:
         metadata = self.plan.metadata | {"device": self.runtime.describe(), "version": __version__}
@@ -274,6 +287,7 @@ class Run:
         raise Error(message)
 
     def _out_of_memory(self) -> Error:
+        self.budget.request.may_abandon = False
         if self.started and not self.updating and self.runtime.world_size == 1:
             self.model.zero_grad()
             with suppress(RuntimeError, MemoryError):  # there may be no room for that either

@@ -1,4 +1,4 @@
-"""Turn Ctrl-C and SIGTERM into a request that the loop answers between steps."""
+"""Turn Ctrl-C and SIGTERM into a request to save the run and stop."""
 
 import signal
 import threading
@@ -7,9 +7,19 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 
+class StepAbandoned(BaseException):
+    """Until the optimizer moves the weights, a step can be dropped and taken again later with the same result."""
+
+
 @dataclass
 class StopRequest:
     signal: int = 0
+    may_abandon: bool = False  # the step that is running
+
+    def abandon_step_if_asked(self) -> None:
+        if self.signal and self.may_abandon:
+            self.may_abandon = False
+            raise StepAbandoned
 
 
 @contextmanager
@@ -21,6 +31,7 @@ def stop_requests() -> Iterator[StopRequest]:
         if number == request.signal == signal.SIGINT:
             raise KeyboardInterrupt
         request.signal = number if number == signal.SIGINT else request.signal or number
+        request.abandon_step_if_asked()
 
     numbers = [signal.SIGINT, signal.SIGTERM]
     if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup

@@ -2,10 +2,9 @@
 
 import ast
 import functools
-import shutil
 from pathlib import Path
 
-from gptlet.files import numbered, write_text
+from gptlet.files import draft_folder, naming, numbered, write_text
 from gptlet.terminal import note
 
 Source = dict[str, str]  # each file's text, by its path in a clone
@@ -62,14 +61,15 @@ def read_copy(folder: Path) -> Source:
 
 def write_copy(source: Source, folder: Path, step: int) -> None:
     """If other code took the first `step` steps, its copy is kept too."""
-    before, code, draft = read_copy(folder), folder / "code", folder / ".code.partial"
+    before, code = read_copy(folder), folder / "code"
     if before == source:
         return
-    shutil.rmtree(draft, ignore_errors=True)
-    for name, text in source.items():
-        (draft / name).parent.mkdir(parents=True, exist_ok=True)
-        write_text(draft / name, text)
-    if step and before and edited_files(before, source):
-        code.rename(next(path for path in numbered(folder / f"code-until-step-{step}") if not path.exists()))
-    shutil.rmtree(code, ignore_errors=True)
-    draft.rename(code)
+    with naming(code), draft_folder(folder) as draft:
+        for name, text in source.items():
+            (draft / "new" / name).parent.mkdir(parents=True, exist_ok=True)
+            write_text(draft / "new" / name, text)
+        if step and before and edited_files(before, source):
+            code.rename(next(path for path in numbered(folder / f"code-until-step-{step}") if not path.exists()))
+        elif code.exists():
+            code.rename(draft / "old")
+        (draft / "new").rename(code)
