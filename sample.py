@@ -20,15 +20,17 @@ from gptlet.terminal import show
 def write(lm: "gptlet.LanguageModel", prompts: list[str], flags: SampleFlags) -> None:
     """Stream one sample as it is drawn, or draw several in batches."""
     options = values_of(SampleSettings, flags)  # temperature, top_k and so on
+    is_answer = lm.tokenizer.form == "pairs" and not flags.raw  # which is shown without its question
     if flags.json:
         for sample in lm.each_sample(prompts, **options):
             show(json.dumps(asdict(sample)))
     elif len(prompts) * flags.num_samples > 1:
+        separator = "" if lm.tokenizer.form == "lines" else "\n---\n"
         for index, sample in enumerate(lm.each_sample(prompts, **options)):
-            show(("\n---\n" if index else "") + sample.prompt + sample.text)
+            show((separator if index else "") + ("" if is_answer else sample.prompt) + sample.text)
     else:
         pieces = lm.stream(prompts[0], **options)
-        show(prompts[0], end="")
+        show("" if is_answer else prompts[0], end="")
         for piece in pieces:
             show(piece, end="")
         show("")

@@ -24,7 +24,11 @@ def report(device: torch.device, rounds: int, scratch: Path, text: Path | None) 
         for precision in PRECISIONS:
             bits = []
             for seed in range(1 if "init" in settings else rounds):
-                options = {"out": scratch / f"{number}-{precision}-{seed}", "seed": seed, "eval_every": 10**6}
+                options: dict[str, Any] = {
+                    "out": scratch / f"{number}-{precision}-{seed}",
+                    "seed": seed,
+                    "eval_every": 10**6,
+                }
                 run = gptlet.train(text or (), precision=precision, device=str(device), **options, **settings)
                 bits.append(list(read_rows(run))[-1]["val_bits_per_byte"])
             means.append(statistics.mean(bits))

@@ -4,6 +4,7 @@ import math
 import statistics
 import time
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -81,7 +82,11 @@ def report(
     for budget in budgets:
         results = []
         for seed in range(rounds if budget < 10 else 1):  # short runs are the noisy ones
-            options = {"val": scratch / "val.txt", "out": scratch / f"run-{budget}-{seed}", "seed": seed}
+            options: dict[str, Any] = {
+                "val": scratch / "val.txt",
+                "out": scratch / f"run-{budget}-{seed}",
+                "seed": seed,
+            }
             run = gptlet.train(scratch / "train.txt", minutes=budget / 60, device=str(device), **options)
             log = list(read_rows(run))
             results.append((log[-1]["seconds"], min(row.get("val_bits_per_byte", math.inf) for row in log)))

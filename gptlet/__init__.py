@@ -7,25 +7,38 @@ Only the names in `__all__` are public. Every module inside the package is inter
 """
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from gptlet.errors import Error, as_errors
+from gptlet.errors import Error, as_errors, require
 
 if TYPE_CHECKING:
-    from gptlet.language_model import LanguageModel, Sample
+    from gptlet.language_model import LanguageModel, Sample, Score
 
 __version__ = "0.2.0"
-__all__ = ["Error", "LanguageModel", "Sample", "load", "train"]
+__all__ = ["Error", "LanguageModel", "Sample", "Score", "load", "train"]
 
 
-def train(text: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = (), **settings: Any) -> Path:
-    """Train or resume a run, and return its folder. Settings are the flags of `gptlet train`."""
+def train(
+    text: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = (),
+    *,
+    documents: Iterable[Any] | None = None,
+    **settings: Any,
+) -> Path:
+    """Train or resume a run, and return its folder. Settings are the flags of `gptlet train`.
+
+    In place of a text on disk, `documents` is any iterable of strings or records.
+    """
     from gptlet.parsing import given_settings
 
     with as_errors():
         given = given_settings({"text": text, **settings})  # before the slow import of torch
+        if documents is not None:
+            from gptlet.data.in_memory import save_documents
+
+            require(not text, "give a text or documents, not both.")
+            given["text"] = (str(save_documents(documents, given.get("max_tokens"))),)
         from gptlet.run.launch import train_run
 
         return train_run(given)
@@ -48,7 +61,7 @@ def load(
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("LanguageModel", "Sample"):  # these bring torch with them
+    if name in ("LanguageModel", "Sample", "Score"):  # these bring torch with them
         from gptlet import language_model
 
         return getattr(language_model, name)

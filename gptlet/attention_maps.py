@@ -1,6 +1,5 @@
 """A prompt's attention weights, as a table for the terminal and as a picture."""
 
-import codecs
 import shutil
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -18,6 +17,7 @@ from gptlet.language_model import LanguageModel
 from gptlet.model.attention import CausalSelfAttention
 from gptlet.model.gpt import GPT
 from gptlet.runtime import device_of
+from gptlet.scoring import token_strings
 from gptlet.terminal import printable
 
 MOST_WEIGHTS = 40_000_000  # GPT-2 124M reaches this at 527 tokens
@@ -61,10 +61,7 @@ def look(lm: LanguageModel, prompt: str, layer: int | None, head: int | None) ->
     layers = list(range(config.n_layer)) if layer is None else [layer]
     heads = list(range(config.n_head)) if head is None else [head]
     weights = attention_weights(lm.model, torch.tensor([ids], device=device_of(lm.model)))[0]
-    # A character that spans tokens goes to the last of them, so that they add up to the prompt.
-    utf8 = codecs.getincrementaldecoder("utf-8")("replace")
-    tokens = [utf8.decode(lm.tokenizer.token_bytes[index]) for index in ids]
-    return Maps(tokens, layers, heads, weights[layers][:, heads].float().cpu())
+    return Maps(token_strings(lm.tokenizer, ids), layers, heads, weights[layers][:, heads].float().cpu())
 
 
 def _label(token: str) -> str:

@@ -21,6 +21,8 @@ class Continuation:
     prompt: str
     prompt_ids: list[int]
     stops: tuple[str, ...]
+    least_tokens: int = 0  # within which a stop string does not count
+    is_answer: bool = False  # whose first space belongs to the template
     token_ids: list[int] = field(default_factory=list)
     finish: str = ""
     pieces: list[str] = field(default_factory=list)
@@ -33,12 +35,15 @@ class Continuation:
         self.token_ids.append(token)
         self.finish = "eot" if token == tokenizer.eot else "length" if last else ""
         data = b"" if token == tokenizer.eot else tokenizer.token_bytes[token]
+        if self.is_answer and len(self.token_ids) == 1:
+            data = data.removeprefix(b" ")
+        stops = self.stops if len(self.token_ids) > self.least_tokens else ()
         text = self.held + self.utf8.decode(data, final=bool(self.finish))
         end = len(text)
-        if found := [text.index(stop) for stop in self.stops if stop in text]:
+        if found := [text.index(stop) for stop in stops if stop in text]:
             self.finish, end = "stop", min(found)
         elif not self.finish:
-            end = next((i for i in range(end) if any(s.startswith(text[i:]) for s in self.stops)), end)
+            end = next((i for i in range(end) if any(s.startswith(text[i:]) for s in stops)), end)
         self.held = text[end:]
         self.pieces.append(text[:end])
         return text[:end]

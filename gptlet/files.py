@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 import platformdirs
 
 from gptlet.errors import Error, brief, require
-from gptlet.terminal import size
+from gptlet.terminal import note, size
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -77,6 +77,24 @@ def replacing(path: Path) -> Iterator[Path]:
                 return
             time.sleep(wait)
         os.replace(draft, path)
+
+
+@contextmanager
+def locked_beside(folder: Path) -> Iterator[None]:
+    """Wait until no other process is writing `folder`."""
+    from filelock import FileLock, Timeout
+
+    folder = folder.resolve()
+    lock = FileLock(folder.with_name(f".{folder.name}.lock"))
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        note(f"Waiting for another process, which is writing {folder}.")
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def user_path(name: str | os.PathLike[str]) -> Path:

@@ -2,6 +2,7 @@
 
 import logging
 import re
+from contextlib import suppress
 from pathlib import Path
 
 from gptlet.errors import Error, brief
@@ -45,6 +46,13 @@ def model_file(model: str, name: str) -> Path | None:
             f"there is no model {model}. Name a folder, a hub id (owner/name), or one of {', '.join(SHORT_NAMES)}."
         )
     return _download(repo, name)
+
+
+def optional_file(model: str, name: str) -> Path | None:
+    """A model that an earlier version downloaded must go on opening with no network to ask for more."""
+    with suppress(Error):
+        return model_file(model, name)
+    return None
 
 
 def _download(repo: str, name: str) -> Path | None:

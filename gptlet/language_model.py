@@ -2,39 +2,71 @@
 
 import os
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from itertools import count
+from itertools import count, islice
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from gptlet.continuation import Continuation, Sample
+from gptlet.data.template import ask
 from gptlet.data.tokenizer import Tokenizer
 from gptlet.data.tokenizer_files import load_tokenizer
-from gptlet.errors import require
+from gptlet.errors import as_errors, require
 from gptlet.fast.accelerate import cache_works, fuse_attention
 from gptlet.fast.compiling import CompiledDecode
 from gptlet.fast.half_weights import place_for_inference
+from gptlet.files import user_path
 from gptlet.formats.huggingface import claimed_activation, load_config, load_model
+from gptlet.formats.saving import save_model
 from gptlet.formats.weights import count_parameters
 from gptlet.hashing import hashed
 from gptlet.model.cache import KVCache
-from gptlet.model.generate import generate
+from gptlet.model.generate import decode, generate
 from gptlet.model.gpt import GPT, evaluating
 from gptlet.model.sampling import Sampling
 from gptlet.parsing import checked
 from gptlet.runtime import choose_device, device_of, free_memory, torch_defaults
+from gptlet.scoring import Score, score_sentences
 from gptlet.settings import SampleSettings, require_few_enough, values_of
 from gptlet.terminal import note, size
 
 
+def _strings(texts: str | Iterable[str], noun: str) -> list[str]:
+    strings = list(texts) if isinstance(texts, Iterable) and not isinstance(texts, str | bytes) else [texts]
+    for text in strings:
+        require(isinstance(text, str), f"a {noun} must be a string, not {type(text).__name__}.")
+    return strings
+
+
 def _settings(prompts: list[str], options: dict[str, Any]) -> SampleSettings:
     settings = SampleSettings(**checked(SampleSettings, options))
-    for prompt in prompts:
-        require(isinstance(prompt, str), f"a prompt must be a string, not {type(prompt).__name__}.")
     require_few_enough(len(prompts), settings)
     return replace(settings, seed=secrets.randbits(63)) if settings.seed is None else settings
+
+
+class WithoutEnd:
+    """Stands in for a model in `generate`, and rules a token out for as long as `banned` names one."""
+
+    def __init__(self, model: GPT, banned: int | None, decode_step: Callable[..., torch.Tensor]) -> None:
+        self.model, self.banned, self.decode_step = model, banned, decode_step
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.model, name)
+
+    def _masked(self, logits: torch.Tensor) -> torch.Tensor:
+        if self.banned is not None:
+            logits[..., self.banned].fill_(-torch.inf)
+        return logits
+
+    def logits(self, x: torch.Tensor) -> torch.Tensor:
+        return self._masked(self.model.logits(x))
+
+    def decode(self, _: object, cache: KVCache, tokens: torch.Tensor) -> torch.Tensor:
+        return self._masked(self.decode_step(self.model, cache, tokens))
 
 
 @dataclass(eq=False, repr=False)
@@ -53,14 +85,14 @@ class LanguageModel:
 
     def stream(self, prompt: str = "", **options: Any) -> Iterator[str]:
         """Continue one prompt, and yield the text as it comes, in whole characters."""
-        settings = _settings([prompt], options)
+        settings = _settings(_strings([prompt], "prompt"), options)
         require(settings.num_samples == 1, "a stream is one sample. For more, use generate.")
         [batch] = self._batches([prompt], settings)
         return filter(None, self._extend(batch, settings, 0, 1))
 
     def each_sample(self, prompts: str | Sequence[str], **options: Any) -> Iterator[Sample]:
         """Internal: `generate`, without holding more than a batch of samples at a time."""
-        prompts = [prompts] if isinstance(prompts, str) else list(prompts)
+        prompts = _strings(prompts, "prompt")
         settings, done = _settings(prompts, options), 0
         for batch in self._batches(prompts, settings):
             for _ in self._extend(batch, settings, done, len(prompts) * settings.num_samples):
@@ -68,12 +100,31 @@ class LanguageModel:
             yield from (row.sample() for row in batch)
             done += len(batch)
 
-    def _encode(self, prompt: str, noted: set[str]) -> list[int]:
-        ids, context, remarks = self.tokenizer.encode(prompt), self.model.config.context, {}
-        if prompt.endswith(" ") and prompt.strip() and self.tokenizer.merges:
-            remarks["space"] = (
-                "The prompt ends in a space, which hurts: tokens carry their space in front. Leave it out."
-            )
+    def score(self, sentences: str | Sequence[str]) -> list[Score]:
+        """The log probability of each sentence and of its tokens, and the bits of its words."""
+        return score_sentences(self.model, self.tokenizer, _strings(sentences, "sentence"))
+
+    def save(self, folder: str | os.PathLike[str]) -> Path:
+        """Write the model as it now stands, with its tokenizer, and return the folder."""
+        with as_errors(), torch_defaults():
+            save_model(self.model, self.tokenizer, user_path(folder), {})
+        return user_path(folder)
+
+    def _answers(self, settings: SampleSettings) -> bool:
+        return self.tokenizer.form == "pairs" and not settings.raw
+
+    def _encode(self, prompt: str, settings: SampleSettings, noted: set[str]) -> list[int]:
+        context, remarks = self.model.config.context, {}
+        if self._answers(settings):
+            ids = self.tokenizer.encode_array(ask(prompt), special=False).tolist()
+        else:
+            ids = self.tokenizer.encode(prompt)
+            if prompt.endswith(" ") and prompt.strip() and self.tokenizer.merges:
+                remarks["space"] = (
+                    "The prompt ends in a space, which hurts: tokens carry theirs in front. Leave it out."
+                )
+            if self.tokenizer.form == "lines":  # every item began so
+                ids = [self.tokenizer.eot] * (ids[:1] != [self.tokenizer.eot]) + ids
         if len(ids) > context:
             remarks["cut"] = f"The prompt has {len(ids):,} tokens, and the model sees only the last {context:,}."
         for kind in sorted(remarks.keys() - noted):
@@ -103,14 +154,14 @@ class LanguageModel:
         batch: list[Continuation] = []
         longest, noted = 0, set[str]()
         for prompt in prompts:
-            ids = self._encode(prompt, noted)
+            ids = self._encode(prompt, settings, noted)
             needed = self._row_bytes(len(ids), settings)
             require(needed < free, f"one sample needs {size(needed)}, more memory than is free. Ask for a shorter one.")
             for _ in range(settings.num_samples):
                 if batch and (len(batch) + 1) * self._row_bytes(max(longest, len(ids)), settings) > room:
                     yield batch
                     batch, longest = [], 0
-                batch.append(Continuation(prompt, ids, settings.stop))
+                batch.append(Continuation(prompt, ids, settings.stop, settings.min_new_tokens, self._answers(settings)))
                 longest = max(longest, len(ids))
         if batch:
             yield batch
@@ -124,21 +175,29 @@ class LanguageModel:
         randomness = (
             torch.rand(total, 1, device=device, generator=generator, dtype=torch.float32)[mine] for _ in count()
         )
-        prompts = [row.prompt_ids for row in rows]
-        capacity, sampling = self._capacity(max(map(len, prompts)), settings), Sampling(**values_of(Sampling, settings))
-        return self._as_text(rows, self._tokens(prompts, capacity, sampling, randomness), settings.max_new_tokens)
+        steps = self._tokens([row.prompt_ids for row in rows], settings, randomness)
+        return self._as_text(rows, steps, settings.max_new_tokens)
 
     def _tokens(
-        self, prompts: list[list[int]], capacity: int, sampling: Sampling, randomness: Iterator[torch.Tensor]
+        self, prompts: list[list[int]], settings: SampleSettings, randomness: Iterator[torch.Tensor]
     ) -> Iterator[list[int]]:
-        shape = (len(prompts), capacity, device_of(self.model))
-        if not self._cached:
-            yield from generate(self.model, prompts, None, sampling, randomness)
-        elif self._compiled and self._compiled.can_lend(shape):
-            with self._compiled.lending(shape) as cache:
-                yield from generate(self.model, prompts, cache, sampling, randomness, self._compiled)
-        else:
-            yield from generate(self.model, prompts, KVCache(*shape), sampling, randomness)
+        shape = (len(prompts), self._capacity(max(map(len, prompts)), settings), device_of(self.model))
+        with ExitStack() as stack:
+            cache: KVCache | None = None
+            model: Any = self.model
+            step: Callable[..., torch.Tensor] = decode
+            if self._cached and self._compiled and self._compiled.can_lend(shape):
+                cache, step = stack.enter_context(self._compiled.lending(shape)), self._compiled
+            elif self._cached:
+                cache = KVCache(*shape)
+            if settings.min_new_tokens:
+                model = WithoutEnd(self.model, self.tokenizer.eot, step)
+                step = model.decode
+            tokens = generate(model, prompts, cache, Sampling(**values_of(Sampling, settings)), randomness, step)
+            yield from islice(tokens, settings.min_new_tokens)
+            if settings.min_new_tokens:
+                model.banned = None
+            yield from tokens
 
     def _as_text(self, rows: list[Continuation], steps: Iterator[list[int]], most: int) -> Iterator[str]:
         for length in range(1, most + 1):

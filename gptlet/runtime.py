@@ -62,7 +62,7 @@ class Runtime:
 
     def to_device(self, ids: np.ndarray) -> torch.Tensor:
         """From pinned memory the copy is queued, so the CPU prepares batches ahead of the GPU."""
-        tensor = torch.from_numpy(ids)
+        tensor = torch.from_numpy(np.ascontiguousarray(ids))
         if self.device.type == "cuda":
             return tensor.pin_memory().to(self.device, non_blocking=True)
         return tensor.to(self.device)

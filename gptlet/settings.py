@@ -13,7 +13,7 @@ Precision = Literal["auto", "float32", "bfloat16", "float16"]
 BUDGET = ("minutes", "steps")
 EXECUTION = (
     *("device", "precision", "compile", "micro_batch_size", "activation_checkpointing"),
-    *("eval_every", "save_every", "wandb"),
+    *("eval_every", "save_every", "keep_every", "wandb"),
 )
 NOT_STORED = ("out", "config", "dry_run")
 # Every other field of GPTConfig is a model option, which Settings inherits with its default.
@@ -37,8 +37,10 @@ class ReadSettings:
     """Files, folders, globs, URLs, hf:NAME[:CONFIG], or a prepared folder."""
     encoding: str = option()
     """The files' encoding, such as latin-1. Unset: UTF-8, or else a guess that is named."""
-    field: str = option()
-    """The column or key that holds a record's text, such as body or messages.content."""
+    field: tuple[str, ...] = ()
+    """The column or key that holds a record's text, such as messages.content. Of pairs, the last is the answer."""
+    form: Literal["auto", "text", "lines", "pairs"] = "auto"
+    """lines: each line is an item to write whole. pairs: learn to answer. auto: pairs if they plainly are, or text."""
     split: str = option()
     """The split of a hub dataset. Unset: train for training, test for evaluation."""
     max_tokens: int = option(least=1)
@@ -130,6 +132,8 @@ class Settings(TextSettings, GPTConfig):
     """Steps between evaluations. Unset: up to 10 in a run, more in a long one."""
     save_every: int = option(least=1)
     """Steps between saves. A run is also saved every 1 to 5 minutes."""
+    keep_every: int = option(least=1)
+    """Also keep the model of every Nth step, in RUN/checkpoints/step-N."""
     wandb: str = option()
     """Log to this Weights & Biases project."""
 
@@ -156,10 +160,6 @@ class Settings(TextSettings, GPTConfig):
     def budget(self) -> dict[str, float]:
         return {"steps": self.steps} if self.steps else {"minutes": self.minutes}
 
-    @property
-    def step_tokens(self) -> int:
-        return self.batch_size * self.context
-
     def pass_size(self, world_size: int) -> int:
         """The most sequences in one forward pass."""
         return min(self.micro_batch_size, math.ceil(self.batch_size / world_size))
@@ -185,6 +185,8 @@ class ModelSettings:
 class SampleSettings:
     max_new_tokens: int = option(200, least=0)
     """The most tokens to add to each prompt."""
+    min_new_tokens: int = option(0, least=0)
+    """No sample ends, by end-of-text or --stop, within this many tokens."""
     num_samples: int = option(1, least=1, most=100_000)
     """How many continuations of each prompt."""
     seed: int = option(least=0, most=2**63 - 1)
@@ -201,9 +203,12 @@ class SampleSettings:
     """Above 1, tokens that are already in the text get less likely."""
     stop: tuple[str, ...] = ()
     r"""End a sample just before this string; \n is a newline."""
+    raw: bool = False
+    """Continue the prompt as it is, though the model was trained to answer."""
 
     def __post_init__(self) -> None:
         require(all(self.stop), "--stop cannot be empty: every sample would end at once.")
+        require(self.min_new_tokens <= self.max_new_tokens, "--min-new-tokens is above --max-new-tokens. Raise that.")
 
 
 def require_few_enough(prompt_count: int, settings: SampleSettings) -> None:

@@ -2,20 +2,20 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import islice
 from typing import Any
 
-import torch
-import torch.nn.functional as F
-
-from gptlet.data.documents import Summary, of_split, read_records
+from gptlet.data.documents import Summary, is_records, of_split, read_records
+from gptlet.data.examples import Examples
+from gptlet.data.forms import find_form
 from gptlet.data.identity import find_text, find_val
 from gptlet.data.preparing import Request, cached_corpus
 from gptlet.data.sources import find_sources
 from gptlet.errors import Error, require
 from gptlet.language_model import LanguageModel
 from gptlet.runtime import Runtime, device_of
+from gptlet.scoring import batch_tokens, score_windows
 from gptlet.settings import ReadSettings, TextSettings
 from gptlet.terminal import note, working
 from gptlet.training.batches import eval_batches
@@ -24,10 +24,6 @@ from gptlet.training.evaluate import Batches, total_loss
 # Where each task is on the hub, and the split that has its answers.
 ON_THE_HUB = {"lambada": ("hf:EleutherAI/lambada_openai:en", "test"), "hellaswag": ("hf:Rowan/hellaswag", "validation")}
 Pair = tuple[list[int], list[int]]  # a context, and the ending that is scored after it
-
-
-def _batch_tokens(lm: LanguageModel) -> int:
-    return 1024 if device_of(lm.model).type == "cpu" else 8192
 
 
 def _exp(loss: float) -> float:
@@ -51,14 +47,24 @@ def evaluate_text(lm: LanguageModel, name: str, reading: ReadSettings, limit: in
             options["max_tokens"] = min(limit * context + 1, reading.max_tokens or math.inf)
         if any(source.kind == "hub" or source.split for source in text.sources):
             options["split"] = reading.split or "test"
+        if reading.form == "auto" and lm.tokenizer.form != "text":  # as the model was trained, where the text allows
+            its_form = find_form(text.sources, replace(reading, split=options["split"]), chats=True)[0]
+            options["form"] = "lines" if lm.tokenizer.form == "lines" else its_form
     corpus = cached_corpus(Request(text, find_val(()), TextSettings(**options), lm.tokenizer))
     for line in corpus.manifest.get("notes", []):
         note(line)
-    tokens = corpus.val if len(corpus.val) else corpus.train
+    if too_long := corpus.too_long(context):
+        note(too_long)
+    corpus, is_held_out = corpus.within(context), len(corpus.val) > 0
+    tokens = corpus.val if is_held_out else corpus.train
     require(len(tokens) > 1, "there is no token to score. Give more text.")
 
-    most_tokens = min(len(tokens), limit * context if limit else len(tokens))
-    runtime, batch_size = Runtime(device_of(lm.model)), max(1, _batch_tokens(lm) // context)
+    if isinstance(tokens, Examples):
+        tokens = replace(tokens, rows=tokens.rows[:limit])
+        context, most_tokens = max(2, int(tokens.lengths.max())), len(tokens)
+    else:
+        most_tokens = min(len(tokens), limit * context if limit else len(tokens))
+    runtime, batch_size = Runtime(device_of(lm.model)), max(1, batch_tokens(lm.model) // context)
     batches = _with_progress(eval_batches(tokens, context, batch_size, most_tokens, runtime), most_tokens)
     nats, token_count, byte_count = total_loss(lm.model, batches, lm.tokenizer, runtime)
     require(token_count, "there is no token to score. Give more text.")
@@ -71,32 +77,16 @@ def evaluate_text(lm: LanguageModel, name: str, reading: ReadSettings, limit: in
     }
 
 
-@torch.no_grad()
 def score_endings(lm: LanguageModel, pairs: list[Pair]) -> list[tuple[float, int, bool]]:
     """For each ending: its summed loss, its length, and whether greedy decoding would write it."""
-    model, device = lm.model, device_of(lm.model)
     # What does not fit loses its beginning.
-    texts = [((context or [lm.tokenizer.eot]) + ending)[-model.config.context - 1 :] for context, ending in pairs]
-    waiting = sorted(range(len(pairs)), key=lambda i: -len(texts[i]))  # like lengths waste little padding
+    texts = [((context or [lm.tokenizer.eot]) + ending)[-lm.model.config.context - 1 :] for context, ending in pairs]
+    windows = [(text, min(len(ending), len(text) - 1)) for text, (_, ending) in zip(texts, pairs, strict=True)]
     results = {}
     with working("Scoring", sum(map(len, texts))) as bar:
-        while waiting:
-            width = len(texts[waiting[0]])
-            rows = max(1, _batch_tokens(lm) // width)
-            batch, waiting = waiting[:rows], waiting[rows:]
-            ids = torch.tensor([texts[i] + [0] * (width - len(texts[i])) for i in batch], device=device)
-            lengths = [min(len(pairs[i][1]), len(texts[i]) - 1) for i in batch]
-            scored = torch.zeros(len(batch), width - 1, dtype=torch.bool)
-            for row, (i, length) in enumerate(zip(batch, lengths, strict=True)):
-                scored[row, len(texts[i]) - 1 - length : len(texts[i]) - 1] = True
-            scored = scored.to(device)
-            logits = model.logits(model.hidden_states(ids[:, :-1])[scored])  # (scored tokens, vocab)
-            targets = ids[:, 1:][scored]
-            losses = F.cross_entropy(logits, targets, reduction="none").cpu().split(lengths)
-            right = (logits.argmax(dim=-1) == targets).cpu().split(lengths)
-            for i, loss, greedy in zip(batch, losses, right, strict=True):
-                results[i] = (loss.sum().item(), len(loss), bool(greedy.all()))
-            bar(advance=sum(len(texts[i]) for i in batch))
+        for i, logprobs, greedy in score_windows(lm.model, windows):
+            results[i] = (-sum(logprobs), len(logprobs), greedy)
+            bar(advance=len(texts[i]))
     return [results[i] for i in range(len(pairs))]
 
 
@@ -105,8 +95,7 @@ def read_examples(task: str, reading: ReadSettings, limit: int | None) -> list[A
 
     def examples() -> Iterator[Any]:
         for source in of_split(find_sources(reading.text or (dataset,)), [reading.split or split]):
-            has_records = source.kind in ("json", "table", "parquet", "arrow", "hub")
-            require(has_records, f"{source.name} does not hold records. Give {task} as a .jsonl file.")
+            require(is_records(source), f"{source.name} does not hold records. Give {task} as a .jsonl file.")
             yield from read_records(source, reading, [reading.split or split], Summary())
 
     found = list(islice(examples(), limit))

@@ -80,12 +80,26 @@ def progress_bar(*columns: "ProgressColumn") -> "Progress":
         TaskProgressColumn(),
         TextColumn("{task.description}", markup=False),
         *columns,
-        console=Console(stderr=True, soft_wrap=True),
+        console=Console(stderr=True, soft_wrap=True, force_jupyter=False),
         transient=True,
         refresh_per_second=2,
         redirect_stdout=False,
         disable=not sys.stderr.isatty() or os.environ.get("RANK", "0") != "0",
     )
+
+
+def notebook_line() -> Callable[[str], None] | None:
+    """In a Jupyter kernel: a function that writes one line of the cell's output, over what it wrote before."""
+    ipython = sys.modules.get("IPython")
+    if not (ipython and hasattr(ipython.get_ipython(), "kernel")):
+        return None
+    handle, shown = ipython.display.DisplayHandle(), list[str]()
+
+    def write(line: str) -> None:
+        (handle.update if shown else handle.display)({"text/plain": line}, raw=True)
+        shown[:] = [line]
+
+    return write
 
 
 @contextmanager

@@ -18,6 +18,7 @@ from gptlet.data.sources import built_in_text
 from gptlet.data.tokenizer_files import load_tokenizer
 from gptlet.model.config import GPTConfig
 from gptlet.model.gpt import GPT
+from gptlet.parsing import checked
 from gptlet.scripts import import_script
 from gptlet.settings import TextSettings
 
@@ -85,6 +86,7 @@ def random_lm(device="cpu", **shape):
 
 
 def corpus_of(*texts, tokenizer="bytes", **options):
+    options = checked(TextSettings, options)
     settings = TextSettings(text=tuple(map(str, texts)), tokenizer=tokenizer, **{"val_fraction": 0} | options)
     loaded = None if tokenizer == "auto" else load_tokenizer(tokenizer)
     return cached_corpus(Request(find_text(settings.text), find_val(settings.val), settings, loaded))

@@ -23,15 +23,18 @@ LINES = [
     "--context=8 --dropout=0.1 --initial-weights=classic --batch-size=4 --micro-batch-size=2 --optimizer=muon "
     "--lr=0.01 --position-lr=0.01 --muon-lr=0.01 --muon-momentum=0.9 --beta1=0.9 --beta2=0.9 --weight-decay=0.1 "
     "--embedding-decay=0.1 --warmup=1 --grad-clip=1 --seed=1 --eval-tokens=64 --eval-every=1 --save-every=1 "
-    "--device=cpu --precision=float32 --no-compile --activation-checkpointing --no-dry-run --exact-gelu",
+    "--device=cpu --precision=float32 --no-compile --activation-checkpointing --no-dry-run "
+    "--exact-gelu --form=text --keep-every=1",
     "train book.txt --init=MODEL --minutes=1 --wandb=demo --compile --no-activation-checkpointing --dry-run "
     "--optimizer=adamw --initial-weights=quick --precision=bfloat16",
     f"sample a b {MODEL} --max-new-tokens=2 --num-samples=2 --seed=1 --temperature=1 --top-k=5 --top-p=0.9 "
-    "--min-p=0.1 --repetition-penalty=1.1 --stop=x --stop=y --compile --no-compile --json --no-json",
+    "--min-p=0.1 --repetition-penalty=1.1 --stop=x --stop=y "
+    "--raw --min-new-tokens=1 --compile --no-compile --json --no-json",
     f"eval book.txt {MODEL} {READING} --task=text --limit=2 --json --no-json",
     f"attention word {MODEL} --layer=0 --head=0 --out=map.svg --json --no-json",
     f"prepare book.txt {TOKENIZING} --out=tokens",
     "runs MODEL --plot=runs.png --json --no-json",
+    "score a --model=MODEL --device=cpu --precision=float32 --json --no-json",
     "cache --no-clear --clear",
 ]
 
@@ -55,7 +58,7 @@ def test_public_names_and_signatures(trained):
         return [(p.name, p.default) for p in inspect.signature(function).parameters.values() if p.default != p.empty]
 
     lm = gptlet.load(trained)
-    assert {"Error", "LanguageModel", "Sample", "load", "train"} <= set(gptlet.__all__)
+    assert {"Error", "LanguageModel", "Sample", "Score", "load", "train"} <= set(gptlet.__all__)
     assert isinstance(lm, gptlet.LanguageModel) and issubclass(gptlet.Error, Exception)
     assert defaults(gptlet.train)[:1] == [("text", ())] and "**" in arguments(gptlet.train)
     assert defaults(gptlet.load)[:4] == [("model", None), ("device", "auto"), ("precision", "auto"), ("compile", False)]

@@ -1,5 +1,6 @@
 """Several processes under torchrun, on the CPU over gloo."""
 
+import json
 import signal
 import socket
 import sys
@@ -58,6 +59,14 @@ def test_two_processes_with_an_uneven_batch_equal_one_and_exchange_gradients_onc
     result = succeeded(torchrun(*TWO, program=["counting.py"], steps=20, batch_size=7, micro_batch_size=3))
     assert result.stderr.count("Model  ") == result.stderr.count("A sample") == 1
     assert_same_as_one_process(steps=20, batch_size=7)
+
+
+def test_two_processes_weigh_pairs_by_their_scored_tokens_as_one_does():
+    pairs = [{"question": f"{n}?", "answer": "ab" * (n % 6) + "c"} for n in range(60)]
+    Path("book.txt").write_text("\n".join(map(json.dumps, pairs)))
+    settings = {"form": "pairs", "steps": 12, "batch_size": 5, "tokenizer": "bytes", "context": 32}
+    succeeded(torchrun(*TWO, micro_batch_size=2, **settings))
+    assert_same_as_one_process(**settings)
 
 
 def test_two_agents_train_as_two_nodes_even_with_one_sequence_between_them():

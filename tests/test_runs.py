@@ -263,7 +263,7 @@ def test_a_run_moves_with_its_text_and_needs_no_cache():
         ("state.safetensors", lambda data: b"", "cut short or damaged"),
         ("state.safetensors", lambda data: data[:-5000] + bytes(4096) + data[-904:], "damaged"),
         ("state.safetensors", lambda data: None, "is missing"),
-        ("run.toml", lambda data: data.replace(b"format_version = 1", b"format_version = 2"), "newer gptlet"),
+        ("run.toml", lambda data: data.replace(b"format_version = 1", b"format_version = 3"), "newer gptlet"),
         ("run.toml", lambda data: data[:200], "run.toml"),
     ],
 )

@@ -167,9 +167,9 @@ def test_odd_json_values():
 def test_the_field_is_found_where_one_is_plain_and_asked_for_where_not():
     plain = [{"id": "a1", "date": "2024-01-02 10:00", "body": "some words here"}]
     assert documents(write("a.jsonl", json_lines(plain))) == ["some words here"]
-    name = write("b.jsonl", json_lines([{"question": "why is it", "answer": "it just is"}]))
+    name = write("b.jsonl", json_lines([{"title": "why is it", "answer": "it just is"}]))
     for field in (None, "missing"):
-        with pytest.raises(gptlet.Error, match="question, answer. Choose one with --field"):
+        with pytest.raises(gptlet.Error, match="title, answer. Choose one with --field"):
             documents(name, field=field)
     assert documents(name, field="Answer") == ["it just is"]
 

@@ -34,6 +34,12 @@ def test_a_data_row_never_becomes_the_header():
         documents(saved("d.csv", "who,said\nAnn,Well, then\nBob,Yes, so\nCy,No, never\n"))
 
 
+def test_a_lone_column_keeps_rows_that_look_like_a_header():
+    assert documents(saved("a.csv", "word\nimage\ntext\nvideo\n")) == ["image", "text", "video"]
+    assert documents(saved("b.csv", "review\nGood; bad\nNo\nSo; so\nYes\n")) == ["Good; bad", "No", "So; so", "Yes"]
+    assert documents(saved("c.csv", 'sep=,\nreview,\n"Good, bad",\nNo,\n')) == ["Good, bad", "No"]
+
+
 @pytest.mark.parametrize("above", ["My export\n", "My export,\n,\n", "sep=,\n", "# Exported: 2024, by me\n# Two\n"])
 def test_titles_above_a_header_of_any_names(above):
     assert documents(saved("a.csv", above + "id,body\n1,Rain again\n2,Sun now\n")) == ["Rain again", "Sun now"]

@@ -162,7 +162,7 @@ def test_a_prepared_folder_trains_like_its_text_and_only_with_its_own_tokenizer(
             train("data/book", **other)
     with pytest.raises(gptlet.Error, match="--max-tokens comes too late"):
         train("data/book", max_tokens=100)
-    Path("data/book/manifest.json").write_text(json.dumps(manifest | {"format_version": 2}))
+    Path("data/book/manifest.json").write_text(json.dumps(manifest | {"format_version": 3}))
     with pytest.raises(gptlet.Error, match="newer gptlet"):
         train("data/book")
 

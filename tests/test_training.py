@@ -343,7 +343,7 @@ def test_flags_beat_the_file_and_a_budget_displaces_either_kind():
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_a_config_however_saved(encoding, newline):
     Path("my.toml").write_bytes(f"# für{newline}field = 'café'{newline}".encode(encoding))
-    assert given_settings({"config": "my.toml"})["field"] == "café"
+    assert given_settings({"config": "my.toml"})["field"] == ("café",)
 
 
 @pytest.mark.parametrize(

@@ -90,6 +90,15 @@ def test_with_no_key_it_logs_offline_and_says_how_to_sync(monkeypatch, capsys, s
     assert len(pages) > 1 and "&lt;" in "".join(pages) and "<script" not in "".join(pages)
 
 
+def test_the_samples_of_pairs_are_answers_beside_the_true_ones(monkeypatch):
+    monkeypatch.delenv("WANDB_API_KEY")
+    run = train(
+        (), documents=[{"question": "Is it <b>?", "answer": "No"}] * 40, wandb="demo", tokenizer="bytes", context=32
+    )
+    pages = [page.read_text() for page in run.glob("wandb/offline-run-*/files/media/html/*")]
+    assert pages and all("Question  Is it &lt;b&gt;?" in page and "True      No" in page for page in pages)
+
+
 def test_a_resumed_run_goes_on_in_the_same_wandb_run(service):
     train(wandb="demo", steps=5)
     wandb.teardown()

@@ -15,6 +15,7 @@ COMMANDS = {
     "sample": "continue prompts with a model",
     "runs": "compare runs side by side",
     "eval": "score a model on a text, LAMBADA or HellaSwag",
+    "score": "give the probability of sentences, and the surprisal of their words",
     "attention": "show what each token of a prompt attends to",
     "prepare": "tokenize a text once, into a folder",
     "cache": "show or clear the token cache",

@@ -22,7 +22,7 @@ def run(arguments: list[str]) -> None:
     # Only our own folders: GPTLET_CACHE may point at a place that holds more.
     parts = [part for name in ("tokens", "downloads") for part in (cache_folder() / name).glob("*")]
     parts = [part for part in parts if part.is_dir() and re.match(r"\.?[0-9a-f]{16}\b", part.name)]
-    for folder in (cache_folder() / "tokens", *parts) if flags.clear else ():
+    for folder in (cache_folder() / "tokens", cache_folder() / "downloads", *parts) if flags.clear else ():
         clear_dead_drafts(folder)
     parts = [part for part in parts if not any(part.glob(".draft-*"))]  # another process is downloading into it
     used = sum(file.stat().st_size for part in parts for file in part.iterdir())

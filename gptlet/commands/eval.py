@@ -39,7 +39,7 @@ def run(arguments: list[str]) -> None:
     if flags.task == "text":
         figures = tasks.evaluate_text(model, name, reading, flags.limit)
     elif flags.task == "lambada":
-        figures = tasks.evaluate_lambada(model, examples, flags.field)
+        figures = tasks.evaluate_lambada(model, examples, (flags.field or [None])[-1])
     else:
         figures = tasks.evaluate_hellaswag(model, examples)
 

@@ -2,11 +2,11 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain, islice
-from typing import Any
+from typing import Any, TypeVar
 
 from gptlet.data.characters import CHUNK, Unfit, find_encoding, open_text
 from gptlet.data.fields import choose_field, text_of
@@ -18,6 +18,8 @@ from gptlet.errors import Error, require
 from gptlet.settings import ReadSettings
 from gptlet.terminal import plural
 
+T = TypeVar("T")
+
 
 @dataclass
 class Summary:
@@ -28,6 +30,8 @@ class Summary:
     record_characters: int = 0
     empty_records: int = 0
     notebooks: int = 0
+    items: int = 0  # of a list
+    unusable: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # pairs, by what is wrong
     opening: str = ""  # of the first record or notebook
     remarks: list[str] = field(default_factory=list)
     fields: dict[str, str] = field(default_factory=dict)  # each with the first file that used it
@@ -35,26 +39,35 @@ class Summary:
     damaged: Counter[str] = field(default_factory=Counter)
     skipped: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
 
-    def document(self, text: str) -> str:
+    def cleaned(self, text: str) -> str:
         if not text.isascii():  # JSON can spell half a surrogate pair, which UTF-8 cannot
             text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        return text.replace("\r\n", "\n")
+
+    def document(self, text: str) -> str:
+        text = self.cleaned(text)
         self.opening = self.opening or text[:60]
-        return END_OF_TEXT + text.replace("\r\n", "\n")
+        return END_OF_TEXT + text
+
+    def unusable_lines(self) -> list[str]:
+        return [f"Skipped {plural(len(its), 'record')} {why}: {_some(its)}." for why, its in self.unusable.items()][:5]
 
     def lines(self) -> list[str]:
         lines = self.remarks[:3] + [f"There are {len(self.remarks) - 3:,} more such remarks."] * (len(self.remarks) > 3)
         begins = f" The first begins {self.opening!r}."
         if self.notebooks:
             lines.append(f"Read the cells of {plural(self.notebooks, 'notebook')}.{'' if self.records else begins}")
+        if self.items and not self.records:
+            lines.append(f"Read {plural(self.items, 'line')}.{begins}")
         if self.records:
             where = " in {1}" if len(self.fields) > 1 else ""
             names = ", ".join(("{0!r}" + where).format(*each) for each in self.fields.items() if each[0])
             empty = f", and skipped {self.empty_records:,} with no text" if self.empty_records else ""
             lines.append(f"Read {plural(self.records, 'record')}{names and f' from field {names}'}{empty}.{begins}")
-            if self.record_characters < 100 * self.records:
+            if 0 < self.record_characters < 100 * self.records and not self.items:
                 lines.append(
                     "The records are short, and each is its own document. If they are the lines "
-                    "of one text, save them as a plain text file."
+                    "of one text, save them as a plain text file. If they are a list, try --form lines."
                 )
         if self.files > 1:
             lines.append(f"Read {self.files:,} files.")
@@ -70,7 +83,7 @@ class Summary:
             )
         for why, skipped in self.skipped.items():
             lines.append(f"Skipped {plural(len(skipped), 'file')} ({why}): {_some(skipped)}.")
-        return lines
+        return lines + self.unusable_lines()
 
 
 def _some(names: list[str]) -> str:
@@ -79,9 +92,16 @@ def _some(names: list[str]) -> str:
 
 def read_text(sources: Sequence[Source], settings: ReadSettings, splits: list[str], summary: Summary) -> Iterator[str]:
     """Yield the text in pieces. `splits` are those to look for in a hub dataset, best first."""
+    return read_each(sources, splits, summary, lambda source: read_source(source, settings, splits, summary))
+
+
+def read_each(
+    sources: Sequence[Source], splits: list[str], summary: Summary, read: Callable[[Source], Iterator[T]]
+) -> Iterator[T]:
+    """All that `read` yields. Files that a folder brought in are skipped if they are unfit."""
     unfit: list[Error] = []
     for source in of_split(sources, splits):
-        pieces = _read_source(source, settings, splits, summary)
+        pieces = read(source)
         try:
             first = next(pieces, None)
         except Error as error:
@@ -94,20 +114,31 @@ def read_text(sources: Sequence[Source], settings: ReadSettings, splits: list[st
         if first is not None:
             summary.files += 1
             for piece in chain([first], pieces):
-                if "\ufffd" in piece and source.kind not in ("hub", "parquet", "arrow"):
+                if isinstance(piece, str) and "\ufffd" in piece and source.kind not in ("hub", "parquet", "arrow"):
                     summary.damaged[source.name] += piece.count("\ufffd")
                 yield piece
+    require(summary.files or not summary.unusable, f"no usable pair is left. {' '.join(summary.unusable_lines())}")
     if not summary.files:
         empty = "has no record with text in it" if summary.empty_records else "is empty"
         cause = unfit[0] if unfit else f"{sources[0].name} {empty}. Give a few pages of text at least."
         raise Error(f"found no text: {cause}")
 
 
-def _read_source(source: Source, settings: ReadSettings, splits: list[str], summary: Summary) -> Iterator[str]:
-    if source.kind == "text" and source.named and settings.field:  # JSON under another name?
+def is_records(source: Source) -> bool:
+    return source.kind in ("json", "table", "parquet", "arrow", "hub")
+
+
+def as_json_if_so(source: Source, settings: ReadSettings) -> Source:
+    """Where records are asked for, JSON is recognised under any name."""
+    if source.kind == "text" and source.named and (settings.field or settings.form == "pairs"):
         with open_text(source, find_encoding(source, settings.encoding)[0]) as file:
             if re.match(r'\s*\[?\s*{\s*"', file.read(1000)):
-                source = replace(source, kind="json")
+                return replace(source, kind="json")
+    return source
+
+
+def read_source(source: Source, settings: ReadSettings, splits: list[str], summary: Summary) -> Iterator[str]:
+    source = as_json_if_so(source, settings)
     if source.kind == "built-in":
         yield END_OF_TEXT + built_in_text()
     elif source.kind == "text":
@@ -115,7 +146,7 @@ def _read_source(source: Source, settings: ReadSettings, splits: list[str], summ
             if first := file.read(CHUNK).lstrip("\ufeff"):
                 yield END_OF_TEXT + first
                 yield from iter(lambda: file.read(CHUNK), "")
-    elif source.kind == "notebook" and not (source.named and settings.field not in (None, "cells.source")):
+    elif source.kind == "notebook" and not (source.named and settings.field not in ((), ("cells.source",))):
         if text := notebook_text(read_records(source, settings, splits, summary), source.name):
             summary.notebooks += 1
             yield summary.document(text)
@@ -124,10 +155,10 @@ def _read_source(source: Source, settings: ReadSettings, splits: list[str], summ
     else:
         records = read_records(source, settings, splits, summary)
         first_few = list(islice(records, 100))
-        name = choose_field(first_few, settings.field, source) if first_few else ""
-        summary.fields.setdefault(name, source.name)
+        names = [choose_field(first_few, name, source) for name in settings.field or [None] if first_few]
+        summary.fields.setdefault(", ".join(names), source.name)
         for record in chain(first_few, records):
-            if text := text_of(record, name):
+            if text := "\n".join(filter(None, (text_of(record, name) for name in names))):
                 summary.records += 1
                 summary.record_characters += len(text)
                 yield summary.document(text)
@@ -142,7 +173,7 @@ def read_records(source: Source, settings: ReadSettings, splits: list[str], summ
         yield from arrow_records(source)
     elif source.kind == "table":
         open_file = partial(open_text, source, _encoding(source, settings, summary))
-        yield from table_records(open_file, source.name, settings.field, summary.remarks)
+        yield from table_records(open_file, source.name, (settings.field or [None])[-1], summary.remarks)
     else:
         with open_text(source, _encoding(source, settings, summary)) as file:
             for record in pandas_rows(json_records(file, source.name)):

@@ -71,6 +71,11 @@ def choose_field(records: list[Any], given: str | None, source: Source) -> str:
             return candidates[0]
     fields = ", ".join(key[:60] for key in islice(dict.fromkeys([*prose, *keys]), 12)) or "none"
     raise Unfit(
-        f"{source.name} has no field {wanted!r}. Its fields are: {fields}. Choose one with --field.",
+        f"{source.name} has no field {wanted!r}. Its fields are: {fields}. Choose one with --field."
+        + (
+            " To learn to answer, add --form pairs."
+            if {"messages", "conversations"} & {*keys} or len(prose) == 2
+            else ""
+        ),
         f"no field {wanted!r}" + (f"; --field can choose among {', '.join(prose[:4])}" if prose[1:] else ""),
     )

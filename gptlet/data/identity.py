@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gptlet.data.characters import is_binary
-from gptlet.data.shards import MANIFEST, open_corpus
+from gptlet.data.corpus import MANIFEST, open_corpus
 from gptlet.data.sources import Source, built_in_text, files_in, find_sources, hub_name
 from gptlet.errors import require
 

@@ -1,31 +1,38 @@
 """Get a corpus for some text: from a prepared folder, from the token cache, or by tokenizing."""
 
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
+from gptlet.data.corpus import FORMAT_VERSION, MANIFEST, Corpus, hash_tokens, is_prepared, open_corpus
+from gptlet.data.examples import Examples
+from gptlet.data.forms import find_form
 from gptlet.data.id_files import only_ids
 from gptlet.data.identity import Text, find_text, find_val
-from gptlet.data.shards import FORMAT_VERSION, MANIFEST, Corpus, hash_tokens, id_type, is_prepared, open_corpus
+from gptlet.data.shards import id_type
 from gptlet.data.sources import absolute, short_name
 from gptlet.data.tokenizer import Tokenizer
 from gptlet.data.tokenizer_files import load_tokenizer, save_tokenizer
 from gptlet.data.tokenizing import LARGEST_VOCAB, learn_tokenizer, write_tokens
 from gptlet.errors import Error, require
-from gptlet.files import cache_folder, draft_folder, naming, numbered, read_json, user_path, write_json
+from gptlet.files import cache_folder, draft_folder, locked_beside, naming, numbered, read_json, user_path, write_json
 from gptlet.hashing import hashed
 from gptlet.parsing import flag
 from gptlet.settings import TextSettings
-from gptlet.terminal import count, note, plural, size
+from gptlet.terminal import count, plural, size
 
 READING = ("val_fraction", "encoding", "field", "split", "max_tokens")
 READER_VERSION = 2  # goes up when the same files would give other tokens, to leave old caches behind
+
+
+def option_of(settings: TextSettings, name: str) -> Any:
+    """As a manifest has it. Format 1 has one field or none."""
+    value = getattr(settings, name)
+    if name == "field":
+        return list(value) if value[1:] else next(iter(value), None)
+    return value
 
 
 @dataclass(frozen=True)
@@ -43,7 +50,7 @@ class Request:
         """A hash of all but the tokenizer: the content that is used, its role, and how it is read."""
         used = [(self.text, self.text.without(self.val)), (self.val, self.val.sources)]
         roles = [[(s.kind, s.split, text.digests[s]) for s in sources if s in text.digests] for text, sources in used]
-        return f"{hashed(FORMAT_VERSION, READER_VERSION, roles, self.options):016x}"
+        return f"{hashed(READER_VERSION, roles, self.options):016x}"
 
     @property
     def key_in_0_1(self) -> str:
@@ -52,10 +59,11 @@ class Request:
 
     @property
     def options(self) -> list[Any]:
-        return [getattr(self.settings, name) for name in READING]
+        return [option_of(self.settings, name) for name in READING]
 
     def is_met_by(self, manifest: dict[str, Any]) -> bool:
-        if manifest.get("key") != self.key:
+        forms = (manifest.get("form", "text"), manifest.get("form_given", "auto"))
+        if manifest.get("key") != self.key or self.settings.form not in forms:
             return False
         if self.tokenizer:
             return manifest.get("tokenizer_hash") == self.tokenizer.hash
@@ -67,7 +75,7 @@ def cached_corpus(request: Request) -> Corpus:
     if request.text.is_prepared:
         return _prepared_corpus(request.text.sources[0].path, request.settings, request.tokenizer)
     folder = cache_folder() / "tokens"
-    with _locked(folder / request.key):
+    with locked_beside(folder / request.key):
         for manifest in sorted(folder.glob(f"{request.key}-*/{MANIFEST}")):
             try:
                 if request.is_met_by(read_json(manifest)):
@@ -75,7 +83,8 @@ def cached_corpus(request: Request) -> Corpus:
             except Error:  # it is only a cache
                 shutil.rmtree(manifest.parent)
         learned = request.settings.vocab_size or f"auto{request.most_vocab}"
-        return _build(request, folder / f"{request.key}-{request.tokenizer.hash if request.tokenizer else learned}")
+        tokenizer = request.tokenizer.hash if request.tokenizer else learned
+        return _build(request, folder / f"{request.key}-{request.settings.form}-{tokenizer}")
 
 
 def prepare(settings: TextSettings, out: str | None) -> Corpus:
@@ -96,7 +105,7 @@ def prepare(settings: TextSettings, out: str | None) -> Corpus:
         return manifest.get("text") == [absolute(each) for each in settings.text]
 
     for folder in [user_path(out)] if out else numbered(Path("data") / short_name(settings.text)):
-        with _locked(folder.resolve()):  # first, or two commands could both find it free
+        with locked_beside(folder):  # first, or two commands could both find it free
             if available(folder):
                 if request.is_met_by(manifest := manifest_of(folder)):
                     return open_corpus(folder)
@@ -109,18 +118,26 @@ def prepare(settings: TextSettings, out: str | None) -> Corpus:
 def describe(corpus: Corpus) -> str:
     train, val = corpus.train, corpus.val
     held_out = f"{size(val.byte_count)} held out" if len(val) else "none held out"
+    items = ""
+    if isinstance(train, Examples) and isinstance(val, Examples):
+        items = f"{plural(len(train.rows), corpus.form[:-1])}, "
+        held_out = f"{len(val.rows):,} more held out" if len(val) else held_out
     return (
-        f"{size(train.byte_count)} as {count(len(train))} tokens, {held_out}, "
+        f"{items}{size(train.byte_count)} as {count(len(train))} tokens, {held_out}, "
         f"vocabulary of {corpus.tokenizer.vocab_size:,}"
     )
 
 
 def _prepared_corpus(folder: Path, settings: TextSettings, tokenizer: Tokenizer | None) -> Corpus:
     corpus = open_corpus(folder)
-    made_with = {**corpus.manifest.get("options", {}), "vocab_size": corpus.manifest.get("vocab_size")}
-    for name in ("val", "vocab_size", *READING):
+    made_with = {
+        **corpus.manifest.get("options", {}),
+        "vocab_size": corpus.manifest.get("vocab_size"),
+        "form": corpus.form,
+    }
+    for name in ("val", "vocab_size", "form", *READING):
         require(
-            getattr(settings, name) in (getattr(TextSettings, name), made_with.get(name)),
+            getattr(settings, name) == getattr(TextSettings, name) or option_of(settings, name) == made_with.get(name),
             f"{folder} is prepared already, so {flag(name)} comes too late. Give it to gptlet prepare.",
         )
     require(
@@ -129,20 +146,6 @@ def _prepared_corpus(folder: Path, settings: TextSettings, tokenizer: Tokenizer 
         f"Give the text itself, or prepare it again with --tokenizer {settings.tokenizer}.",
     )
     return corpus
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    lock = FileLock(folder.with_name(f".{folder.name}.lock"))
-    try:
-        lock.acquire(blocking=False)
-    except Timeout:
-        note("Waiting for another process, which is writing the same tokens or folder.")
-        lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 def _build(request: Request, out: Path, replaces: tuple[str, ...] = ()) -> Corpus:
@@ -158,29 +161,34 @@ def _build(request: Request, out: Path, replaces: tuple[str, ...] = ()) -> Corpu
         text.digests.keys() & sources or not text.digests, "--val takes in all of the training text. Name other files."
     )
 
+    form, hints = find_form(sources, settings)
+    settings = replace(settings, form=form)  # type: ignore[arg-type]
     sizes: dict[str, int] = {}
     if tokenizer is None:
         tokenizer, sizes = learn_tokenizer(sources, settings, request.most_vocab)
     target = out.resolve()
     with naming(out), draft_folder(target.parent) as draft:
         manifest: dict[str, Any] = {
-            "format_version": FORMAT_VERSION,
+            "format_version": 1 if form == "text" else FORMAT_VERSION,
+            "form": form,
+            "form_given": request.settings.form,
             "id_type": id_type(tokenizer),
             "text": [absolute(each) for each in settings.text],
             "text_hash": text.hash,
             "tokenizer_hash": tokenizer.hash,
             **sizes,
-            "options": {name: getattr(settings, name) for name in READING},
+            "options": {name: option_of(settings, name) for name in READING},
             "key": request.key,
             **write_tokens(sources, val.sources, settings, tokenizer, draft),
         }
         require(manifest["train"], f"found no text in {sources[0].name}. Give a few pages at least.")
-        manifest |= {"tokens_hash": hash_tokens(draft, manifest), "replaces": replaces}
+        manifest |= {"tokens_hash": hash_tokens(draft, manifest), "replaces": replaces if form == "text" else ()}
         if left_out := len(text.sources) - len(sources):
             manifest["notes"].append(
                 f"Left {plural(left_out, 'file')} out of the training text, since --val holds the same."
             )
-        save_tokenizer(tokenizer, draft)
+        manifest["notes"] += hints
+        save_tokenizer(replace(tokenizer, form=form), draft)
         write_json(draft / MANIFEST, manifest)
         target.mkdir(exist_ok=True)
         for old in [target / MANIFEST, *target.glob("train-*.bin"), *target.glob("val-*.bin")]:

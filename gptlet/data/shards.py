@@ -1,23 +1,16 @@
-"""A prepared folder: token shards, their tokenizer, and a manifest that is written last."""
+"""Token ids on disk, in shards."""
 
-import hashlib
 import mmap
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from gptlet.data.tokenizer import Tokenizer
-from gptlet.data.tokenizer_files import load_tokenizer
 from gptlet.errors import Error, require
-from gptlet.files import read_json
 
-FORMAT_VERSION = 1
-MANIFEST = "manifest.json"
 SHARD_TOKENS = 100_000_000
 ID_TYPES = {"uint16": "<u2", "uint32": "<u4"}
 
@@ -79,51 +72,3 @@ class Tokens:
         if ids.size and ids.max() >= self.tokenizer.vocab_size:
             raise Error(f"the tokens in {self.folder} are damaged. Delete it and prepare it again.")
         return ids
-
-
-@dataclass
-class Corpus:
-    folder: Path
-    manifest: dict[str, Any]
-    tokenizer: Tokenizer
-    train: Tokens
-    val: Tokens
-
-    @cached_property
-    def tokens_hash(self) -> str:
-        """Version 0.1 did not store it."""
-        return self.manifest.get("tokens_hash") or hash_tokens(self.folder, self.manifest)
-
-
-def hash_tokens(folder: Path, manifest: dict[str, Any]) -> str:
-    """Of the tokenizer, the training tokens and the held-out tokens, each in its role."""
-    total = hashlib.sha256(manifest["tokenizer_hash"].encode())
-    for role in ("train", "val"):
-        total.update(f"{role} {sum(shard['token_count'] for shard in manifest[role])}".encode())
-        for shard in manifest[role]:
-            with open(folder / Path(shard["file"]).name, "rb") as file:
-                hashlib.file_digest(file, lambda: total)
-    return total.hexdigest()[:16]
-
-
-def is_prepared(folder: Path) -> bool:
-    """True of a half-made or damaged one too, which must not be read as a folder of texts."""
-    marks = [folder / "train-0000.bin", folder / "merges.txt", folder / MANIFEST]
-    return folder.is_dir() and (marks[0].exists() or (marks[1].exists() and marks[2].exists()))
-
-
-def open_corpus(folder: Path) -> Corpus:
-    again = f"Delete {folder} and prepare it again."
-    manifest = read_json(folder / MANIFEST)
-    try:
-        require(
-            manifest["format_version"] <= FORMAT_VERSION,
-            f"{folder} was prepared by a newer gptlet. Upgrade, or prepare the text again.",
-        )
-        tokenizer = load_tokenizer(str(folder.absolute()))
-        require(tokenizer.hash == manifest["tokenizer_hash"], f"{folder} has the wrong tokenizer files. {again}")
-        dtype = ID_TYPES[manifest["id_type"]]
-        train, val = (Tokens(folder, manifest[part], dtype, tokenizer) for part in ("train", "val"))
-    except (KeyError, TypeError, ValueError) as error:
-        raise Error(f"{folder / MANIFEST} is damaged. {again}") from error
-    return Corpus(folder, manifest, tokenizer, train, val)

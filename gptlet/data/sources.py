@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from gptlet.data.shards import MANIFEST, is_prepared
+from gptlet.data.corpus import MANIFEST, is_prepared
 from gptlet.errors import Error, brief, require
 from gptlet.files import cache_folder, replacing, require_room
 from gptlet.terminal import note, plural, working

@@ -12,6 +12,8 @@ from gptlet.errors import Error
 LARGEST_RECORD = 100_000_000  # characters
 TOO_LARGE = f"a record is over {LARGEST_RECORD:,} characters. Split it, or save it as plain text"
 NUMBER = re.compile(r"[-+]?[\d.,:/ T-]*\d")  # or a date
+KNOWN_NAMES = {"text", "prompt", "question", "instruction"}
+ASIDE = re.compile(r"\s*$|# |sep=.$|```")  # lines above a table that are no part of it
 ONE_COLUMN = "\x1f"  # a delimiter that no text has, since the commas of a lone column belong to its text
 
 
@@ -25,18 +27,22 @@ def _filled(row: list[str]) -> list[str]:
 
 def _find_header(lines: list[str], wanted: str) -> tuple[int, str]:
     """The header's line, and the delimiter."""
-    for at, line in enumerate(lines[:20]):
+    first = next((at for at, line in enumerate(lines) if not ASIDE.match(line)), 0)
+    for at, line in islice(enumerate(lines), first, first + 20):
         delimiter = max("\t;|,", key=re.sub('"[^"]*"', "", line).count)
         [row] = csv.reader([line], delimiter=delimiter)
-        if [cell.lower() for cell in _filled(row)] == [wanted] and row[0].strip():
-            return at, delimiter if row[1:] else ONE_COLUMN
-        is_title = not _filled(row[1:]) or line.startswith("# ")  # spreadsheets pad a title with empty cells
-        if not is_title:
-            below = [len(each) for each in csv.reader(lines[at + 1 :], delimiter=delimiter) if _filled(each)]
-            if 2 * sum(width > 1 for width in below) >= len(below) >= min(at, 1):
+        below = [each for each in csv.reader(lines[at + 1 :], delimiter=delimiter) if _filled(each)]
+        if _filled(row[1:]):
+            # Under a title every row must fit, or this could be a lone column whose text has commas.
+            fitting = sum(len(each) > 1 if at == first else len(each) == len(row) for each in below[:-1] or below)
+            if (2 if at == first else 1) * fitting >= len(below[:-1] or below) >= (at > first):
                 return at, delimiter
             break
-    return next((at for at, line in enumerate(lines) if line.strip()), 0), ONE_COLUMN
+        is_padded = row[1:] and all(len(each) > 1 and not _filled(each[1:]) for each in below)
+        is_named = [cell.lower() for cell in _filled(row)] == [wanted] and (at == first or not lines[at - 1].strip())
+        if is_padded or is_named:
+            return at, delimiter if row[1:] else ONE_COLUMN
+    return first, ONE_COLUMN
 
 
 def _has_bare_quotes(lines: Iterator[str], delimiter: str, width: int) -> bool:
@@ -86,7 +92,7 @@ def table_records(
         with open_file() as file:
             rows = csv.reader(islice(_lines(file), start, None), **dialect)
             header = [cell.strip() for cell in next(rows, [])]
-            if not field and wanted not in map(str.lower, header):
+            if not field and not {cell.lower() for cell in header} & KNOWN_NAMES:
                 _require_names(header, name)
                 notes.append(
                     f"Line {start + 1} of {name}, {', '.join(header)!r:.80}, was taken for its header. "

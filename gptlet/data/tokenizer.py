@@ -34,6 +34,7 @@ class Tokenizer:
     added: dict[str, dict[str, bool]] = field(default_factory=lambda: {END_OF_TEXT: {"special": True}})
     end_token: str = END_OF_TEXT
     add_prefix_space: bool = False
+    form: str = "text"  # of what its model was trained on: text, lines or pairs
 
     def __post_init__(self) -> None:
         self.vocab_size = max(self.vocab.values()) + 1
@@ -61,13 +62,15 @@ class Tokenizer:
         require(not unknown, f"token ids run from 0 to {self.vocab_size - 1}, not {unknown[:3]}.")
         return b"".join(self.token_bytes[index] for index in ids).decode(errors="replace")
 
-    def encode_array(self, text: str, continues: bool = False) -> np.ndarray:
-        """`continues` marks a piece that was cut from the middle of a text."""
+    def encode_array(self, text: str, continues: bool = False, special: bool = True) -> np.ndarray:
+        """`continues` marks a piece from the middle of a text. Unless `special`, special tokens are plain text."""
         parts, start = [], 0
         for match in self._added.finditer(text):
             options = self.added[match[0]]
             neighbours = text[match.start() - 1 : match.start()] + text[match.end() : match.end() + 1]
-            if options.get("single_word") and re.search(r"\w", neighbours):
+            if (options.get("single_word") and re.search(r"\w", neighbours)) or (
+                options.get("special") and not special
+            ):
                 continue
             before = text[start : match.start()]
             parts += self._merge(before.rstrip() if options.get("lstrip") else before, continues)

@@ -3,10 +3,11 @@
 from pathlib import Path
 from typing import Any
 
+from gptlet.data.template import CHAT_TEMPLATE
 from gptlet.data.tokenizer import BYTE_OF, END_OF_TEXT, Tokenizer, from_merges
 from gptlet.errors import Error, brief, require
 from gptlet.files import read_json, write_json, write_text
-from gptlet.hub import model_file
+from gptlet.hub import model_file, optional_file
 
 OPTIONS = ("special", "lstrip", "rstrip", "single_word")
 
@@ -22,6 +23,8 @@ def save_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
         "add_prefix_space": tokenizer.add_prefix_space,
         "added_tokens_decoder": added,
     }
+    if tokenizer.form != "text":
+        config |= {"chat_template": CHAT_TEMPLATE} if tokenizer.form == "pairs" else {"gptlet_form": tokenizer.form}
     write_json(folder / "tokenizer_config.json", config)
 
 
@@ -76,7 +79,10 @@ def _read(model: str) -> Tokenizer:
     for token in vocab.keys() - made - added.keys():
         if any(token[:i] in made and token[i:] in made for i in range(1, len(token))):
             raise ValueError(f"no merge makes {token!r}")
-    return Tokenizer(vocab, merged, added, end_token, bool(config.get("add_prefix_space")))
+    beside = optional_file(model, "chat_template.jinja")
+    template = beside.read_text("utf-8") if beside else config.get("chat_template")  # transformers moves it there
+    form = "pairs" if template == CHAT_TEMPLATE else "lines" if config.get("gptlet_form") == "lines" else "text"
+    return Tokenizer(vocab, merged, added, end_token, bool(config.get("add_prefix_space")), form)
 
 
 def _content(token: Any) -> Any:

@@ -1,18 +1,21 @@
 """Stream sources through a tokenizer into shards, on every core and in flat memory."""
 
+import copy
 import math
 import os
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from gptlet.data.blocks import BLOCK, EvenSample, cut_blocks, held_out_flags
 from gptlet.data.documents import Summary, read_text
+from gptlet.data.examples import Encoded, encode_example, write_examples
+from gptlet.data.forms import read_examples
 from gptlet.data.id_files import id_blocks, only_ids
 from gptlet.data.shards import write_shards
 from gptlet.data.sources import Source, hub_name
@@ -20,6 +23,7 @@ from gptlet.data.tokenizer import END_OF_TEXT, Tokenizer, learn
 from gptlet.settings import TextSettings
 from gptlet.terminal import working
 
+T = TypeVar("T")
 LARGEST_VOCAB = 32_768  # that is chosen unasked
 MOST_HELD_OUT = 10_000_000  # bytes
 MERGE_SAMPLE = 16_000_000  # characters
@@ -41,6 +45,9 @@ def _most_characters(settings: TextSettings) -> float:
 
 
 def _training_blocks(sources: Sequence[Source], settings: TextSettings, summary: Summary) -> Iterator[str]:
+    if settings.form != "text":  # for learning merges. The examples themselves are tokenized by `write_tokens`.
+        examples = read_examples(sources, settings, [settings.split or "train"], summary)
+        return ("".join(prompt + answer + END_OF_TEXT for prompt, answer in example) for example in examples)
     pieces = read_text(sources, settings, [settings.split or "train"], summary)
     return cut_blocks(pieces, None if _fraction(settings) else BLOCK, _most_characters(settings))
 
@@ -58,7 +65,7 @@ def learn_tokenizer(sources: Sequence[Source], settings: TextSettings, most: int
         for index, (block, held_out) in enumerate(blocks):
             if not held_out:
                 sample.offer(index, block, len(block))
-                length += len(block)
+                length += len(block) - (len(END_OF_TEXT) if settings.form != "text" else 0)
                 bar(completed=length)
                 if length >= _most_characters(settings):
                     break
@@ -100,49 +107,87 @@ def _same_dataset(one: Source, other: Source) -> bool:
     return one.path.resolve() == other.path.resolve()
 
 
+def _val_splits(sources: Sequence[Source], val: Sequence[Source], settings: TextSettings) -> list[str]:
+    if any(_same_dataset(one, other) for one in val if one.kind == "hub" or one.split for other in sources):
+        return [split for split in VAL_SPLITS if split != settings.split]
+    return [*VAL_SPLITS, "train"]
+
+
+def _hold_out(items: Iterable[T], byte_count: Callable[[T], int], fraction: float, held_out: EvenSample) -> Iterator[T]:
+    """Yield what is to be trained on. The first always is."""
+    put_back: list[T] = []
+    for index, (item, chosen) in enumerate(zip(items, held_out_flags(fraction), strict=False)):
+        taken = False
+        if chosen and index and (weight := byte_count(item)):
+            taken, dropped = held_out.offer(index, copy.copy(item), weight)
+            put_back += dropped
+        if not taken:
+            yield item
+    yield from put_back
+
+
+def _counted(
+    blocks: Iterator[np.ndarray], most: int | None, total: int | None, tokenizer: Tokenizer
+) -> Iterator[np.ndarray]:
+    token_count = 0
+    with working("Tokenizing", most or total) as bar:
+        while token_count < (most or math.inf) and (batch := list(islice(blocks, 32))):
+            ids = np.concatenate(batch)[: most and most - token_count]
+            token_count += len(ids)
+            bar(advance=len(ids) if most else 16 * int(tokenizer.byte_counts[ids[::16]].sum()))
+            yield ids
+
+
+def _counted_examples(examples: Iterator[Encoded], most: int | None) -> Iterator[Encoded]:
+    token_count = 0
+    with working("Tokenizing", most) as bar:
+        for number, example in enumerate(examples):
+            yield example
+            token_count += len(example[0])
+            if token_count >= (most or math.inf):
+                return
+            if number % 1000 == 0:
+                bar(completed=token_count)
+
+
 def write_tokens(
     sources: Sequence[Source], val: Sequence[Source], settings: TextSettings, tokenizer: Tokenizer, folder: Path
 ) -> dict[str, Any]:
     """Write the shards, and return what the manifest says of them."""
     summary, val_summary, held_out = Summary(), Summary(), EvenSample(MOST_HELD_OUT)
+    fraction, val_splits = _fraction(settings), _val_splits(sources, val, settings)
 
-    def training_ids() -> Iterator[np.ndarray]:
+    def byte_count(ids: np.ndarray) -> int:
+        return int(tokenizer.byte_counts[ids].sum())
+
+    def examples(sources: Sequence[Source], splits: list[str], summary: Summary) -> Iterator[Encoded]:
+        return (encode_example(example, tokenizer) for example in read_examples(sources, settings, splits, summary))
+
+    if settings.form != "text":
+        kept = _hold_out(
+            examples(sources, [settings.split or "train"], summary),
+            lambda each: byte_count(each[0]),
+            fraction,
+            held_out,
+        )
+        train_shards = write_examples(_counted_examples(kept, settings.max_tokens), tokenizer, folder / "train")
+        val_examples = examples(val, val_splits, val_summary) if val else held_out.blocks()
+        val_shards = write_examples(val_examples, tokenizer, folder / "val")
+    else:
         if only_ids(sources):
             blocks = id_blocks(sources, tokenizer)
         else:
             blocks = encode_blocks(_training_blocks(sources, settings, summary), tokenizer)
-        put_back: list[np.ndarray] = []
-        for index, (ids, chosen) in enumerate(zip(blocks, held_out_flags(_fraction(settings)), strict=False)):
-            taken = False
-            if chosen and index and len(ids):
-                taken, dropped = held_out.offer(index, ids.copy(), int(tokenizer.byte_counts[ids].sum()))
-                put_back += dropped
-            if not taken:
-                yield ids
-        yield from put_back
+        blocks = _hold_out(blocks, byte_count, fraction, held_out)
+        blocks = _counted(blocks, settings.max_tokens, _expected_bytes(sources), tokenizer)
+        train_shards = write_shards(blocks, tokenizer, folder / "train")
+        val_ids: Iterable[np.ndarray] = held_out.blocks()
+        if only_ids(val):
+            val_ids = id_blocks(val, tokenizer)
+        elif val:
+            val_ids = encode_blocks(cut_blocks(read_text(val, settings, val_splits, val_summary), BLOCK), tokenizer)
+        val_shards = write_shards(val_ids, tokenizer, folder / "val")
 
-    def counted(blocks: Iterator[np.ndarray], most: float, total: int | None) -> Iterator[np.ndarray]:
-        token_count = 0
-        with working("Tokenizing", settings.max_tokens or total) as bar:
-            while token_count < most and (batch := list(islice(blocks, 32))):
-                ids = np.concatenate(batch)
-                ids = ids[: int(min(len(ids), most - token_count))]
-                token_count += len(ids)
-                bar(advance=len(ids) if settings.max_tokens else 16 * int(tokenizer.byte_counts[ids[::16]].sum()))
-                yield ids
-
-    most = settings.max_tokens or math.inf
-    train_shards = write_shards(counted(training_ids(), most, _expected_bytes(sources)), tokenizer, folder / "train")
-    if only_ids(val):
-        val_ids: Iterable[np.ndarray] = id_blocks(val, tokenizer)
-    elif val:
-        splits = [*VAL_SPLITS, "train"]
-        if any(_same_dataset(one, other) for one in val if one.kind == "hub" or one.split for other in sources):
-            splits = [split for split in VAL_SPLITS if split != settings.split]
-        val_ids = encode_blocks(cut_blocks(read_text(val, settings, splits, val_summary), BLOCK), tokenizer)
-    else:
-        val_ids = held_out.blocks()
-    val_shards = write_shards(val_ids, tokenizer, folder / "val")
     notes = summary.lines() + val_summary.lines()
     if only_ids(sources):
         opening = tokenizer.decode(next(id_blocks(sources, tokenizer))[:15])

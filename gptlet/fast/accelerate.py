@@ -31,7 +31,8 @@ def accelerate(model: GPT, settings: Settings, runtime: Runtime) -> nn.Module:
         for block in model.h:
             block.forward = MethodType(_checkpointed(type(block).forward), block)
     long_run = (settings.minutes or 0) >= 10 or (settings.steps or 0) >= 2000
-    if settings.compile or (settings.compile is None and runtime.device.type == "cuda" and long_run):
+    pays = runtime.device.type == "cuda" and long_run and settings.form == "text"
+    if pays if settings.compile is None else settings.compile:
         compile_for_training(model, settings, runtime)
     if runtime.world_size == 1:
         return model

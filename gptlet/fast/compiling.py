@@ -26,9 +26,9 @@ def _step_aside(why: str) -> None:
     note(f"Going on without torch.compile, which does not work here: {why}.")
 
 
-def _compiled_while_training(eager: Callable[..., Any]) -> Callable[..., Any]:
+def _compiled_while_training(eager: Callable[..., Any], dynamic: bool) -> Callable[..., Any]:
     """Evaluating and sampling stay eager, since each of their shapes would be compiled anew."""
-    compiled = torch.compile(eager, dynamic=False)
+    compiled = torch.compile(eager, dynamic=dynamic)
 
     def method(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         return (compiled if module.training else eager)(module, *args, **kwargs)
@@ -42,10 +42,9 @@ def compile_for_training(model: GPT, settings: Settings, runtime: Runtime) -> No
     passes = math.ceil(sequences / settings.micro_batch_size)
 
     def trial(rows: int) -> Tensor:
-        ids = torch.arange(rows * (settings.context + 1), device=runtime.device) % model.config.vocab_size
-        windows = ids.view(rows, -1)
+        ids = torch.arange(rows * settings.context, device=runtime.device).view(rows, -1) % model.config.vocab_size
         with runtime.autocast:
-            loss = model(windows[:, :-1], windows[:, 1:])
+            loss = model(ids, ids.roll(-1))
         loss.backward()
         model.zero_grad()
         return loss.detach()
@@ -54,10 +53,11 @@ def compile_for_training(model: GPT, settings: Settings, runtime: Runtime) -> No
     expected = {rows: trial(rows) for rows in {sequences // passes, math.ceil(sequences / passes)}}
     methods = [(model, "loss"), *((block, "forward") for block in model.h)]
     eager = [getattr(module, name) for module, name in methods]
+    dynamic = settings.form in ("lines", "pairs")  # whose batches differ in width
     try:
         # Bound methods, since copy.deepcopy binds those to the copy.
         for (module, name), method in zip(methods, eager, strict=True):
-            setattr(module, name, MethodType(_compiled_while_training(method.__func__), module))
+            setattr(module, name, MethodType(_compiled_while_training(method.__func__, dynamic), module))
         tolerance = 1 if settings.dropout else 0.02  # compiled dropout draws other masks
         if all(close(trial(rows), loss, tolerance) for rows, loss in expected.items()):
             return

@@ -53,16 +53,22 @@ class HalfLinear:
     lazy: bool
     siblings: list["HalfLinear"]  # all of the model's, which are converted together
     product: Product | None = None
+    version: int = 0  # of the weight that it was made from
 
     def __call__(self, x: Tensor) -> Tensor:
         if torch.is_grad_enabled():
             self.product = None  # the weights may be about to change
         # Reading a prompt is bound by arithmetic, not by memory, and need not wait for the copy.
         elif not self.lazy or (x.ndim == 3 and x.shape[1] == 1):
-            if self.product is None:
-                _convert(self.siblings)
+            if self.is_stale():
+                _convert([each for each in self.siblings if each.is_stale()])
             return self.product(x)  # type: ignore[misc]
         return F.linear(x, self.layer.weight.to(x.dtype), getattr(self.layer, "bias", None))
+
+    def is_stale(self) -> bool:
+        return self.product is None or (
+            not torch.compiler.is_compiling() and self.version != self.layer.weight._version
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy of the model converts its own weights."""
@@ -70,6 +76,7 @@ class HalfLinear:
 
     @torch.no_grad()
     def convert(self) -> None:
+        self.version = self.layer.weight._version
         if isinstance(self.layer, nn.Embedding):
             self.product = _head_product(self.layer.weight, self.dtype)
         else:

@@ -71,8 +71,11 @@ def chunked_loss(model: GPT, x: Tensor, targets: Tensor) -> Tensor:
     dtype = torch.get_autocast_dtype(kind) if autocast else wte.dtype
     # Tensor cores are fastest on multiples of 64. Padding lives here alone, never in the weights.
     padding = -len(wte) % 64 if kind == "cuda" else 0
-    targets = targets.flatten()
-    return SummedCrossEntropy.apply(x.flatten(0, -2), wte, targets, dtype, padding) / (targets >= 0).sum()
+    x, targets = x.flatten(0, -2), targets.flatten()
+    # Most targets of pairs are not scored. Leaving their rows out would make a GPU sync, but costs a CPU nothing.
+    if x.is_cpu and not torch.compiler.is_compiling() and 0 < (scored := targets >= 0).sum() < len(x):
+        x, targets = x[scored], targets[scored]
+    return SummedCrossEntropy.apply(x, wte, targets, dtype, padding) / (targets >= 0).sum()
 
 
 def log_p_and_error(logits: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:

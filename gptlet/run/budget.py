@@ -19,6 +19,7 @@ class Budget:
     settings: Settings
     state: State
     runtime: Runtime
+    step_tokens: int
     text_tokens: int
     eval_tokens: int
     save_seconds: float = 0.0
@@ -33,7 +34,7 @@ class Budget:
             state.stretch_step, state.stretch_seconds = state.step, state.seconds
         self.evaluated_at = self.saved_at = state.seconds
         # A stretch has at most this many steps: with --minutes, those that use the text up.
-        self.step_limit = math.ceil(most_epochs(self.settings) * self.text_tokens / self.settings.step_tokens)
+        self.step_limit = math.ceil(most_epochs(self.settings) * self.text_tokens / self.step_tokens)
         if self.settings.steps:
             self.step_limit = self.settings.steps - self.state.stretch_step
 
@@ -59,7 +60,7 @@ class Budget:
     @property
     def evaluation_cost(self) -> float:
         """In seconds. A forward pass takes a little over a quarter as long as a training pass."""
-        return self.eval_seconds or self.step_seconds * self.eval_tokens / self.settings.step_tokens / 3.6
+        return self.eval_seconds or self.step_seconds * self.eval_tokens / self.step_tokens / 3.6
 
     def progress(self) -> float:
         """From 0 to 1 over the stretch. Time is kept back for the last evaluation and save."""
@@ -89,7 +90,7 @@ class Budget:
         if self.settings.eval_every:
             return self.state.step % self.settings.eval_every == 0
         tenth = min(1000, math.ceil(self.step_limit / 10))
-        cheap = math.ceil(10 * self.eval_tokens / 3 / self.settings.step_tokens)
+        cheap = math.ceil(10 * self.eval_tokens / 3 / self.step_tokens)
         if self.settings.steps:  # never by the clock, or the best model would depend on it
             return self.steps_done % max(tenth, cheap) == 0
         stretch = self.step_seconds / self.step_progress()

@@ -42,7 +42,8 @@ def _summarize(folder: Path) -> tuple[Summary, dict[str, Any], Source]:
     require((folder / "run.toml").is_file(), "it is not a gptlet run, since it has no run.toml.")
     run, best = read_run(folder), weights_metadata(folder)
     summary = Summary(str(folder), status="unfinished", steps=0, seconds=0.0)
-    summary.settings = DEFAULTS | run.settings | run.unknown
+    summary.settings = DEFAULTS | {"form": "text"} | run.settings | run.unknown
+    summary.settings["field"] = ",".join(summary.settings["field"]) or None
     summary.settings |= {name: (run.metadata.get(f"{name}_hash"), summary.settings[name]) for name in ("text", "val")}
     summary.given = [name for name in run.metadata.get("given", ()) if isinstance(name, str)]
     if (folder / CHECKPOINT).exists():
@@ -101,7 +102,9 @@ def _setting(name: str, value: Any) -> str:
 
 def table(summaries: list[Summary]) -> str:
     # Runs of different budgets differ in a dozen chosen settings, which would bury the one that was typed.
-    typed = {"text", *BUDGET, *EXECUTION, *(name for each in summaries for name in each.given)} - {"micro_batch_size"}
+    typed = {"text", "form", *BUDGET, *EXECUTION, *(name for each in summaries for name in each.given)} - {
+        "micro_batch_size"
+    }
     chosen = [*dict.fromkeys(name for each in summaries for name in each.settings if name not in typed)]
     left_out = chosen if len(chosen) > 3 else []
 

@@ -21,7 +21,7 @@ from gptlet.run.metrics import read_rows
 from gptlet.run.source import Source, edited_files, read_copy
 from gptlet.settings import BUDGET, EXECUTION, MODEL_OPTIONS, NOT_STORED, Settings
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # of lines, pairs and several fields. Other runs are still written as 1.
 DIVERGED = "diverged.txt"
 DEFAULTS = asdict(Settings())
 
@@ -57,15 +57,19 @@ def write_run(run: StoredRun) -> None:
     # An option at its default is left out, so that a baseline still resumes when that option's code is gone.
     left_out = {*NOT_STORED, *(name for name in MODEL_OPTIONS if run.settings[name] == DEFAULTS[name])}
     values = {name: value for name, value in run.settings.items() if name not in left_out and value is not None}
+    fields, is_text = values.pop("field", ()), values["form"] == "text"
+    values |= {"field": fields if fields[1:] else fields[0]} if fields else {}
+    if is_text and "form" not in run.metadata.get("given", ()):
+        del values["form"]
+    metadata = run.metadata | {"format_version": 1 if is_text and not fields[1:] else FORMAT_VERSION}
     heading = "# The settings as resolved. --config reads this file, and ignores its [run] table.\n"
     # A file name need not be valid Unicode.
-    text = tomli_w.dumps({**values, "run": run.metadata}).encode(errors="surrogateescape").decode(errors="replace")
+    text = tomli_w.dumps({**values, "run": metadata}).encode(errors="surrogateescape").decode(errors="replace")
     write_text(run.folder / "run.toml", heading + text)
 
 
 def new_metadata(given: dict[str, Any]) -> dict[str, Any]:
     return {
-        "format_version": FORMAT_VERSION,
         "given": identity_of(given),
         "wandb_id": os.environ.get("WANDB_RUN_ID") or secrets.token_hex(6),
     }

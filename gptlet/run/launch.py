@@ -8,13 +8,14 @@ from typing import Any
 
 import torch
 
-from gptlet.data.shards import open_corpus
+from gptlet.data.corpus import open_corpus
 from gptlet.errors import require
 from gptlet.processes import process_group
 from gptlet.run.folders import new_folder
 from gptlet.run.plan import find_intent, fit_to_device, make_plan, training_dtype
-from gptlet.run.reports import announce, opening_words, show_sample
+from gptlet.run.reports import announce
 from gptlet.run.run import Run
+from gptlet.run.samples import show_sample
 from gptlet.run.source import running_source
 from gptlet.runtime import Runtime, choose_device, own_torch_state, torch_defaults
 from gptlet.scripts import import_script
@@ -41,7 +42,7 @@ def train_run(given: dict[str, Any], script_path: str | None = None, closing_sam
         plan = fit_to_device(plan, runtime, "micro_batch_size" in given)
         folder = plan.folder or runtime.on_rank0(lambda: new_folder(plan.settings, None if dry_run else locks))
         _require_shared(runtime, plan.corpus_folder)
-        corpus = open_corpus(plan.corpus_folder)
+        corpus = open_corpus(plan.corpus_folder).within(plan.settings.context)
         if dry_run:
             announce(plan, corpus, runtime, folder)
             return folder
@@ -52,7 +53,7 @@ def train_run(given: dict[str, Any], script_path: str | None = None, closing_sam
     if closing_sample and runtime.rank == 0 and run.saver.can_be_loaded:
         del run
         gc.collect()  # the fast paths are bound to the model, in cycles
-        show_sample(folder, opening_words(corpus, plan.settings), plan.settings.seed)
+        show_sample(folder, corpus, plan.settings)
     return folder
 
 

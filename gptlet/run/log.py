@@ -16,7 +16,7 @@ from gptlet.run.plot import plot_losses
 from gptlet.run.state import State
 from gptlet.run.wandb_log import WandbLog
 from gptlet.runtime import Runtime
-from gptlet.terminal import count, duration, note, progress_bar
+from gptlet.terminal import count, duration, note, notebook_line, progress_bar
 
 Figures = Mapping[str, Tensor | float]
 
@@ -40,6 +40,7 @@ class Log:
         self.recent_losses: list[float] = []
         self.wandb: WandbLog | None = None
         self.bar = progress_bar()
+        self.in_notebook, self.held_out = notebook_line(), ""
         self.task = self.bar.add_task("starting", total=1)
 
     def start(self) -> None:
@@ -101,20 +102,22 @@ class Log:
                     os.fsync(file.fileno())
 
     def _tell(self, rows: list[Row], progress: float) -> None:
-        row, line = rows[-1], f"step {rows[-1]['step']:,}"
+        row, line, pace = rows[-1], f"step {rows[-1]['step']:,}", ""
         self.recent_losses = [*self.recent_losses, *(r["train_loss"] for r in rows if "train_loss" in r)][-20:]
         if "train_loss" in row:
             line += f"  train loss {sum(self.recent_losses) / len(self.recent_losses):.3f}"
             left = (self.state.seconds - self.state.stretch_seconds) * max(0, 1 / max(progress, 1e-9) - 1)
             pace = f"  {count(row['tokens_per_second'])} tokens/s  {duration(left)} left"
             self.bar.update(self.task, completed=progress, description=line + pace)
-        else:
-            pace = ""
         if "val_loss" in row:
-            held_out = f"  held-out loss {row['val_loss']:.3f}"
+            self.held_out = f"  held-out loss {row['val_loss']:.3f}"
             if "val_bits_per_byte" in row:
-                held_out += f" ({row['val_bits_per_byte']:.3f} bits/byte)"
-            note(line + held_out + (pace if self.bar.disable else ""))
+                self.held_out += f" ({row['val_bits_per_byte']:.3f} bits/byte)"
+
+        if self.in_notebook:
+            self.in_notebook(f"{min(1, progress):4.0%}  {line}{self.held_out}{pace}")
+        elif "val_loss" in row:
+            note(line + self.held_out + (pace if self.bar.disable else ""))
             self.told_at = self.state.seconds
         elif self.bar.disable and self.state.seconds - self.told_at >= 30:
             note(line + pace)

@@ -139,7 +139,7 @@ def _differences(run: StoredRun, given: dict[str, Any], text: Text, val: Text | 
         yield OTHER_VAL
     for name in run.unknown:
         yield f"it has {flag(name)}, which this code lacks"
-    stored = DEFAULTS | run.settings
+    stored = DEFAULTS | {"form": "text"} | run.settings
     for name, value in portable(given).items():
         if name in identity_of(given) and name != "val" and not _is_same(run, name, value, stored[name]):
             was = "unset" if stored[name] is None else stored[name]
@@ -167,7 +167,8 @@ def _difference(run: StoredRun, given: dict[str, Any], text: Text, val: Text) ->
         and not (text.is_prepared or was_prepared)
     ):
         with suppress(Error):
-            settings = Settings(**run.settings | {name: given[name] for name in ("text", "val") if name in given})
+            values: dict[str, Any] = {"form": "text"} | run.settings
+            settings = Settings(**values | {name: given[name] for name in given.keys() & {"text", "val"}})
             request = Request(text, val, settings, load_tokenizer(str(run.folder.absolute())))
             if cached_corpus(request).tokens_hash == tokens_hash:
                 return ""
@@ -175,6 +176,8 @@ def _difference(run: StoredRun, given: dict[str, Any], text: Text, val: Text) ->
 
 
 def _is_same(run: StoredRun, name: str, value: Any, stored: Any) -> bool:
+    if name == "form":
+        return value in (stored, "auto")
     if name not in ("init", "tokenizer") or not stored or not (Path(value).is_absolute() and is_local(value)):
         return value == stored
     if name == "tokenizer":

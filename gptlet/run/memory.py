@@ -22,7 +22,7 @@ def memory_needs(config: GPTConfig, parameters: int, settings: Settings, runtime
 
     # Weights, gradients and two moments (or Muon's one and its work space), all in float32.
     fixed = (20 if runtime.world_size > 1 else 16) * parameters
-    rows = min(chunk_rows(config.vocab_size, runtime.device), settings.step_tokens)
+    rows = min(chunk_rows(config.vocab_size, runtime.device), settings.batch_size * settings.context)
     fixed += 12 * config.vocab_size * (config.n_embd + rows)  # the loss's work space
 
     block = 20 * (4 if runtime.dtype == torch.float32 else 2.75) * config.n_embd  # bytes kept for a token

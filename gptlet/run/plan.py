@@ -73,6 +73,8 @@ def find_intent(given: dict[str, Any], source: Source, locks: ExitStack) -> Inte
         kept = ("text", *BUDGET, *EXECUTION, *run.metadata.get("given", ()))
         stored, state, edited = {name: value for name, value in stored.items() if name in kept}, None, []
 
+    if state:  # a run keeps its form, which is text unless it says otherwise
+        given = given | {"form": stored.get("form", "text")}
     settings = Settings(**overlay(stored, given))
     if not settings.steps:
         settings = replace(settings, minutes=settings.minutes or (10.0 if settings.init else 2.0))
@@ -107,18 +109,24 @@ def make_plan(intent: Intent, runtime: Runtime) -> Plan:
         settings = _tokenizer_of_init(settings)
     flops = _training_flops(settings, runtime) if settings.minutes else 0
     if not state:
-        _require_a_step_to_fit(intent.given, settings, base, 257, flops)  # before the work of tokenizing
+        # Before the work of tokenizing. Until then, records may yet turn out to be short examples.
+        is_text = settings.form in ("auto", "text") and all(each.kind == "text" for each in intent.text.sources)
+        _require_a_step_to_fit(intent.given, settings, (settings.context or 32) if is_text else 2, base, 257, flops)
     tokenizer = None if (origin or settings.tokenizer) == "auto" else load_tokenizer(origin or settings.tokenizer)
     corpus = cached_corpus(Request(intent.text, val, settings, tokenizer, recipe.most_vocab(settings, flops)))
     for line in corpus.manifest.get("notes", []):
         note(line)
     require(len(corpus.val) > 1 or not val.sources, "--val has no text to score. Name another file.")
+    settings = replace(settings, form=corpus.form)  # type: ignore[arg-type]
     if not state:
         settings = recipe.resolve(settings, corpus, base, flops)
-        _require_a_step_to_fit(intent.given, settings, base, corpus.tokenizer.vocab_size, flops)
+        length = round(corpus.within(settings.context).sequence_length(settings.context))
+        _require_a_step_to_fit(intent.given, settings, length, base, corpus.tokenizer.vocab_size, flops)
         if settings.tokenizer == "auto" and "vocab_size" in corpus.manifest:
             settings = replace(settings, vocab_size=corpus.manifest["vocab_size"])
 
+    if too_long := corpus.too_long(settings.context):
+        note(too_long)
     config = settings.model_config(corpus.tokenizer.vocab_size)
     if base:  # training on shorter windows does not take the model's later positions away
         config = replace(config, context=base.context)
@@ -132,14 +140,14 @@ def make_plan(intent: Intent, runtime: Runtime) -> Plan:
 
 
 def _require_a_step_to_fit(
-    given: dict[str, Any], settings: Settings, base: GPTConfig | None, vocab_size: int, flops: float
+    given: dict[str, Any], settings: Settings, length: int, base: GPTConfig | None, vocab_size: int, flops: float
 ) -> None:
     """What is still unset counts at its smallest. The estimate is rough, so it is given a wide margin."""
     if not (flops and given.keys() & {"batch_size", "context", "n_layer", "n_embd"}):
         return
     smallest = base or GPTConfig(vocab_size, context=32, n_layer=1, n_head=1, n_embd=64)
     shape = {name: getattr(settings, name) or getattr(smallest, name) for name in ("n_layer", "n_embd")}
-    config = replace(smallest, **shape, context=settings.context or min(32, smallest.context))
+    config = replace(smallest, **shape, context=length)
     step_tokens = (settings.batch_size or 1) * config.context
     seconds = step_tokens * recipe.flops_per_token(config) / flops
     if seconds > max(10, 2 * 60 * settings.minutes):

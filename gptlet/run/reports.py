@@ -2,17 +2,15 @@
 
 import math
 from collections import Counter
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 
-import numpy as np
 from torch import nn
 from torch.optim import Optimizer
 
+from gptlet.data.corpus import Corpus
 from gptlet.data.preparing import describe
-from gptlet.data.shards import Corpus
 from gptlet.formats.tensors import weights_metadata
-from gptlet.language_model import LanguageModel, load_language_model
 from gptlet.model.gpt import GPT
 from gptlet.parsing import flag
 from gptlet.run.budget import Budget
@@ -49,12 +47,16 @@ def announce(plan: Plan, corpus: Corpus, runtime: Runtime, folder: Path, optimiz
     scored = ""
     if settings.eval_tokens < len(corpus.val):
         scored = f" ({count(settings.eval_tokens)} held-out tokens are scored)"
+    length = corpus.sequence_length(settings.context)
+    rows = (
+        f"x {settings.context} tokens" if corpus.form == "text" else f"{corpus.form} of {length:.0f} tokens on average"
+    )
     origin = f"{settings.init}, " if settings.init else ""
     passes = math.ceil(settings.batch_size / runtime.world_size / settings.micro_batch_size)
     changed = [name for name in MODEL_OPTIONS if getattr(config, name) != DEFAULTS[name]]
     options = "".join(f", {name}={getattr(config, name)}" for name in changed)
     if settings.steps:
-        budget, tokens = f"{plural(settings.steps, 'step')}:", float(settings.steps * settings.step_tokens)
+        budget, tokens = f"{plural(settings.steps, 'step')}:", float(settings.steps * settings.batch_size * length)
     else:
         budget = f"{settings.minutes:g} minute{'' if settings.minutes == 1 else 's'}: roughly"
         tokens = affordable_tokens(settings, len(corpus.train), config.vocab_size, plan.flops)
@@ -71,7 +73,7 @@ def announce(plan: Plan, corpus: Corpus, runtime: Runtime, folder: Path, optimiz
         f"Text     {name}: {describe(corpus)}{scored}",
         f"Model    {origin}{count(plan.parameter_count)} parameters: {plural(config.n_layer, 'layer')}, "
         f"{plural(config.n_head, 'head')}, width {config.n_embd}, context {config.context}{options}",
-        f"Batch    {settings.batch_size} x {settings.context} tokens" + (f", in {passes} passes" if passes > 1 else ""),
+        f"Batch    {settings.batch_size} {rows}" + (f", in {passes} passes" if passes > 1 else ""),
         f"Recipe   {_recipe(settings, optimizer)}",
         f"Device   {runtime.describe()}, about {size(plan.memory)} for tensors",
         f"Budget   {budget} {count(tokens)} tokens, {epochs:,.2f} epochs. {advice}",
@@ -118,7 +120,7 @@ def report(budget: Budget, folder: Path) -> None:
         note(f"Stopped and saved at step {state.step:,}. To go on: {resume_command(folder, budget.runtime)}")
         return
     if budget.text_is_used_up():
-        epochs = round(state.step * budget.settings.step_tokens / budget.text_tokens)
+        epochs = round(state.step * budget.step_tokens / budget.text_tokens)
         note(f"Stopped early: after {epochs} epochs the text is used up. More text would help; more time would not.")
 
     trained, best = f"Trained {plural(state.step, 'step')} in {duration(state.seconds)}.", weights_metadata(folder)
@@ -132,27 +134,3 @@ def report(budget: Budget, folder: Path) -> None:
         note(f"Held-out loss was {before:.3f} before fine-tuning, and is {loss:.3f} after.")
     if step == 0:
         note("Nothing improved on the original: try a lower --lr, or more text.")
-
-
-def opening_words(corpus: Corpus, settings: Settings) -> str:
-    """Left to itself, a fine-tuned model starts as it learned to before. So give it a few words."""
-    if not settings.init:
-        return ""
-    ids = (corpus.val if len(corpus.val) else corpus.train).windows(np.array([1]), 12)[0]
-    text = corpus.tokenizer.decode(ids).split(corpus.tokenizer.end_token)[0]
-    return text.rpartition(" ")[0].strip()
-
-
-def sample_of(model: GPT, corpus: Corpus, settings: Settings) -> str:
-    """From the model as it stands."""
-    lm, opening = LanguageModel(model, corpus.tokenizer), opening_words(corpus, settings)
-    return opening + lm.generate(opening, max_new_tokens=100, seed=settings.seed)[0].text
-
-
-def show_sample(folder: Path, opening: str, seed: int) -> None:
-    model = load_language_model(folder, "cpu", "auto", compile=False)
-    note("\nA sample:")
-    for piece in chain([opening], model.stream(opening, max_new_tokens=120, seed=seed, stop="\n" * 6)):
-        show(piece, end="")
-    show("")
-    note(f'\nFor more: {command("sample", "--model", folder)} "Your opening words"')

@@ -13,13 +13,14 @@ import torch
 from torch.optim import Optimizer
 
 from gptlet import __version__
-from gptlet.data.shards import Corpus
+from gptlet.data.corpus import Corpus
 from gptlet.data.tokenizer_files import save_tokenizer
 from gptlet.errors import Error, is_out_of_memory, require
 from gptlet.files import write_text
 from gptlet.formats.huggingface import load_to_fine_tune
 from gptlet.formats.weights import count_parameters, empty_model
 from gptlet.hashing import hashed
+from gptlet.language_model import LanguageModel
 from gptlet.model.gpt import GPT, initialize
 from gptlet.run.budget import Budget
 from gptlet.run.checkpoint import Checkpoint
@@ -35,8 +36,8 @@ from gptlet.run.reports import (
     note_unused_flags,
     report,
     resume_command,
-    sample_of,
 )
+from gptlet.run.samples import sample_of
 from gptlet.run.saver import Saver
 from gptlet.run.signals import StepAbandoned, exit_as_signalled, stop_requests
 from gptlet.run.source import Source, write_copy
@@ -57,8 +58,9 @@ class Run:
         self.settings = settings = plan.settings
         self.state = replace(plan.state) if plan.state else State()
         eval_tokens = min(settings.eval_tokens, len(corpus.val))
-        self.budget = Budget(settings, self.state, runtime, len(corpus.train), eval_tokens)
-        self.log = Log(settings.step_tokens, runtime, self.state, folder)
+        step_tokens = round(settings.batch_size * corpus.sequence_length(settings.context))
+        self.budget = Budget(settings, self.state, runtime, step_tokens, len(corpus.train), eval_tokens)
+        self.log = Log(step_tokens, runtime, self.state, folder)
         self.cleanup = ExitStack()
         self.started = False
         self.updating = False  # whether the optimizer may have changed only some of the weights
@@ -99,7 +101,7 @@ class Run:
             checkpoint.restore()
             if self.state.loss_scale:
                 self.runtime.scaler.load_state_dict(self.state.loss_scale)
-        self.saver = Saver(self.folder, model, checkpoint, self.corpus.tokenizer.eot, self.runtime)
+        self.saver = Saver(self.folder, model, checkpoint, self.corpus.tokenizer, self.runtime)
         if plan.state:
             self.saver.resume()
         note_if_edited(self.saver)
@@ -140,6 +142,8 @@ class Run:
         if "parts" in groups[-1]:
             rates["muon_lr"] = groups[-1]["lr"]
         self.log.add_step(rates, figures)
+        if self.settings.keep_every and self.step % self.settings.keep_every == 0:
+            self.saver.keep_step(self.step)
         if self.budget.is_spent() or self.budget.evaluation_due():
             self.state.pending_eval = self._log_steps(hold_last=True)
             self.budget.tick()
@@ -229,7 +233,7 @@ class Run:
             save_tokenizer(self.corpus.tokenizer, self.folder)
 
     def _sample(self) -> str:
-        return sample_of(self.model, self.corpus, self.settings)
+        return "".join(sample_of(LanguageModel(self.model, self.corpus.tokenizer), self.corpus, self.settings))
 
     def _log_steps(self, hold_last: bool = False) -> Row | None:
         """Check and log the steps taken since the last call. Only here does training wait for a GPU."""

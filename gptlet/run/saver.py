@@ -4,9 +4,11 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from gptlet.data.tokenizer import Tokenizer
 from gptlet.errors import Error, brief
 from gptlet.formats.fingerprint import computes_as, fingerprint, gpt2_activation, matches, tiny_logits
 from gptlet.formats.huggingface import claimed_activation, save_config, save_weights
+from gptlet.formats.saving import save_model
 from gptlet.formats.tensors import read_metadata, weights_metadata
 from gptlet.model.gpt import GPT
 from gptlet.run.checkpoint import Checkpoint
@@ -19,8 +21,11 @@ RETRY_WAITS = (1.0, 4.0)  # seconds, before giving up on a save that has no late
 
 
 class Saver:
-    def __init__(self, folder: Path, model: GPT, checkpoint: Checkpoint, eot: int, runtime: Runtime) -> None:
-        self.folder, self.model, self.checkpoint, self.eot, self.runtime = folder, model, checkpoint, eot, runtime
+    def __init__(
+        self, folder: Path, model: GPT, checkpoint: Checkpoint, tokenizer: Tokenizer, runtime: Runtime
+    ) -> None:
+        self.folder, self.model, self.checkpoint = folder, model, checkpoint
+        self.tokenizer, self.runtime = tokenizer, runtime
         self.tiny_logits = tiny_logits(model.config, type(model))
         self.can_be_loaded = computes_as(model, model.config)  # train.py may have changed it since building it
         self.activation = gpt2_activation(model, self.tiny_logits) if self.can_be_loaded else None
@@ -57,7 +62,7 @@ class Saver:
 
     def _write_model(self, metadata: dict[str, str]) -> None:
         if not self.has_model:
-            save_config(self.model.config, self.activation, self.eot, self.folder)
+            save_config(self.model.config, self.activation, self.tokenizer.eot, self.folder)
         save_weights(self.model, self.folder, metadata)
         self.has_model = True
 
@@ -69,6 +74,10 @@ class Saver:
         is_best = "val_loss" in row and (self.best_loss is None or row["val_loss"] < self.best_loss)
         if is_best and self.attempt(write, required):
             self.best_loss = row["val_loss"]
+
+    def keep_step(self, step: int) -> None:
+        folder = self.folder / "checkpoints" / f"step-{step}"
+        self.attempt(lambda: save_model(self.model, self.tokenizer, folder, {"step": str(step)}), required=False)
 
     def write_checkpoint(self, state: State) -> None:
         computes = fingerprint(self.model, self.tiny_logits)

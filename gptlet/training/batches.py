@@ -7,53 +7,70 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
+from gptlet.data.examples import IGNORE, Examples
 from gptlet.data.order import window_starts
 from gptlet.data.shards import Tokens
 from gptlet.hashing import hashed
 from gptlet.runtime import Runtime
 from gptlet.settings import Settings
 
-IGNORE = -100  # a target that is not scored
+Data = Tokens | Examples  # one long text, or separate examples: pairs or lines
 
 
 @dataclass
 class MicroBatch:
-    inputs: Tensor  # (sequences, context)
-    targets: Tensor  # the same tokens, shifted by one
+    inputs: Tensor  # (sequences, time)
+    targets: Tensor  # the same tokens, shifted by one, and IGNORE where they are not scored
     share: float  # its weight in the step's loss
     seed: int  # for dropout
 
 
-def get_batch(tokens: Tokens, settings: Settings, step: int, runtime: Runtime) -> list[MicroBatch]:
-    """This process's part of a step's batch."""
-    starts = window_starts(len(tokens), settings.context, settings.batch_size, settings.seed, step)
-    mine = starts[runtime.rank :: runtime.world_size]
-    sequence_share = runtime.world_size / settings.batch_size  # DDP averages over processes, and we want the sum
-    if not len(mine):  # This rank has no data. Run a zero-weight batch so that DDP's all-reduce does not hang.
-        mine, sequence_share = starts[:1], 0
+def read(data: Data, rows: np.ndarray, context: int) -> tuple[np.ndarray, np.ndarray]:
+    """Inputs and targets. `rows` says where each window of a text starts, or which examples to take."""
+    if isinstance(data, Examples):
+        return data.padded(rows)
+    windows = data.windows(rows, context + 1)  # (rows, context + 1)
+    return windows[:, :-1], windows[:, 1:]
 
-    windows = runtime.to_device(tokens.windows(mine, settings.context + 1))  # (sequences, context + 1)
+
+def get_batch(data: Data, settings: Settings, step: int, runtime: Runtime) -> list[MicroBatch]:
+    """This process's part of a step's batch."""
+    if isinstance(data, Examples):
+        rows = window_starts(len(data.rows), 1, settings.batch_size, settings.seed, step)
+        scored = data.rows["scored"][rows]
+    else:
+        rows = window_starts(len(data), settings.context, settings.batch_size, settings.seed, step)
+        scored = np.full(len(rows), settings.context)
+    shares = runtime.world_size * scored / scored.sum()  # DDP averages over processes, and we want the sum
+    mine = np.arange(runtime.rank, len(rows), runtime.world_size)
+    if not len(mine):  # This rank has no data. Run a zero-weight batch so that DDP's all-reduce does not hang.
+        mine, shares = np.arange(1), 0 * shares
+
     batch = []
-    for index, part in enumerate(windows.tensor_split(math.ceil(len(mine) / settings.micro_batch_size))):
+    for index, part in enumerate(np.array_split(mine, math.ceil(len(mine) / settings.micro_batch_size))):
+        inputs, targets = map(runtime.to_device, read(data, rows[part], settings.context))
         seed = hashed("dropout", settings.seed, step, runtime.rank, index)
-        batch.append(MicroBatch(part[:, :-1], part[:, 1:], len(part) * sequence_share, seed))
+        batch.append(MicroBatch(inputs, targets, float(shares[part].sum()), seed))
     return batch
 
 
 def eval_batches(
-    tokens: Tokens, context: int, batch_size: int, most_tokens: int, runtime: Runtime
+    data: Data, context: int, batch_size: int, most_tokens: int, runtime: Runtime
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Inputs and targets that predict each token once, in windows that do not overlap. Processes share them.
+    """Each example once or, of a text, each token once, in windows that do not overlap. Processes share them.
 
-    Past `most_tokens`, evenly spaced windows stand for the whole. End-of-text is never a target.
+    Past `most_tokens`, evenly spaced ones stand for the whole.
     """
-    count = math.ceil((len(tokens) - 1) / context)
-    used = min(count, math.ceil(most_tokens / context))
-    mine = (np.arange(used) * count // used * context)[runtime.rank :: runtime.world_size]
-    width = min(context, len(tokens) - 1)
+    if isinstance(data, Examples):
+        count, stride, length = len(data.rows), 1, data.lengths.mean()
+    else:
+        count, stride, length = math.ceil((len(data) - 1) / context), context, context
+    used = min(count, math.ceil(most_tokens / length - 1e-6))
+    mine = (np.arange(used) * count // used * stride)[runtime.rank :: runtime.world_size]
     for at in range(0, len(mine), batch_size):
-        starts = mine[at : at + batch_size]
-        windows = tokens.windows(starts, width + 1)  # (batch, width + 1)
-        inputs, targets = windows[:, :-1], windows[:, 1:]
-        past_the_end = starts[:, None] + 1 + np.arange(width) >= len(tokens)
-        yield inputs, np.where(past_the_end | (targets == tokens.tokenizer.eot), IGNORE, targets)
+        rows = mine[at : at + batch_size]
+        inputs, targets = read(data, rows, min(context, len(data) - 1))
+        if isinstance(data, Tokens):  # in which end-of-text is not scored
+            past_the_end = rows[:, None] + 1 + np.arange(targets.shape[1]) >= len(data)
+            targets = np.where(past_the_end | (targets == data.tokenizer.eot), IGNORE, targets)
+        yield inputs, targets

@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from gptlet.data.examples import IGNORE
 from gptlet.data.tokenizer import Tokenizer
 from gptlet.model.gpt import GPT, evaluating
 from gptlet.runtime import Runtime
-from gptlet.training.batches import IGNORE
 
 Batches = Iterable[tuple[np.ndarray, np.ndarray]]  # of inputs and targets
 ROWS = 512  # of logits at a time, since they are large
@@ -21,8 +21,8 @@ def batch_loss(model: GPT, inputs: Tensor, targets: Tensor, runtime: Runtime) ->
     """The sum over all scored targets. The logits are float32, even in mixed precision."""
     total = torch.zeros((), device=runtime.device)
     with runtime.autocast:
-        x = model.hidden_states(inputs).flatten(0, 1)  # (batch * time, n_embd)
-    for x_rows, target_rows in zip(x.float().split(ROWS), targets.flatten().split(ROWS), strict=True):
+        x = model.hidden_states(inputs)[targets != IGNORE]  # (scored targets, n_embd)
+    for x_rows, target_rows in zip(x.float().split(ROWS), targets[targets != IGNORE].split(ROWS), strict=True):
         total += F.cross_entropy(model.logits(x_rows), target_rows, reduction="sum")
     return total
 

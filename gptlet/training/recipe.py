@@ -3,7 +3,10 @@
 import math
 from dataclasses import replace
 
-from gptlet.data.shards import Corpus
+import numpy as np
+
+from gptlet.data.corpus import Corpus
+from gptlet.data.examples import Examples
 from gptlet.data.tokenizing import LARGEST_VOCAB
 from gptlet.errors import require
 from gptlet.model.config import GPTConfig
@@ -34,7 +37,9 @@ def lr_scale(warmed_up: float, progress: float) -> float:
 
 def most_epochs(settings: Settings) -> int:
     """Past this, more passes over the same text no longer make a better model."""
-    return 5 if settings.init else 40
+    if settings.init:
+        return 10 if settings.form == "pairs" else 5
+    return 40
 
 
 def flops_per_token(config: GPTConfig) -> int:
@@ -70,6 +75,22 @@ def affordable_tokens(settings: Settings, text_tokens: int, vocab_size: int, flo
 
 def resolve(settings: Settings, corpus: Corpus, base: GPTConfig | None, flops_per_second: float) -> Settings:
     """Fill in the settings of a new run. `base` is the model to fine-tune, if any."""
+    if not (isinstance(corpus.train, Examples) and isinstance(corpus.val, Examples)):
+        return _resolve(settings, corpus, base, flops_per_second)
+    # Examples are sized as a text whose context is their mean length, less the work that padding wastes.
+    longest = max(corpus.train.lengths.max(), corpus.val.lengths.max(initial=0))
+    context = settings.context or min(16 * math.ceil(longest / 16), base.context if base else 1024)
+    fitting = corpus.within(context)
+    assert isinstance(fitting.train, Examples)
+    require(len(fitting.train), f"no example is left. {corpus.too_long(context)}\nRaise --context, or shorten them.")
+    mean, padded = fitting.train.lengths.mean(), np.percentile(fitting.train.lengths, 95)
+    if base:
+        _shape_of(base, settings)
+    as_text = replace(settings, context=max(2, round(mean)) if len(fitting.train.rows) > 1 else 2)
+    return replace(_resolve(as_text, fitting, base, flops_per_second * mean / padded), context=context)
+
+
+def _resolve(settings: Settings, corpus: Corpus, base: GPTConfig | None, flops_per_second: float) -> Settings:
     text_tokens, vocab_size = len(corpus.train), corpus.tokenizer.vocab_size
     require(
         text_tokens >= LEAST_TOKENS,
@@ -100,12 +121,13 @@ def resolve(settings: Settings, corpus: Corpus, base: GPTConfig | None, flops_pe
 
     tokens = affordable(settings)
     least = 512 if base or settings.n_embd < 128 else 1024  # or Muon's own work would weigh too much
+    least = 256 if base and settings.form == "pairs" else least
     step_tokens = min(max(least, 0.22 * tokens**0.6), 2**19, text_tokens / 4)
     settings = _fill(settings, batch_size=_power_of_two(step_tokens / settings.context))
     settings = _fine_tuning_recipe(settings, tokens / text_tokens) if base else _recipe(settings, tokens, text_tokens)
 
     if settings.steps:
-        tokens = settings.steps * settings.step_tokens
+        tokens = settings.steps * (settings.batch_size * settings.context)
     # A forward pass costs under a third of a training pass, so 0.15 is at most 5% of the budget.
     # A --val of the user's own is worth more, if that scores all of it.
     whole = settings.val and not base and len(corpus.val) <= 0.8 * tokens
@@ -139,7 +161,7 @@ def _shape_of(base: GPTConfig, settings: Settings) -> Settings:
 
 
 def _recipe(settings: Settings, tokens: float, text_tokens: int) -> Settings:
-    steps, epochs = tokens / settings.step_tokens, tokens / text_tokens
+    steps, epochs = tokens / (settings.batch_size * settings.context), tokens / text_tokens
     short, muon = steps < 4000, settings.optimizer != "adamw"
     settings = _fill(settings, lr=_rounded(0.015 * (64 / settings.n_embd) ** 0.8 if muon else 0.5 / settings.n_embd))
     if settings.initial_weights == "quick":  # its sinusoids are nearly right already
