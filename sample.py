@@ -9,17 +9,17 @@ python sample.py --help
 import json
 import sys
 from dataclasses import asdict
+from typing import Any
 
 import gptlet
 from gptlet.commands import main
 from gptlet.commands.prompts import ask_for_prompts, at_a_terminal, read_prompts
-from gptlet.settings import SampleFlags, SampleSettings, values_of
+from gptlet.settings import SampleFlags
 from gptlet.terminal import show
 
 
-def write(lm: "gptlet.LanguageModel", prompts: list[str], flags: SampleFlags) -> None:
+def write(lm: "gptlet.LanguageModel", prompts: list[str], flags: SampleFlags, options: dict[str, Any]) -> None:
     """Stream one sample as it is drawn, or draw several in batches."""
-    options = values_of(SampleSettings, flags)  # temperature, top_k and so on
     is_answer = lm.tokenizer.form == "pairs" and not flags.raw  # which is shown without its question
     if flags.json:
         for sample in lm.each_sample(prompts, **options):
@@ -36,15 +36,16 @@ def write(lm: "gptlet.LanguageModel", prompts: list[str], flags: SampleFlags) ->
         show("")
 
 
-def run(flags: SampleFlags) -> None:
+def run(flags: SampleFlags, options: dict[str, Any]) -> None:
+    """`options` are those of the flags that `lm.generate` takes, such as temperature and top_k."""
     prompts = read_prompts(flags)
-    lm = gptlet.load(flags.model, flags.device, flags.precision, compile=flags.compile)
+    lm = gptlet.load(flags.model, flags.device, flags.precision, compile=flags.compile, tokenizer=flags.tokenizer)
     if prompts or not at_a_terminal():
-        write(lm, prompts or [""], flags)
+        write(lm, prompts or [""], flags, options)
         return
     for prompt in ask_for_prompts():
         try:
-            write(lm, [prompt], flags)
+            write(lm, [prompt], flags, options)
         except KeyboardInterrupt:  # it stops this sample alone
             show("")
 

@@ -11,7 +11,8 @@ from gptlet.data.documents import Summary, read_text
 from gptlet.data.identity import find_text
 from gptlet.data.tokenizer import BYTE_OF, END_OF_TEXT, from_merges
 from gptlet.data.tokenizer_files import save_tokenizer
-from gptlet.formats.huggingface import save_config, save_weights
+from gptlet.formats.generation import Generation
+from gptlet.formats.saving import save_config, save_weights
 from gptlet.hub import model_file
 from gptlet.model.config import GPTConfig
 from gptlet.model.gpt import GPT, initialize
@@ -59,6 +60,6 @@ def random_folder(scratch: Path, config: GPTConfig) -> Path:
         save_tokenizer(from_merges(list(islice(product(BYTE_OF, BYTE_OF), config.vocab_size - 257))), folder)
         model = GPT(config)
         initialize(model, classic=True)
-        save_config(config, "gelu_new", config.vocab_size - 1, folder)
+        save_config(config, "gelu_new", Generation().token_ids(config.vocab_size - 1), folder)
         save_weights(model, folder, {})
     return folder

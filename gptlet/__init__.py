@@ -45,7 +45,12 @@ def train(
 
 
 def load(
-    model: str | os.PathLike[str] | None = None, device: str = "auto", precision: str = "auto", *, compile: bool = False
+    model: str | os.PathLike[str] | None = None,
+    device: str = "auto",
+    precision: str = "auto",
+    *,
+    compile: bool = False,
+    tokenizer: str | os.PathLike[str] | None = None,
 ) -> "LanguageModel":
     """Open a run, a GPT-2 folder, a hub id or a name like "gpt2". With none, the newest run."""
     from gptlet.hub import newest_run
@@ -53,11 +58,12 @@ def load(
     from gptlet.settings import ModelSettings
 
     with as_errors():
-        settings = ModelSettings(**checked(ModelSettings, {"model": model, "device": device, "precision": precision}))
+        given = {"model": model, "device": device, "precision": precision, "tokenizer": tokenizer}
+        settings = ModelSettings(**checked(ModelSettings, given))
         name = settings.model or newest_run()
         from gptlet.language_model import load_language_model
 
-        return load_language_model(name, settings.device, settings.precision, compile)
+        return load_language_model(name, settings.device, settings.precision, compile, settings.tokenizer)
 
 
 def __getattr__(name: str) -> Any:

@@ -17,7 +17,7 @@ from gptlet.language_model import LanguageModel
 from gptlet.model.attention import CausalSelfAttention
 from gptlet.model.gpt import GPT
 from gptlet.runtime import device_of
-from gptlet.scoring import token_strings
+from gptlet.scoring import require_rows, token_strings
 from gptlet.terminal import printable
 
 MOST_WEIGHTS = 40_000_000  # GPT-2 124M reaches this at 527 tokens
@@ -60,6 +60,7 @@ def look(lm: LanguageModel, prompt: str, layer: int | None, head: int | None) ->
 
     layers = list(range(config.n_layer)) if layer is None else [layer]
     heads = list(range(config.n_head)) if head is None else [head]
+    require_rows(lm.model, lm.tokenizer, ids)
     weights = attention_weights(lm.model, torch.tensor([ids], device=device_of(lm.model)))[0]
     return Maps(token_strings(lm.tokenizer, ids), layers, heads, weights[layers][:, heads].float().cpu())
 

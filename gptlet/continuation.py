@@ -21,6 +21,7 @@ class Continuation:
     prompt: str
     prompt_ids: list[int]
     stops: tuple[str, ...]
+    end_ids: tuple[int, ...]
     least_tokens: int = 0  # within which a stop string does not count
     is_answer: bool = False  # whose first space belongs to the template
     token_ids: list[int] = field(default_factory=list)
@@ -33,8 +34,8 @@ class Continuation:
     def add(self, token: int, tokenizer: Tokenizer, last: bool) -> str:
         """Take a token, and return the text that is now certain."""
         self.token_ids.append(token)
-        self.finish = "eot" if token == tokenizer.eot else "length" if last else ""
-        data = b"" if token == tokenizer.eot else tokenizer.token_bytes[token]
+        self.finish = "eot" if token in self.end_ids else "length" if last else ""
+        data = b"" if token in self.end_ids else tokenizer.token_bytes[token]
         if self.is_answer and len(self.token_ids) == 1:
             data = data.removeprefix(b" ")
         stops = self.stops if len(self.token_ids) > self.least_tokens else ()

@@ -25,10 +25,20 @@ def newest_run() -> str:
     return str(run)
 
 
+def nanogpt_file(model: str) -> Path | None:
+    """The checkpoint, if `model` is one or is a folder that has only that."""
+    path = user_path(model)
+    if model in SHORT_NAMES:
+        return None
+    if path.suffix in (".pt", ".pth") and path.is_file():
+        return path
+    return path / "ckpt.pt" if (path / "ckpt.pt").is_file() and not (path / "config.json").exists() else None
+
+
 def is_local(model: str) -> bool:
     """A folder that happens to be called gpt2 does not hide OpenAI's, unless it holds a model."""
     path = user_path(model)
-    return (path / "config.json").exists() if model in SHORT_NAMES else path.is_dir()
+    return (path / "config.json").exists() if model in SHORT_NAMES else path.is_dir() or bool(nanogpt_file(model))
 
 
 def model_file(model: str, name: str) -> Path | None:
@@ -69,6 +79,9 @@ def _download(repo: str, name: str) -> Path | None:
     except hub.errors.EntryNotFoundError:
         pass  # the download records that it is missing, so that we need not ask again
     except Exception as error:
+        # Some mirrors do not say that it is only the file that they lack. Every model has a config.json.
+        if getattr(getattr(error, "response", None), "status_code", None) == 404 and name != "config.json":
+            return None
         raise _failure(repo, name, error) from error
     try:
         return Path(hub.hf_hub_download(repo, name))

@@ -4,7 +4,7 @@ import os
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import count, islice
 from pathlib import Path
 from typing import Any
@@ -14,13 +14,13 @@ import torch
 from gptlet.continuation import Continuation, Sample
 from gptlet.data.template import ask
 from gptlet.data.tokenizer import Tokenizer
-from gptlet.data.tokenizer_files import load_tokenizer
 from gptlet.errors import as_errors, require
 from gptlet.fast.accelerate import cache_works, fuse_attention
 from gptlet.fast.compiling import CompiledDecode
 from gptlet.fast.half_weights import place_for_inference
 from gptlet.files import user_path
-from gptlet.formats.huggingface import claimed_activation, load_config, load_model
+from gptlet.formats.generation import Generation, load_generation
+from gptlet.formats.huggingface import claimed_activation, config_values, load_model, tokenizer_for
 from gptlet.formats.saving import save_model
 from gptlet.formats.weights import count_parameters
 from gptlet.hashing import hashed
@@ -30,7 +30,7 @@ from gptlet.model.gpt import GPT, evaluating
 from gptlet.model.sampling import Sampling
 from gptlet.parsing import checked
 from gptlet.runtime import choose_device, device_of, free_memory, torch_defaults
-from gptlet.scoring import Score, score_sentences
+from gptlet.scoring import Score, require_rows, score_sentences
 from gptlet.settings import SampleSettings, require_few_enough, values_of
 from gptlet.terminal import note, size
 
@@ -42,24 +42,18 @@ def _strings(texts: str | Iterable[str], noun: str) -> list[str]:
     return strings
 
 
-def _settings(prompts: list[str], options: dict[str, Any]) -> SampleSettings:
-    settings = SampleSettings(**checked(SampleSettings, options))
-    require_few_enough(len(prompts), settings)
-    return replace(settings, seed=secrets.randbits(63)) if settings.seed is None else settings
-
-
 class WithoutEnd:
-    """Stands in for a model in `generate`, and rules a token out for as long as `banned` names one."""
+    """Stands in for a model in `generate`, and rules out the tokens in `banned`."""
 
-    def __init__(self, model: GPT, banned: int | None, decode_step: Callable[..., torch.Tensor]) -> None:
+    def __init__(self, model: GPT, banned: list[int], decode_step: Callable[..., torch.Tensor]) -> None:
         self.model, self.banned, self.decode_step = model, banned, decode_step
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.model, name)
 
     def _masked(self, logits: torch.Tensor) -> torch.Tensor:
-        if self.banned is not None:
-            logits[..., self.banned].fill_(-torch.inf)
+        for token in self.banned:
+            logits[..., token].fill_(-torch.inf)
         return logits
 
     def logits(self, x: torch.Tensor) -> torch.Tensor:
@@ -75,6 +69,7 @@ class LanguageModel:
 
     model: GPT
     tokenizer: Tokenizer
+    generation: Generation = field(default_factory=Generation)  # internal
     _compiled: CompiledDecode | None = None
     _cached: bool = True  # whether to decode with a KV cache
     _fused: bool = True  # whether attention is
@@ -85,7 +80,7 @@ class LanguageModel:
 
     def stream(self, prompt: str = "", **options: Any) -> Iterator[str]:
         """Continue one prompt, and yield the text as it comes, in whole characters."""
-        settings = _settings(_strings([prompt], "prompt"), options)
+        settings = self._settings(_strings([prompt], "prompt"), options)
         require(settings.num_samples == 1, "a stream is one sample. For more, use generate.")
         [batch] = self._batches([prompt], settings)
         return filter(None, self._extend(batch, settings, 0, 1))
@@ -93,7 +88,7 @@ class LanguageModel:
     def each_sample(self, prompts: str | Sequence[str], **options: Any) -> Iterator[Sample]:
         """Internal: `generate`, without holding more than a batch of samples at a time."""
         prompts = _strings(prompts, "prompt")
-        settings, done = _settings(prompts, options), 0
+        settings, done = self._settings(prompts, options), 0
         for batch in self._batches(prompts, settings):
             for _ in self._extend(batch, settings, done, len(prompts) * settings.num_samples):
                 pass
@@ -107,8 +102,28 @@ class LanguageModel:
     def save(self, folder: str | os.PathLike[str]) -> Path:
         """Write the model as it now stands, with its tokenizer, and return the folder."""
         with as_errors(), torch_defaults():
-            save_model(self.model, self.tokenizer, user_path(folder), {})
+            save_model(self.model, self.tokenizer, self.generation, user_path(folder), {})
         return user_path(folder)
+
+    def _settings(self, prompts: list[str], options: dict[str, Any]) -> SampleSettings:
+        given = checked(SampleSettings, options)
+        if not given.get("raw"):
+            lacking = ", ".join(self.generation.lacking())
+            require(
+                not lacking,
+                f"this model's generation config asks for {lacking}, which gptlet lacks. To sample without, add --raw.",
+            )
+            defaults = checked(SampleSettings, self.generation.defaults(), file="generation_config.json")
+            if "min_new_tokens" in defaults:
+                most = given.get("max_new_tokens", SampleSettings.max_new_tokens)
+                defaults["min_new_tokens"] = min(defaults["min_new_tokens"], most)
+            given = defaults | given
+        settings = SampleSettings(**given)
+        require_few_enough(len(prompts), settings)
+        return replace(settings, seed=secrets.randbits(63)) if settings.seed is None else settings
+
+    def _end_ids(self) -> tuple[int, ...]:
+        return (self.tokenizer.eot,) if self.generation.stops is None else self.generation.stops
 
     def _answers(self, settings: SampleSettings) -> bool:
         return self.tokenizer.form == "pairs" and not settings.raw
@@ -118,7 +133,11 @@ class LanguageModel:
         if self._answers(settings):
             ids = self.tokenizer.encode_array(ask(prompt), special=False).tolist()
         else:
-            ids = self.tokenizer.encode(prompt)
+            ids = (
+                self.tokenizer.encode(prompt)
+                if self.tokenizer.form == "text"
+                else self.tokenizer.encode_array(prompt).tolist()
+            )
             if prompt.endswith(" ") and prompt.strip() and self.tokenizer.merges:
                 remarks["space"] = (
                     "The prompt ends in a space, which hurts: tokens carry theirs in front. Leave it out."
@@ -130,7 +149,8 @@ class LanguageModel:
         for kind in sorted(remarks.keys() - noted):
             note(remarks[kind])
             noted.add(kind)
-        return ids[-context:] or [self.tokenizer.eot]
+        require_rows(self.model, self.tokenizer, ids)
+        return ids[-context:] or [self.generation.token_ids(self.tokenizer.eot)["bos_token_id"]]
 
     def _capacity(self, prompt_length: int, settings: SampleSettings) -> int:
         longest = prompt_length + settings.max_new_tokens
@@ -161,7 +181,11 @@ class LanguageModel:
                 if batch and (len(batch) + 1) * self._row_bytes(max(longest, len(ids)), settings) > room:
                     yield batch
                     batch, longest = [], 0
-                batch.append(Continuation(prompt, ids, settings.stop, settings.min_new_tokens, self._answers(settings)))
+                batch.append(
+                    Continuation(
+                        prompt, ids, settings.stop, self._end_ids(), settings.min_new_tokens, self._answers(settings)
+                    )
+                )
                 longest = max(longest, len(ids))
         if batch:
             yield batch
@@ -191,12 +215,14 @@ class LanguageModel:
             elif self._cached:
                 cache = KVCache(*shape)
             if settings.min_new_tokens:
-                model = WithoutEnd(self.model, self.tokenizer.eot, step)
+                model = WithoutEnd(
+                    self.model, [i for i in self._end_ids() if 0 <= i < self.model.config.vocab_size], step
+                )
                 step = model.decode
             tokens = generate(model, prompts, cache, Sampling(**values_of(Sampling, settings)), randomness, step)
             yield from islice(tokens, settings.min_new_tokens)
             if settings.min_new_tokens:
-                model.banned = None
+                model.banned = []
             yield from tokens
 
     def _as_text(self, rows: list[Continuation], steps: Iterator[list[int]], most: int) -> Iterator[str]:
@@ -212,10 +238,14 @@ class LanguageModel:
 
 
 @torch_defaults()
-def load_language_model(name: str | os.PathLike[str], device: str, precision: str, compile: bool) -> LanguageModel:
+def load_language_model(
+    name: str | os.PathLike[str], device: str, precision: str, compile: bool, other_tokenizer: str | None = None
+) -> LanguageModel:
     name, where = os.fspath(name), choose_device(device)
-    load_config(name)  # first, since it tells best whether this is a GPT-2 at all
-    tokenizer = load_tokenizer(name)
+    tokenizer = tokenizer_for(name, other_tokenizer)
+    generation = load_generation(name, config_values(name), tokenizer.eot)
+    if defaults := generation.defaults():
+        note(f"{name} has its own defaults for sampling: {', '.join(f'{k}={v}' for k, v in defaults.items())}.")
     model = load_model(name, tokenizer.vocab_size)
     fused = fuse_attention(model)
     cached = bool(claimed_activation(name)) or cache_works(model)
@@ -225,4 +255,4 @@ def load_language_model(name: str | os.PathLike[str], device: str, precision: st
             "Use the `positions` that each block is given, and let tokens meet only in `attend`."
         )
     place_for_inference(model, where, precision, at_once=compile)
-    return LanguageModel(model, tokenizer, CompiledDecode() if compile else None, cached, fused)
+    return LanguageModel(model, tokenizer, generation, CompiledDecode() if compile else None, cached, fused)

@@ -4,13 +4,14 @@ import codecs
 import math
 import re
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 
 from gptlet.data.tokenizer import Tokenizer
+from gptlet.errors import Error
 from gptlet.model.gpt import GPT, evaluating
 from gptlet.runtime import device_of
 from gptlet.terminal import note, plural
@@ -30,6 +31,14 @@ class Score:
 
 def batch_tokens(model: GPT) -> int:
     return 1024 if device_of(model).type == "cpu" else 8192
+
+
+def require_rows(model: GPT, tokenizer: Tokenizer, ids: Iterable[int]) -> None:
+    """A token can be added to a tokenizer and not to its model."""
+    if (largest := max(ids, default=0)) >= model.config.vocab_size:
+        raise Error(
+            f"the text holds {tokenizer.decode([largest])}, a token that the model has no embedding for. Take it out."
+        )
 
 
 def score_windows(model: GPT, windows: list[Window]) -> Iterator[tuple[int, list[float], bool]]:
@@ -84,6 +93,7 @@ def _words(tokens: list[str], logprobs: list[float]) -> list[list[str | float]]:
 
 def score_sentences(model: GPT, tokenizer: Tokenizer, sentences: list[str]) -> list[Score]:
     context, encoded = model.config.context, [tokenizer.encode_array(sentence).tolist() for sentence in sentences]
+    require_rows(model, tokenizer, (index for ids in encoded for index in ids))
     if too_long := sum(len(ids) > context for ids in encoded):
         note(
             f"{plural(too_long, 'sentence')} ran past the context of {context:,} tokens. "

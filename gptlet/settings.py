@@ -174,11 +174,13 @@ class ModelSettings:
     """The options of every command that opens a model."""
 
     model: str = option()
-    """A run, a GPT-2 folder, a hub id, gpt2, distilgpt2, ... Unset: the newest run under runs/."""
+    """A run, a GPT-2 folder, a hub id, gpt2, nanoGPT's ckpt.pt, ... Unset: the newest run under runs/."""
     device: str = "auto"
     """auto, cpu, cuda, cuda:N or mps."""
     precision: Precision = "auto"
     """auto is the fastest that leaves the results alone."""
+    tokenizer: str = option()
+    """For a model that has no tokenizer files: a model whose tokenizer to use."""
 
 
 @dataclass(frozen=True)
@@ -204,7 +206,7 @@ class SampleSettings:
     stop: tuple[str, ...] = ()
     r"""End a sample just before this string; \n is a newline."""
     raw: bool = False
-    """Continue the prompt as it is, though the model was trained to answer."""
+    """Continue the prompt as it is, without the model's template for questions or its own sampling settings."""
 
     def __post_init__(self) -> None:
         require(all(self.stop), "--stop cannot be empty: every sample would end at once.")

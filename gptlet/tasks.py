@@ -15,7 +15,7 @@ from gptlet.data.sources import find_sources
 from gptlet.errors import Error, require
 from gptlet.language_model import LanguageModel
 from gptlet.runtime import Runtime, device_of
-from gptlet.scoring import batch_tokens, score_windows
+from gptlet.scoring import batch_tokens, require_rows, score_windows
 from gptlet.settings import ReadSettings, TextSettings
 from gptlet.terminal import note, working
 from gptlet.training.batches import eval_batches
@@ -26,13 +26,19 @@ ON_THE_HUB = {"lambada": ("hf:EleutherAI/lambada_openai:en", "test"), "hellaswag
 Pair = tuple[list[int], list[int]]  # a context, and the ending that is scored after it
 
 
+def _ids(lm: LanguageModel, text: str) -> list[int]:
+    require_rows(lm.model, lm.tokenizer, ids := lm.tokenizer.encode_array(text).tolist())
+    return ids
+
+
 def _exp(loss: float) -> float:
     return math.exp(min(loss, 700))
 
 
-def _with_progress(batches: Batches, token_count: int) -> Batches:
+def _with_progress(lm: LanguageModel, batches: Batches, token_count: int) -> Batches:
     with working("Scoring", token_count) as bar:
         for inputs, targets in batches:
+            require_rows(lm.model, lm.tokenizer, [inputs.max(), targets.max()])
             yield inputs, targets
             bar(advance=targets.size)
 
@@ -65,7 +71,7 @@ def evaluate_text(lm: LanguageModel, name: str, reading: ReadSettings, limit: in
     else:
         most_tokens = min(len(tokens), limit * context if limit else len(tokens))
     runtime, batch_size = Runtime(device_of(lm.model)), max(1, batch_tokens(lm.model) // context)
-    batches = _with_progress(eval_batches(tokens, context, batch_size, most_tokens, runtime), most_tokens)
+    batches = _with_progress(lm, eval_batches(tokens, context, batch_size, most_tokens, runtime), most_tokens)
     nats, token_count, byte_count = total_loss(lm.model, batches, lm.tokenizer, runtime)
     require(token_count, "there is no token to score. Give more text.")
     return {
@@ -80,7 +86,10 @@ def evaluate_text(lm: LanguageModel, name: str, reading: ReadSettings, limit: in
 def score_endings(lm: LanguageModel, pairs: list[Pair]) -> list[tuple[float, int, bool]]:
     """For each ending: its summed loss, its length, and whether greedy decoding would write it."""
     # What does not fit loses its beginning.
-    texts = [((context or [lm.tokenizer.eot]) + ending)[-lm.model.config.context - 1 :] for context, ending in pairs]
+    texts = [
+        (([*lm.tokenizer.before, *context] or [lm.tokenizer.eot]) + ending)[-lm.model.config.context - 1 :]
+        for context, ending in pairs
+    ]
     windows = [(text, min(len(ending), len(text) - 1)) for text, (_, ending) in zip(texts, pairs, strict=True)]
     results = {}
     with working("Scoring", sum(map(len, texts))) as bar:
@@ -111,7 +120,7 @@ def evaluate_lambada(lm: LanguageModel, examples: list[Any], field: str | None) 
         if not isinstance(passage, str) or " " not in passage.strip():
             raise Error(f"example {number} is not LAMBADA's kind: it needs a {field!r} of two words or more.")
         context = passage.rstrip().rpartition(" ")[0].rstrip()
-        pairs.append((lm.tokenizer.encode(context), lm.tokenizer.encode(passage.rstrip()[len(context) :])))
+        pairs.append((_ids(lm, context), _ids(lm, passage.rstrip()[len(context) :])))
     losses, _, greedy = zip(*score_endings(lm, pairs), strict=True)
     count = len(pairs)
     return {"accuracy": sum(greedy) / count, "perplexity": _exp(sum(losses) / count), "examples": count}
@@ -128,8 +137,8 @@ def evaluate_hellaswag(lm: LanguageModel, examples: list[Any]) -> dict[str, Any]
             and str(example.get("label")) in map(str, range(len(endings))),
             f"example {number} is not HellaSwag's kind: it needs ctx, endings and the right one's label.",
         )
-        context = lm.tokenizer.encode(example["ctx"])
-        pairs += [(context, lm.tokenizer.encode(" " + ending)) for ending in example["endings"]]
+        context = _ids(lm, example["ctx"])
+        pairs += [(context, _ids(lm, " " + ending)) for ending in example["endings"]]
     means = (loss / length for loss, length, _ in score_endings(lm, pairs))
     right = 0
     for example in examples:

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 import gptlet
 from gptlet.formats import fingerprint
-from gptlet.formats.huggingface import save_config, save_weights
+from gptlet.formats.saving import save_config, save_weights
 from gptlet.formats.tensors import weights_metadata
 from gptlet.model.config import GPTConfig
 
@@ -77,6 +77,7 @@ def test_ids_need_not_follow_the_order_of_the_merges(copy):
     vocab = json.loads((copy / "vocab.json").read_text())
     (copy / "vocab.json").write_text(json.dumps({token: 600 - index for token, index in vocab.items()}))
     (copy / "tokenizer_config.json").write_text('{"tokenizer_class": "GPT2Tokenizer"}')
+    (copy / "tokenizer.json").unlink()
     assert_transformers_agrees(copy)
 
 
@@ -116,10 +117,11 @@ def cut(path):
         (lambda f: edit_weights(f, lambda w: w | {"lm_head.weight": torch.ones(601, 32)}), "not tied"),
         (lambda f: cut(f / "model.safetensors"), "cut short"),
         (lambda f: cut(f / "config.json"), "damaged"),
-        (lambda f: cut(f / "vocab.json"), "damaged"),
-        (lambda f: cut(f / "merges.txt"), "damaged"),
-        (lambda f: (f / "model.safetensors").rename(f / "pytorch_model.bin"), "never opens pickled"),
-        (lambda f: (f / "merges.txt").unlink(), "has no tokenizer"),
+        (lambda f: cut(f / "tokenizer.json"), "damaged"),
+        (lambda f: ((f / "tokenizer.json").unlink(), cut(f / "vocab.json")), "damaged"),
+        (lambda f: ((f / "tokenizer.json").unlink(), cut(f / "merges.txt")), "damaged"),
+        (lambda f: (f / "model.safetensors").rename(f / "pytorch_model.bin"), "pytorch_model.bin"),
+        (lambda f: ((f / "tokenizer.json").unlink(), (f / "merges.txt").unlink()), "has no tokenizer"),
         (lambda f: (f / "config.json").unlink(), "has no config.json"),
         (lambda f: (f / "tokenizer.json").write_text('{"model": {"type": "WordPiece"}}'), "not GPT-2's kind"),
     ],
@@ -143,7 +145,7 @@ def test_ctranslate2_converts_a_run_and_gives_our_greedy_text(trained):
 @torch.no_grad()
 def test_what_gpt2_computes_is_what_transformers_computes(activation):
     tiny = fingerprint.tiny_model(GPTConfig(300, 1024, 1, 1, 4))
-    save_config(tiny.config, activation, 0, Path())
+    save_config(tiny.config, activation, {}, Path())
     save_weights(tiny, Path(), {})
     logits = transformers.AutoModelForCausalLM.from_pretrained(".").double()(fingerprint.tiny_ids(1024)).logits[0]
     stored = torch.tensor(fingerprint.GPT2_LOGITS[activation], dtype=torch.float64)

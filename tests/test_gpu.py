@@ -109,14 +109,9 @@ def test_the_float16_loss_does_not_overflow_when_many_rows_predict_one_token(dev
 
 
 def test_a_model_with_large_activations_is_fine_tuned_in_float16_on_very_short_records(gpu, trained):
-    from gptlet.data.tokenizer_files import save_tokenizer
-    from gptlet.formats.huggingface import save_config, save_weights
-
     lm, base = gptlet.load(trained, "cpu"), Path("base")
     lm.model.ln_f.bias.data[0], lm.model.wte.weight.data[:, 0] = 250, 0
-    base.mkdir()
-    save_config(lm.model.config, "gelu_new", lm.tokenizer.eot, base)
-    save_weights(lm.model, base, {}), save_tokenizer(lm.tokenizer, base)
+    lm.save(base)
     rng = random.Random(0)
     Path("words.jsonl").write_text("".join(json.dumps(rng.choice("abc")) + "\n" for _ in range(9000)))
     run = gptlet.train("words.jsonl", init=base, batch_size=64, steps=18, lr=1e-4, precision="float16", device=gpu)

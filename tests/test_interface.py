@@ -35,6 +35,7 @@ LINES = [
     f"prepare book.txt {TOKENIZING} --out=tokens",
     "runs MODEL --plot=runs.png --json --no-json",
     "score a --model=MODEL --device=cpu --precision=float32 --json --no-json",
+    "export MODEL --out=a.gguf --precision=float32 --tokenizer=MODEL",
     "cache --no-clear --clear",
 ]
 

@@ -40,7 +40,7 @@ from gptlet.training.embeddings import embeddings_from_text, sinusoids
 from gptlet.training.optimizer import make_optimizer, orthogonalize
 
 RUN_FILES = {
-    *("config.json", "model.safetensors", "vocab.json", "merges.txt", "tokenizer_config.json"),
+    *("config.json", "model.safetensors", "vocab.json", "merges.txt", "tokenizer_config.json", "tokenizer.json"),
     *("run.toml", "metrics.jsonl", "loss.png", "state.safetensors", "code"),
 }
 

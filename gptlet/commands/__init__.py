@@ -17,6 +17,7 @@ COMMANDS = {
     "eval": "score a model on a text, LAMBADA or HellaSwag",
     "score": "give the probability of sentences, and the surprisal of their words",
     "attention": "show what each token of a prompt attends to",
+    "export": "write a model to publish, or a GGUF file for llama.cpp",
     "prepare": "tokenize a text once, into a folder",
     "cache": "show or clear the token cache",
 }
@@ -25,7 +26,7 @@ COMMANDS = {
 def _run(name: str, arguments: list[str], script: str | None) -> None:
     from gptlet.parsing import given_settings, parse_flags
     from gptlet.scripts import import_script
-    from gptlet.settings import SampleFlags, Settings
+    from gptlet.settings import SampleFlags, SampleSettings, Settings
 
     if name == "train":
         given = given_settings(parse_flags(Settings, arguments, "gptlet train", words="text"))
@@ -34,8 +35,10 @@ def _run(name: str, arguments: list[str], script: str | None) -> None:
         train_run(given, script, closing_sample=True)
     elif name == "sample":
         given = parse_flags(SampleFlags, arguments, "gptlet sample", words="prompt")
-        given["stop"] = tuple(stop.replace("\\n", "\n") for stop in given.get("stop", ()))
-        import_script("sample.py", script).run(SampleFlags(**given))
+        if "stop" in given:
+            given["stop"] = tuple(stop.replace("\\n", "\n") for stop in given["stop"])
+        options = {name: value for name, value in given.items() if hasattr(SampleSettings, name)}
+        import_script("sample.py", script).run(SampleFlags(**given), options)
     else:
         import_module(f"gptlet.commands.{name}").run(arguments)
 

@@ -37,7 +37,7 @@ def run(arguments: list[str]) -> None:
         f"--out must end in .png, .svg or .pdf, and {flags.out} does not.",
     )
     prompt = read_prompt(flags.prompt[0])
-    model = gptlet.load(flags.model, flags.device, flags.precision)
+    model = gptlet.load(flags.model, flags.device, flags.precision, tokenizer=flags.tokenizer)
     from gptlet import attention_maps
 
     maps = attention_maps.look(model, prompt, flags.layer, flags.head)

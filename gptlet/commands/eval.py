@@ -35,7 +35,7 @@ def run(arguments: list[str]) -> None:
     from gptlet import tasks
 
     examples = [] if flags.task == "text" else tasks.read_examples(flags.task, reading, flags.limit)
-    model = gptlet.load(name, flags.device, flags.precision)
+    model = gptlet.load(name, flags.device, flags.precision, tokenizer=flags.tokenizer)
     if flags.task == "text":
         figures = tasks.evaluate_text(model, name, reading, flags.limit)
     elif flags.task == "lambada":

@@ -47,7 +47,7 @@ def run(arguments: list[str]) -> None:
         sentences += read_prompt(argument).split("\n") if argument == "-" else [read_prompt(argument)]
     if flags.sentence[1:] and not any(" " in each for each in sentences) and not flags.json:
         note(f"These are {len(sentences)} sentences. To make them one, put quotes around them.")
-    lm = gptlet.load(flags.model, flags.device, flags.precision)
+    lm = gptlet.load(flags.model, flags.device, flags.precision, tokenizer=flags.tokenizer)
     if not flags.json:
         note("Each line has the natural log of a sentence's probability, and then its words with their bits.")
     for at in range(0, len(sentences), 512):

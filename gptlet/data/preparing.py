@@ -66,7 +66,8 @@ class Request:
         if manifest.get("key") != self.key or self.settings.form not in forms:
             return False
         if self.tokenizer:
-            return manifest.get("tokenizer_hash") == self.tokenizer.hash
+            theirs = (manifest.get("tokenizer_hash"), manifest.get("end_token", self.tokenizer.end_token))
+            return theirs == (self.tokenizer.hash, self.tokenizer.end_token)
         aim = self.settings.vocab_size or min(manifest.get("vocab_size_for_text", 0), self.most_vocab)
         return manifest.get("vocab_size") == aim
 
@@ -83,7 +84,7 @@ def cached_corpus(request: Request) -> Corpus:
             except Error:  # it is only a cache
                 shutil.rmtree(manifest.parent)
         learned = request.settings.vocab_size or f"auto{request.most_vocab}"
-        tokenizer = request.tokenizer.hash if request.tokenizer else learned
+        tokenizer = f"{request.tokenizer.hash}-{request.tokenizer.eot}" if request.tokenizer else learned
         return _build(request, folder / f"{request.key}-{request.settings.form}-{tokenizer}")
 
 
@@ -141,7 +142,7 @@ def _prepared_corpus(folder: Path, settings: TextSettings, tokenizer: Tokenizer 
             f"{folder} is prepared already, so {flag(name)} comes too late. Give it to gptlet prepare.",
         )
     require(
-        tokenizer is None or tokenizer.hash == corpus.tokenizer.hash,
+        tokenizer is None or (tokenizer.hash, tokenizer.eot) == (corpus.tokenizer.hash, corpus.tokenizer.eot),
         f"{folder} was prepared with another tokenizer than that of {settings.tokenizer}. "
         f"Give the text itself, or prepare it again with --tokenizer {settings.tokenizer}.",
     )
@@ -176,6 +177,7 @@ def _build(request: Request, out: Path, replaces: tuple[str, ...] = ()) -> Corpu
             "text": [absolute(each) for each in settings.text],
             "text_hash": text.hash,
             "tokenizer_hash": tokenizer.hash,
+            "end_token": tokenizer.end_token,
             **sizes,
             "options": {name: option_of(settings, name) for name in READING},
             "key": request.key,

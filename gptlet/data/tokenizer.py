@@ -3,9 +3,10 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import tiktoken
@@ -35,6 +36,10 @@ class Tokenizer:
     end_token: str = END_OF_TEXT
     add_prefix_space: bool = False
     form: str = "text"  # of what its model was trained on: text, lines or pairs
+    named: dict[str, Any] = field(default_factory=lambda: dict.fromkeys(("bos_token", "unk_token"), END_OF_TEXT))
+    before: tuple[int, ...] = ()  # ids that `encode` puts before every text, such as a start token
+    after: tuple[int, ...] = ()
+    split_special_tokens: bool = False  # whether a special token in a text is plain text
 
     def __post_init__(self) -> None:
         self.vocab_size = max(self.vocab.values()) + 1
@@ -49,12 +54,10 @@ class Tokenizer:
         self.token_bytes = [b""] * self.vocab_size
         for token, index in self.vocab.items():
             self.token_bytes[index] = token.encode() if token in self.added else _unspell(token)
-        longest_first = sorted(self.added, key=len, reverse=True)
-        self._added = re.compile("|".join(map(re.escape, longest_first)))
 
     def encode(self, text: str) -> list[int]:
-        """Token ids, as transformers gives them: a literal <|endoftext|> is the special token."""
-        return self.encode_array(text).tolist()
+        """Token ids, as transformers gives them: a special token that is spelt out in the text is that token."""
+        return [*self.before, *self.encode_array(text).tolist(), *self.after]
 
     def decode(self, ids: Iterable[int]) -> str:
         ids = [int(index) for index in ids]
@@ -64,22 +67,50 @@ class Tokenizer:
 
     def encode_array(self, text: str, continues: bool = False, special: bool = True) -> np.ndarray:
         """`continues` marks a piece from the middle of a text. Unless `special`, special tokens are plain text."""
-        parts, start = [], 0
-        for match in self._added.finditer(text):
+        pieces: list[str | int] = [text]
+        for pattern in self._added_patterns:
+            pieces = [each for piece in pieces for each in self._cut_at_added(piece, pattern, special)]
+        parts = [np.zeros(0, dtype=np.uint32)]
+        for piece in pieces:
+            parts += self._merge(piece, continues) if isinstance(piece, str) else [np.array([piece], dtype=np.uint32)]
+            continues = False
+        return np.concatenate(parts)
+
+    def encode_documents(self, text: str) -> np.ndarray:
+        """A piece of the readers' stream, in which END_OF_TEXT marks a boundary however the end token is spelt."""
+        first, *rest = text.split(END_OF_TEXT)
+        eot = np.array([self.eot], dtype=np.uint32)
+        return np.concatenate(
+            [self.encode_array(first, True), *(ids for d in rest for ids in (eot, self.encode_array(d)))]
+        )
+
+    @cached_property
+    def _added_patterns(self) -> list[re.Pattern[str]]:
+        """As in the tokenizers library: first those that are not `normalized`, and the longest wins."""
+        rounds = [
+            [text for text, how in self.added.items() if how.get("normalized", False) == n] for n in (False, True)
+        ]
+        return [re.compile("|".join(map(re.escape, sorted(each, key=len, reverse=True)))) for each in rounds if each]
+
+    def _cut_at_added(self, piece: str | int, pattern: re.Pattern[str], special: bool) -> Iterator[str | int]:
+        if isinstance(piece, int):
+            yield piece
+            return
+        start = 0
+        for match in pattern.finditer(piece):
             options = self.added[match[0]]
-            neighbours = text[match.start() - 1 : match.start()] + text[match.end() : match.end() + 1]
-            if (options.get("single_word") and re.search(r"\w", neighbours)) or (
-                options.get("special") and not special
-            ):
+            neighbours = piece[max(0, match.start() - 1) : match.start()] + piece[match.end() : match.end() + 1]
+            if options.get("single_word") and re.search(r"\w", neighbours):
                 continue
-            before = text[start : match.start()]
-            parts += self._merge(before.rstrip() if options.get("lstrip") else before, continues)
-            parts.append(np.array([self.vocab[match[0]]], dtype=np.uint32))
-            start, continues = match.end(), False
-            while options.get("rstrip") and text[start : start + 1].isspace():
+            if options.get("special") and (self.split_special_tokens or not special):
+                continue
+            before = piece[start : match.start()]
+            yield before.rstrip() if options.get("lstrip") else before
+            yield self.vocab[match[0]]
+            start = match.end()
+            while options.get("rstrip") and piece[start : start + 1].isspace():
                 start += 1
-        parts += self._merge(text[start:], continues)
-        return np.concatenate(parts) if parts else np.zeros(0, dtype=np.uint32)
+        yield piece[start:]
 
     def _merge(self, text: str, continues: bool) -> list[np.ndarray]:
         if self.add_prefix_space and text and not continues and not text.startswith(" "):
@@ -108,7 +139,12 @@ class Tokenizer:
 
     @cached_property
     def hash(self) -> str:
-        meaning = [sorted(self.vocab.items()), self.merges, sorted(self.added), self.add_prefix_space]
+        meaning = [
+            sorted(self.vocab.items()),
+            self.merges,
+            sorted({*self.added, self.end_token}),
+            self.add_prefix_space,
+        ]
         return hashlib.sha256(json.dumps(meaning).encode()).hexdigest()[:16]
 
 

@@ -80,9 +80,10 @@ def encode_blocks(blocks: Iterable[str], tokenizer: Tokenizer) -> Iterator[np.nd
     Each call must win that lock back, so many blocks are encoded as one text and then cut apart.
     """
     lengths = np.array([len(piece) for piece in tokenizer.token_bytes])
+    lengths[tokenizer.eot] = len(END_OF_TEXT)
 
     def encode(batch: list[str]) -> list[np.ndarray]:
-        ids = tokenizer.encode_array("".join(batch), continues=not batch[0].startswith(END_OF_TEXT))
+        ids = tokenizer.encode_documents("".join(batch))
         block_ends = np.cumsum([len(block.encode()) for block in batch[:-1]])
         return np.split(ids, lengths.take(ids).cumsum().searchsorted(block_ends, side="right"))
 

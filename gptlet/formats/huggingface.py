@@ -1,6 +1,8 @@
-"""A model on disk: a Hugging Face folder, which claims to be GPT-2 only if it is."""
+"""Open a model: a Hugging Face folder or hub id, or nanoGPT's checkpoint, read as if it were such a folder."""
 
+import re
 import shlex
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -8,12 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gptlet.data.tokenizer import Tokenizer
+from gptlet.data.tokenizer_files import NoTokenizer, load_tokenizer
 from gptlet.errors import Error, require
-from gptlet.files import read_json, user_path, write_json
+from gptlet.files import read_json, user_path
 from gptlet.formats.fingerprint import has_gpt2_weights, matches, tiny_logits
-from gptlet.formats.tensors import open_tensors, read_metadata, save_tensors
+from gptlet.formats.pickles import nanogpt_config, nanogpt_weights, pickled_weights
+from gptlet.formats.tensors import open_tensors, read_metadata
 from gptlet.formats.weights import empty_model, named_weights
-from gptlet.hub import model_file
+from gptlet.hub import model_file, nanogpt_file
 from gptlet.model.config import GPTConfig
 from gptlet.model.gpt import GPT, initialize
 from gptlet.parsing import checked, flag
@@ -21,68 +26,52 @@ from gptlet.settings import MODEL_OPTIONS
 from gptlet.terminal import note
 
 EDITED = "gptlet-edited"  # the model_type of a model that is not GPT-2
+EXACT = ("gelu", "gelu_python")  # its names for the exact GELU
 # The options of transformers' GPT-2 that change its arithmetic, and the values that mean plain GPT-2.
 PLAIN: dict[str, tuple[Any, ...]] = {
-    "activation_function": ("gelu_new", "gelu_pytorch_tanh", "gelu_fast", "gelu"),
+    "activation_function": ("gelu_new", "gelu_pytorch_tanh", "gelu_python_tanh", "gelu_fast", "gelu_accurate", *EXACT),
     "layer_norm_epsilon": (1e-5,),
     "scale_attn_weights": (True,),
     "scale_attn_by_inverse_layer_idx": (False,),
     "add_cross_attention": (False,),
-    "tie_word_embeddings": (True,),
+    "tie_word_embeddings": (True, False),  # the weights are checked instead
 }
 # Their name for each part of the shape, and its value where config.json leaves it out.
 SHAPE = {"vocab_size": 50257, "n_positions": 1024, "n_layer": 12, "n_head": 12, "n_embd": 768}
+ALIASES = {"hidden_size": "n_embd", "max_position_embeddings": "n_positions"}  # which win over those
+ALIASES |= {"num_attention_heads": "n_head", "num_hidden_layers": "n_layer"}
 OUR_SHAPE = ("vocab_size", "context", "n_layer", "n_head", "n_embd")
 
+PREFIXES = re.compile(r"^(_orig_mod\.|module\.|transformer\.)+")  # of torch.compile, DDP and transformers
 
-def _flip(name: str, weight: Tensor) -> Tensor:
+
+def flip(name: str, weight: Tensor) -> Tensor:
     """The files keep a block's matrices as (in, out), and nn.Linear as (out, in)."""
     return weight.T if name.startswith("h.") and weight.ndim == 2 else weight
 
 
-def save_config(config: GPTConfig, activation: str | None, eot: int, folder: Path) -> None:
-    """`activation` is GPT-2's kind of GELU, or None for a model that is not GPT-2."""
-    shape = [getattr(config, name) for name in OUR_SHAPE]
-    # GPT2LMHeadModel only warns of another model_type, but it stops at an activation that it does not know.
-    claim: dict[str, Any] = {"model_type": EDITED, "activation_function": EDITED}
-    if activation:
-        claim = {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}
-        claim |= {name: allowed[0] for name, allowed in PLAIN.items()} | {"activation_function": activation}
-    values = {
-        **claim,
-        **dict(zip(SHAPE, shape, strict=True)),
-        "embd_pdrop": config.dropout,
-        "resid_pdrop": config.dropout,
-        "attn_pdrop": 0.0,
-        "bos_token_id": eot,
-        "eos_token_id": eot,
-        **{name: getattr(config, name) for name in MODEL_OPTIONS},
-    }
-    write_json(folder / "config.json", values)
-
-
-def save_weights(model: GPT, folder: Path, metadata: dict[str, str]) -> None:
-    tensors = {f"transformer.{name}": _flip(name, weight) for name, weight in named_weights(model).items()}
-    save_tensors(tensors, folder / "model.safetensors", {"format": "pt", **metadata})
-
-
-def _config_values(name: str) -> dict[str, Any]:
+def config_values(name: str) -> dict[str, Any]:
+    if checkpoint := nanogpt_file(name):
+        return nanogpt_config(checkpoint)
     path = model_file(name, "config.json")
     if path is None:
         raise Error(f"{name} has no config.json. Name a run folder or a Hugging Face GPT-2 folder.")
-    return read_json(path)
+    values = read_json(path)
+    return values | {
+        ours: values[alias] for alias, ours in ALIASES.items() if alias in values.keys() - {*MODEL_OPTIONS}
+    }
 
 
 def claimed_activation(name: str) -> str | None:
     """The GELU of a folder that claims to be GPT-2, and None for an edited model."""
-    values = _config_values(name)
+    values = config_values(name)
     if values.get("model_type") == EDITED:
         return None
-    return "gelu" if values.get("activation_function") == "gelu" else "gelu_new"
+    return "gelu" if values.get("activation_function") in EXACT else "gelu_new"
 
 
 def load_config(name: str) -> GPTConfig:
-    values, path = _config_values(name), model_file(name, "config.json")
+    values, path = config_values(name), nanogpt_file(name) or model_file(name, "config.json")
     kind = values.get("model_type", "gpt2" if "n_embd" in values else "unknown")
     require(kind in ("gpt2", EDITED), f"{name} is another architecture ({kind}). gptlet runs GPT-2 models only.")
     shape = [values.get(key, default) for key, default in SHAPE.items()]
@@ -92,7 +81,7 @@ def load_config(name: str) -> GPTConfig:
     )
     options = checked(GPTConfig, {key: values[key] for key in MODEL_OPTIONS if key in values}, file=path)
     if kind == "gpt2":
-        for key, allowed in (PLAIN | {"n_inner": (None, 4 * shape[4])}).items():
+        for key, allowed in (PLAIN | {"n_inner": (None, 4 * shape[4]), "quantization_config": (None,)}).items():
             require(
                 key in options or values.get(key, allowed[0]) in allowed,
                 f"{name} is a variant of GPT-2 ({key} = {values.get(key)!r}) that gptlet would "
@@ -104,39 +93,75 @@ def load_config(name: str) -> GPTConfig:
 
 
 def weight_files(name: str) -> list[Path]:
-    if whole := model_file(name, "model.safetensors"):
-        return [whole]
-    if index := model_file(name, "model.safetensors.index.json"):
-        files = sorted({Path(file).name for file in read_json(index).get("weight_map", {}).values()})
-        return [model_file(name, file) or index.with_name(file) for file in files]
-    raise Error(
-        f"{name} has no model.safetensors, and gptlet never opens pickled weights, which can run code.\n"
-        "If it has a pytorch_model.bin that you trust, convert that with transformers' save_pretrained."
-    )
+    """The first kind that it has, in transformers' order. Of a hub model, no other is downloaded."""
+    if checkpoint := nanogpt_file(name):
+        return [checkpoint]
+    kinds = ["model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"]
+    named = config_values(name).get("transformers_weights")
+    for kind in [Path(str(named)).name] if named else kinds:
+        path = model_file(name, kind)
+        if path and path.suffix != ".json":
+            return [path]
+        if path:
+            shards = read_json(path).get("weight_map")
+            require(isinstance(shards, dict) and shards, f"{path} names no files. Restore it from a copy.")
+            files = sorted({Path(str(file)).name for file in (shards or {}).values()})
+            return [model_file(name, file) or path.with_name(file) for file in files]
+    raise Error(f"{name} has no model.safetensors or pytorch_model.bin. Name a folder that has the weights.")
+
+
+def _read_file(name: str, path: Path) -> dict[str, Tensor]:
+    if path.suffix != ".safetensors":
+        return nanogpt_weights(path) if nanogpt_file(name) else pickled_weights(path)
+    with open_tensors(path) as file:
+        return {key: file.get_tensor(key) for key in file.keys()}
 
 
 def _read_weights(name: str, vocab_size: int) -> dict[str, Tensor]:
-    """By our names. Rows past the tokenizer's `vocab_size` are padding, and go."""
-    config, stored = load_config(name), dict[str, Tensor]()
-    for path in weight_files(name):
-        with open_tensors(path) as file:
-            stored |= {key.removeprefix("transformer."): file.get_tensor(key) for key in file.keys()}
-    require(
-        vocab_size <= config.vocab_size,
-        f"the tokenizer of {name} has {vocab_size:,} tokens, but its weights only "
-        f"{config.vocab_size:,}. Restore the tokenizer files that it was trained with.",
-    )
+    """By our names. Rows past `vocab_size` are padding, and go. Tokens with no row get the mean of the rest."""
+    config = load_config(name)
+    stored = {PREFIXES.sub("", key): w for path in weight_files(name) for key, w in _read_file(name, path).items()}
     if claimed_activation(name):
         stored = {key: w for key, w in stored.items() if not key.endswith((".attn.bias", ".attn.masked_bias"))}
         head = stored.pop("lm_head.weight", None)
-        if head is not None and not torch.equal(stored.setdefault("wte.weight", head), head):
-            raise Error(f"{name} is a variant of GPT-2 whose head is not tied. Run it with transformers.")
+        if head is None:
+            is_tied = config_values(name).get("tie_word_embeddings", True)
+        else:
+            is_tied = head.shape == stored.setdefault("wte.weight", head).shape and head.equal(stored["wte.weight"])
+        require(
+            is_tied,
+            f"{name} is a variant of GPT-2 whose head is not tied (tie_word_embeddings). Run it with transformers.",
+        )
+        if other_heads := [key for key in stored if key.partition(".")[0] not in ("wte", "wpe", "h", "ln_f")]:
+            note(f"{name} also has weights for another task, which are left out: {_some(other_heads)}.")
+            stored = {key: weight for key, weight in stored.items() if key not in other_heads}
         wanted = (12 * config.n_layer * config.n_embd + config.vocab_size + config.context) * config.n_embd
         if 2 * sum(weight.numel() for weight in stored.values()) < wanted:  # before we allocate that shape
             raise _damaged(name, "most are missing")
-        if len(stored.get("wte.weight", ())) == config.vocab_size:
-            stored["wte.weight"] = stored["wte.weight"][:vocab_size]
-    return {key: _flip(key, weight) for key, weight in stored.items()}
+        wte = stored.get("wte.weight", torch.zeros(0))
+        if wte.shape[:1] == (config.vocab_size,) and wte.is_floating_point():
+            new_rows = wte.mean(dim=0).expand(max(0, vocab_size - len(wte)), -1)
+            stored["wte.weight"] = torch.cat([wte, new_rows]) if len(new_rows) else wte[:vocab_size]
+    return {key: flip(key, weight) for key, weight in stored.items()}
+
+
+def tokenizer_for(name: str, other: str | None) -> Tokenizer:
+    """The model's own tokenizer or, if it has none, that of `other`."""
+    rows = load_config(name).vocab_size  # first, since it tells best whether this is a GPT-2 at all
+    tokenizer = load_tokenizer(other or name)
+    if other:
+        with suppress(NoTokenizer):
+            own = load_tokenizer(name)
+            require(own.hash == tokenizer.hash, f"{name} only understands its own tokenizer. Leave --tokenizer out.")
+            tokenizer = own
+    # People add a padding token and leave the model as it is.
+    without_rows = {token for token, index in tokenizer.vocab.items() if index >= rows}
+    require(
+        without_rows <= tokenizer.added.keys() and tokenizer.eot < rows,
+        f"the tokenizer of {other or name} has {tokenizer.vocab_size:,} tokens, but its weights only "
+        f"{rows:,}. Use the tokenizer that it was trained with.",
+    )
+    return tokenizer
 
 
 def _some(names: list[str]) -> str:
@@ -170,7 +195,8 @@ def _load(name: str, config: GPTConfig, kind: type[GPT]) -> tuple[GPT, str, list
             weight.copy_(stored[key])
     del stored
 
-    saved = read_metadata(weight_files(name)[0], "Copy or download it again.").get("fingerprint")
+    first = weight_files(name)[0]
+    saved = read_metadata(first, "Copy it again.").get("fingerprint") if first.suffix == ".safetensors" else None
     if not misfits and matches(model.eval(), tiny, saved, activation):
         return model, "", []
     changed = [flag(key) for key in MODEL_OPTIONS if getattr(config, key) != getattr(load_config(name), key)]
@@ -182,7 +208,8 @@ def _load(name: str, config: GPTConfig, kind: type[GPT]) -> tuple[GPT, str, list
 def load_model(name: str, vocab_size: int) -> GPT:
     """For sampling and scoring, which other code would get wrong."""
     with torch.random.fork_rng(devices=[]):
-        model, difference, _ = _load(name, replace(load_config(name), vocab_size=vocab_size), GPT)
+        config = load_config(name)
+        model, difference, _ = _load(name, replace(config, vocab_size=min(vocab_size, config.vocab_size)), GPT)
     if not difference:
         return model
     copy, way_out = user_path(name) / "code", "Use the code that made it."

@@ -14,6 +14,7 @@ from gptlet.data.preparing import Request, cached_corpus
 from gptlet.data.sources import relocated, short_name
 from gptlet.data.tokenizer_files import load_tokenizer
 from gptlet.errors import Error, require
+from gptlet.formats.huggingface import weight_files
 from gptlet.hub import RUNS, is_local
 from gptlet.parsing import flag
 from gptlet.run.folders import DEFAULTS, DIVERGED, StoredRun, identity_of, is_free, portable, read_run
@@ -29,7 +30,9 @@ OTHER_VAL = "its held-out text (--val) was another"
 
 def model_hash(name: str) -> str:
     """Of a local model's weights. A model on the hub goes by its name."""
-    files = sorted(Path(name).glob("model*.safetensors")) if Path(name).is_absolute() else []
+    files = []
+    with suppress(Error):
+        files = weight_files(name) if Path(name).is_absolute() else []
     digests = [_digest(file, file.stat().st_mtime_ns, file.stat().st_ino) for file in files]
     return hashlib.sha256(b"".join(digests)).hexdigest()[:16] if files else ""
 

@@ -10,10 +10,12 @@ import torch
 
 from gptlet.data.identity import Text
 from gptlet.data.preparing import Request, cached_corpus
+from gptlet.data.tokenizer import Tokenizer
 from gptlet.data.tokenizer_files import load_tokenizer
 from gptlet.errors import require
 from gptlet.files import user_path
-from gptlet.formats.huggingface import load_config, weight_files
+from gptlet.formats.generation import Generation, load_generation
+from gptlet.formats.huggingface import config_values, load_config, tokenizer_for, weight_files
 from gptlet.formats.tensors import require_utf8, weights_metadata
 from gptlet.formats.weights import parameters_of
 from gptlet.model.config import GPTConfig
@@ -51,6 +53,8 @@ class Plan:
     metadata: dict[str, Any]  # for run.toml
     corpus_folder: Path
     config: GPTConfig
+    tokenizer: Tokenizer
+    generation: Generation
     parameter_count: int
     state: State | None  # of the run that is resumed
     flops: float  # a second, or 0 if the budget is in steps
@@ -104,15 +108,17 @@ def make_plan(intent: Intent, runtime: Runtime) -> Plan:
     base = load_config(origin) if origin else None
     if base:
         settings = replace(settings, **{name: intent.given.get(name, getattr(base, name)) for name in MODEL_OPTIONS})
+    tokenizer = None if origin or settings.tokenizer == "auto" else load_tokenizer(settings.tokenizer)
+    if origin:
+        tokenizer = tokenizer_for(origin, None if state or settings.tokenizer == "auto" else settings.tokenizer)
     if settings.init and not state:
         weight_files(settings.init)
-        settings = _tokenizer_of_init(settings)
+        settings = replace(settings, tokenizer=settings.init if settings.tokenizer == "auto" else settings.tokenizer)
     flops = _training_flops(settings, runtime) if settings.minutes else 0
     if not state:
         # Before the work of tokenizing. Until then, records may yet turn out to be short examples.
         is_text = settings.form in ("auto", "text") and all(each.kind == "text" for each in intent.text.sources)
         _require_a_step_to_fit(intent.given, settings, (settings.context or 32) if is_text else 2, base, 257, flops)
-    tokenizer = None if (origin or settings.tokenizer) == "auto" else load_tokenizer(origin or settings.tokenizer)
     corpus = cached_corpus(Request(intent.text, val, settings, tokenizer, recipe.most_vocab(settings, flops)))
     for line in corpus.manifest.get("notes", []):
         note(line)
@@ -136,7 +142,14 @@ def make_plan(intent: Intent, runtime: Runtime) -> Plan:
     metadata = metadata | {"text_hash": intent.text.hash, "val_hash": val.hash, "tokens_hash": corpus.tokens_hash}
     if settings.init and not state:
         metadata["init_hash"] = model_hash(portable({"init": settings.init})["init"])
-    return Plan(settings, folder, metadata, corpus.folder.absolute(), config, parameters_of(config), state, flops)
+    # Cached tokens may have come with the same tokenizer under other names for its special tokens.
+    tokenizer = replace(tokenizer, form=corpus.form) if tokenizer else corpus.tokenizer
+    generation = load_generation(origin, config_values(origin), tokenizer.eot) if origin else Generation()
+    generation = generation.after_training(tokenizer.eot, config.vocab_size)
+    parameters = parameters_of(config)
+    return Plan(
+        settings, folder, metadata, corpus.folder.absolute(), config, tokenizer, generation, parameters, state, flops
+    )
 
 
 def _require_a_step_to_fit(
@@ -164,15 +177,6 @@ def _training_flops(settings: Settings, runtime: Runtime) -> float:
     on_cpu = runtime.device.type == "cpu"
     dtype = torch.float32 if on_cpu else choose_dtype(settings.precision, runtime.device)
     return (0.7 if on_cpu else 0.4) * matmul_flops(replace(runtime, dtype=dtype)) * runtime.world_size
-
-
-def _tokenizer_of_init(settings: Settings) -> Settings:
-    require(
-        settings.tokenizer in ("auto", settings.init)
-        or load_tokenizer(settings.tokenizer).hash == load_tokenizer(settings.init).hash,
-        f"{settings.init} only understands its own tokenizer. With --init, leave --tokenizer out.",
-    )
-    return replace(settings, tokenizer=settings.init if settings.tokenizer == "auto" else settings.tokenizer)
 
 
 def training_dtype(settings: Settings, runtime: Runtime) -> torch.dtype:

@@ -101,7 +101,7 @@ class Run:
             checkpoint.restore()
             if self.state.loss_scale:
                 self.runtime.scaler.load_state_dict(self.state.loss_scale)
-        self.saver = Saver(self.folder, model, checkpoint, self.corpus.tokenizer, self.runtime)
+        self.saver = Saver(self.folder, model, checkpoint, plan.tokenizer, plan.generation, self.runtime)
         if plan.state:
             self.saver.resume()
         note_if_edited(self.saver)
@@ -229,8 +229,8 @@ class Run:
         write_run(StoredRun(self.folder, portable(asdict(self.settings)), metadata))
         write_copy(self.source, self.folder, self.step)
         truncate_metrics(self.folder, self.step - 1 if self.state.pending_eval else self.step)
-        if not self.plan.state:
-            save_tokenizer(self.corpus.tokenizer, self.folder)
+        if not (self.plan.state and (self.folder / "tokenizer.json").exists()):
+            save_tokenizer(self.plan.tokenizer, self.folder)
 
     def _sample(self) -> str:
         return "".join(sample_of(LanguageModel(self.model, self.corpus.tokenizer), self.corpus, self.settings))

@@ -7,8 +7,9 @@ from pathlib import Path
 from gptlet.data.tokenizer import Tokenizer
 from gptlet.errors import Error, brief
 from gptlet.formats.fingerprint import computes_as, fingerprint, gpt2_activation, matches, tiny_logits
-from gptlet.formats.huggingface import claimed_activation, save_config, save_weights
-from gptlet.formats.saving import save_model
+from gptlet.formats.generation import Generation
+from gptlet.formats.huggingface import claimed_activation
+from gptlet.formats.saving import save_config, save_model, save_weights
 from gptlet.formats.tensors import read_metadata, weights_metadata
 from gptlet.model.gpt import GPT
 from gptlet.run.checkpoint import Checkpoint
@@ -22,10 +23,16 @@ RETRY_WAITS = (1.0, 4.0)  # seconds, before giving up on a save that has no late
 
 class Saver:
     def __init__(
-        self, folder: Path, model: GPT, checkpoint: Checkpoint, tokenizer: Tokenizer, runtime: Runtime
+        self,
+        folder: Path,
+        model: GPT,
+        checkpoint: Checkpoint,
+        tokenizer: Tokenizer,
+        generation: Generation,
+        runtime: Runtime,
     ) -> None:
         self.folder, self.model, self.checkpoint = folder, model, checkpoint
-        self.tokenizer, self.runtime = tokenizer, runtime
+        self.tokenizer, self.generation, self.runtime = tokenizer, generation, runtime
         self.tiny_logits = tiny_logits(model.config, type(model))
         self.can_be_loaded = computes_as(model, model.config)  # train.py may have changed it since building it
         self.activation = gpt2_activation(model, self.tiny_logits) if self.can_be_loaded else None
@@ -62,7 +69,7 @@ class Saver:
 
     def _write_model(self, metadata: dict[str, str]) -> None:
         if not self.has_model:
-            save_config(self.model.config, self.activation, self.tokenizer.eot, self.folder)
+            save_config(self.model.config, self.activation, self.generation.token_ids(self.tokenizer.eot), self.folder)
         save_weights(self.model, self.folder, metadata)
         self.has_model = True
 
@@ -77,7 +84,9 @@ class Saver:
 
     def keep_step(self, step: int) -> None:
         folder = self.folder / "checkpoints" / f"step-{step}"
-        self.attempt(lambda: save_model(self.model, self.tokenizer, folder, {"step": str(step)}), required=False)
+        self.attempt(
+            lambda: save_model(self.model, self.tokenizer, self.generation, folder, {"step": str(step)}), required=False
+        )
 
     def write_checkpoint(self, state: State) -> None:
         computes = fingerprint(self.model, self.tiny_logits)

@@ -1,0 +1,89 @@
+"""A GPT-2 as one GGUF file, for llama.cpp and ollama. (llama.cpp's own converter refuses any learned tokenizer.)"""
+
+from pathlib import Path
+
+import gguf
+
+from gptlet.data.template import CHAT_TEMPLATE
+from gptlet.data.tokenizer import Tokenizer
+from gptlet.errors import require
+from gptlet.files import replacing
+from gptlet.formats.fingerprint import gpt2_activation, tiny_logits
+from gptlet.formats.generation import Generation
+from gptlet.formats.weights import named_weights
+from gptlet.model.gpt import GPT
+from gptlet.terminal import note
+
+
+def save_gguf(model: GPT, tokenizer: Tokenizer, generation: Generation, path: Path, half: bool) -> None:
+    config = model.config
+    activation = gpt2_activation(model, tiny_logits(config))
+    require(activation, "this is an edited model, and llama.cpp would run it as GPT-2. Export it to a folder instead.")
+    if activation == "gelu":
+        note("This model has the exact GELU, and llama.cpp computes the tanh form, so its logits will differ slightly.")
+    if path.exists():
+        with open(path, "rb") as file:
+            require(file.read(4) == b"GGUF", f"{path} is there already, and is no GGUF file. Choose another --out.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+
+    with replacing(path) as draft:
+        writer = gguf.GGUFWriter(draft, "gpt2")
+        writer.add_block_count(config.n_layer)
+        writer.add_context_length(config.context)
+        writer.add_embedding_length(config.n_embd)
+        writer.add_feed_forward_length(4 * config.n_embd)
+        writer.add_head_count(config.n_head)
+        writer.add_layer_norm_eps(1e-5)
+        writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16 if half else gguf.LlamaFileType.ALL_F32)
+        _add_tokenizer(writer, tokenizer, generation, config.vocab_size)
+        names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.GPT2, config.n_layer)
+        for key, weight in named_weights(model).items():
+            name = names.get_name(f"transformer.{key}", try_suffixes=(".weight", ".bias"))
+            assert name
+            is_half = half and weight.ndim == 2 and key != "wpe.weight"  # llama.cpp wants the rest in float32
+            writer.add_tensor(name, (weight.half() if is_half else weight.float()).numpy())
+        try:
+            writer.write_header_to_file()
+            writer.write_kv_data_to_file()
+            writer.write_tensors_to_file()
+        finally:
+            writer.close()
+
+
+def _add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer, generation: Generation, vocab_size: int) -> None:
+    def kind(token: str) -> gguf.TokenType:
+        if token in tokenizer.added:
+            return gguf.TokenType.CONTROL if tokenizer.added[token].get("special") else gguf.TokenType.USER_DEFINED
+        return gguf.TokenType.NORMAL if token in tokenizer.vocab else gguf.TokenType.UNUSED
+
+    spelled = {index: token for token, index in tokenizer.vocab.items()}
+    tokens = [spelled.get(index, f"[UNUSED{index}]") for index in range(vocab_size)]
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("gpt-2")
+    writer.add_token_list(tokens)
+    writer.add_token_types([kind(token) for token in tokens])
+    # llama.cpp insists on one merge at least. This one can never apply.
+    writer.add_token_merges([" ".join(pair) for pair in tokenizer.merges] or ["<none> <none>"])
+
+    stops = [stop for stop in generation.stops or () if 0 <= stop < vocab_size] or [tokenizer.eot]
+    writer.add_bos_token_id(
+        tokenizer.before[0] if tokenizer.before else generation.token_ids(tokenizer.eot)["bos_token_id"]
+    )
+    writer.add_eos_token_id(stops[0])
+    if stops[1:]:
+        writer.add_eot_token_id(stops[1])
+    writer.add_add_bos_token(bool(tokenizer.before) and tokenizer.form != "pairs")
+    writer.add_add_eos_token(tokenizer.after == (stops[0],) and tokenizer.form != "pairs")
+    if tokenizer.form == "pairs":
+        writer.add_chat_template(CHAT_TEMPLATE)
+
+    unsupported = {
+        "add_prefix_space": tokenizer.add_prefix_space,
+        "several start tokens": tokenizer.before[1:],
+        "a third end token": stops[2:],
+        **{
+            name: any(how.get(name) for how in tokenizer.added.values()) for name in ("lstrip", "rstrip", "single_word")
+        },
+    }
+    if found := [name for name, is_used in unsupported.items() if is_used]:
+        note(f"GGUF has no place for this tokenizer's {', '.join(found)}, so llama.cpp's ids can differ from ours.")

@@ -1,0 +1,70 @@
+"""Pickled weights: pytorch_model.bin, and nanoGPT's ckpt.pt. They go through torch.load(weights_only=True) alone."""
+
+import pickle
+import warnings
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gptlet.errors import Error, brief, require
+
+GPT2_VOCAB = 50257
+
+
+def _load(path: Path) -> Any:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except pickle.UnpicklingError:
+        raise Error(
+            f"{path} holds more than tensors and plain values, and loading it could run code, so gptlet does not.\n"
+            "If you trust it, load it with the code that made it, and save only its state dict."
+        ) from None
+    except Exception as error:  # a damaged pickle can fail in any way
+        raise Error(f"{path} is cut short or damaged ({brief(error)}). Copy or download it again.") from error
+
+
+def _tensors(weights: Any, path: Path) -> dict[str, Tensor]:
+    is_plain = isinstance(weights, dict) and all(
+        isinstance(k, str) and isinstance(w, Tensor) for k, w in weights.items()
+    )
+    require(is_plain, f"{path} does not hold a model's weights by name. Save the model's state dict.")
+    return {key: weight.detach() for key, weight in weights.items()}
+
+
+def pickled_weights(path: Path) -> dict[str, Tensor]:
+    return _tensors(_load(path), path)
+
+
+def _nanogpt(path: Path) -> dict[str, Any]:
+    checkpoint = _load(path)
+    require(
+        isinstance(checkpoint, dict) and isinstance(checkpoint.get("model_args"), dict) and "model" in checkpoint,
+        f"{path} is not a checkpoint of nanoGPT, which has model and model_args. Name the folder that holds a model.",
+    )
+    return checkpoint
+
+
+def nanogpt_config(path: Path) -> dict[str, Any]:
+    """As a config.json would have it. nanoGPT's model has the exact GELU."""
+    arguments = _nanogpt(path)["model_args"]
+    shape = {name: arguments.get(name) for name in ("vocab_size", "n_layer", "n_head", "n_embd")}
+    require(
+        not isinstance(shape["vocab_size"], int) or shape["vocab_size"] >= GPT2_VOCAB,
+        f"{path} is a character-level model (of {shape['vocab_size']} tokens), whose characters are not in it.\n"
+        "Train again on its text, which takes minutes: gptlet train input.txt",
+    )
+    return {"model_type": "gpt2", "n_positions": arguments.get("block_size"), "activation_function": "gelu", **shape}
+
+
+def nanogpt_weights(path: Path) -> dict[str, Tensor]:
+    """Laid out as in transformers' files, whose blocks have (in, out) matrices. Absent biases are zeros."""
+    weights = {}
+    for key, weight in _tensors(_nanogpt(path)["model"], path).items():
+        weights[key] = weight.T if ".h." in key and weight.ndim == 2 else weight
+        if key.endswith(".weight") and weight.ndim and (".h." in key or "ln_f" in key):
+            weights.setdefault(key.removesuffix("weight") + "bias", weight.new_zeros(len(weight)))
+    return weights

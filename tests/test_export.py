@@ -1,0 +1,137 @@
+"""Our models elsewhere: a folder to publish, and a GGUF file."""
+
+import json
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import gguf
+import pytest
+import torch
+from clones import Clone
+from helpers import POSIX, TEXT, UNICODE, files_of, flags, hub_model, logits_of, rows, train
+from torch.testing import assert_close
+
+import gptlet
+
+TEXTS = ["The class", "naïve café 🙂", "a   b    c", "It's 2024:\n\n  x = 1"]
+PUBLISHED = {"README.md", "config.json", "generation_config.json", "model.safetensors"}
+PUBLISHED |= {"tokenizer.json", "tokenizer_config.json", "vocab.json", "merges.txt"}
+PAIRS = [{"question": f"Is {n} odd?", "answer": ["No", "Yes"][n % 2]} for n in range(60)]
+
+
+def test_a_folder_has_the_model_and_its_card_and_nothing_private(trained, cli):
+    run = gptlet.train("book.txt", init=shutil.copytree(trained, "secret-base"), steps=3, lr=0.00123)
+    assert cli("export", "--out=out")[:2] == (0, "out\n") and {file.name for file in Path("out").iterdir()} == PUBLISHED
+    assert logits_of("out").equal(logits_of(run))
+    everything = b"".join(file.read_bytes() for file in Path("out").iterdir())
+    assert not any(
+        private.encode() in everything for private in (str(Path.cwd()), "secret", "book.txt", TEXT[:40], "exp_avg")
+    )
+    best = min(row["val_bits_per_byte"] for row in rows(run) if "val_loss" in row)
+    assert all(
+        fact in Path("out/README.md").read_text("utf-8") for fact in (f"{best:.3f}", "0.00123", "| Layers | 2 |")
+    )
+
+    tokenizer, lm = pytest.importorskip("tokenizers").Tokenizer.from_file(str(run / "tokenizer.json")), gptlet.load(run)
+    assert [tokenizer.encode(text).ids for text in UNICODE] == [lm.tokenizer.encode(text) for text in UNICODE]
+    assert cli("export", run, "--out=half", "--precision=float16")[0] == 0
+    assert 0 < (logits_of("half") - logits_of(run)).abs().max() < 0.05
+
+
+@pytest.mark.parametrize("form", ["text", "lines", "pairs"])
+def test_the_cards_own_example_runs(form, cli, capsys):
+    pytest.importorskip("transformers")
+    train((), documents=PAIRS if form == "pairs" else ["one", "two"] * 30, form=form, tokenizer="bytes", context=64)
+    cli("export", "--out=MODEL")
+    exec(re.search(r"```python\n(.*?)```", Path("MODEL/README.md").read_text("utf-8"), re.DOTALL)[1], {})
+    assert {"text": "Once upon", "lines": "<|endoftext|>", "pairs": "'assistant'"}[form] in capsys.readouterr().out
+
+
+@POSIX
+def test_a_name_in_the_card_stays_text(trained, cli):
+    name = "<img src=x onerror=alert(1)> [a](b) `c`\n---\n# d"
+    cli("export", trained, "--out", name)
+    card = Path(name, "README.md").read_text("utf-8")
+    assert "<img" not in card and "[a]" not in card and "`c`" not in card and card.count("\n---\n") == 1
+
+
+def test_nothing_is_written_over_but_an_earlier_export_and_an_edited_card_stays(trained, cli):
+    Path("theirs").mkdir(), Path("notes.gguf").write_text("mine")
+    for name in ("config.json", "model.safetensors"):
+        shutil.copy(trained / name, "theirs")
+    before = files_of(trained), files_of(".")
+    for out, message in (
+        (trained, "is a run"),
+        ("theirs", "something else"),
+        (".", "something else"),
+        ("notes.gguf", "no GGUF"),
+    ):
+        status, _, err = cli("export", trained, "--out", out)
+        assert status == 2 and message in err
+    assert before == (files_of(trained), files_of("."))
+    cli("export", trained, "--out=out")
+    Path("out/README.md").write_text("My own card")
+    assert "stays as it is" in cli("export", run := train(), "--out=out")[2]
+    assert logits_of("out").equal(logits_of(run)) and Path("out/README.md").read_text() == "My own card"
+
+
+@pytest.mark.parametrize("precision", [None, "float32"])
+def test_a_gguf_file_reads_back(precision, cli):
+    run = train((), documents=PAIRS, context=32, exact_gelu=True)
+    status, _, err = cli("export", run, "--out=a/b.gguf", *[f"--precision={precision}"] * bool(precision))
+    assert status == 0 and "tanh form" in err
+    reader, lm = gguf.GGUFReader("a/b.gguf"), gptlet.load(run)
+    fields = {name: field.contents() for name, field in reader.fields.items()}
+    assert [fields[f"gpt2.{key}"] for key in ("block_count", "context_length", "attention.head_count")] == [2, 32, 2]
+    assert fields["tokenizer.ggml.tokens"] == sorted(lm.tokenizer.vocab, key=lm.tokenizer.vocab.get)
+    assert fields["tokenizer.ggml.token_type"][fields["tokenizer.ggml.eos_token_id"]] == gguf.TokenType.CONTROL
+    assert fields["tokenizer.chat_template"] == json.loads((run / "tokenizer_config.json").read_text())["chat_template"]
+    tensors = {tensor.name: torch.tensor(tensor.data) for tensor in reader.tensors}
+    expected = lm.model.h[1].mlp.c_fc.weight.to(torch.float32 if precision else torch.float16)
+    assert len(tensors) == 28 and tensors["position_embd.weight"].dtype == torch.float32
+    assert_close(tensors["blk.1.ffn_up.weight"], expected, atol=0, rtol=0)
+
+
+def test_an_edited_architecture_has_no_gguf_and_its_card_says_what_it_is():
+    clone = Clone().edit("gpt.py", "nn.LayerNorm", "nn.RMSNorm")
+    clone.run("train.py", "book.txt", *flags(steps=1))
+    assert "edited model" in clone.gptlet("export", "--out=a.gguf", status=2).err and not Path("a.gguf").exists()
+    clone.gptlet("export", "--out=out")
+    assert "An edited GPT-2" in Path("out/README.md").read_text("utf-8")
+
+
+def llama(program, *arguments):
+    return subprocess.run(
+        [program, "-m", "a.gguf", *arguments], capture_output=True, check=True, stdin=subprocess.DEVNULL
+    ).stdout.decode(errors="replace")
+
+
+@pytest.mark.skipif(not shutil.which("llama-completion"), reason="llama.cpp is absent: put its programs on the PATH")
+@pytest.mark.parametrize("which", ["gpt2", "learned", "bytes", "added tokens", "pairs"])
+def test_llama_cpp_gives_our_ids_and_our_greedy_text(which, trained, cli):
+    name, texts = trained, TEXTS
+    if which == "gpt2":
+        name = hub_model("gpt2")
+    elif which == "bytes":
+        name = train(tokenizer="bytes", context=64, steps=60)
+    elif which == "pairs":
+        name, texts = train((), documents=PAIRS, context=32, steps=100), ["Is 7 odd?", "Is 12 odd?"]
+    elif which == "added tokens":
+        transformers, name, texts = pytest.importorskip("transformers"), "theirs", [*TEXTS, "a néw wörd<|pad|> b"]
+        tokenizer, model = (
+            transformers.AutoTokenizer.from_pretrained(trained, add_bos_token=True),
+            transformers.AutoModelForCausalLM.from_pretrained(trained),
+        )
+        tokenizer.add_tokens("néw wörd"), tokenizer.add_special_tokens({"pad_token": "<|pad|>"})
+        model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+        model.save_pretrained(name), tokenizer.save_pretrained(name)
+    assert cli("export", name, "--out=a.gguf", "--precision=float32")[0] == 0
+    lm = gptlet.load(name, "cpu", "float32")
+    greedy = ["-n", "8", "--temp", "0", "--no-display-prompt", "-t", "1", "-ctk", "f32", "-ctv", "f32", "-fa", "off"]
+    for text in texts:
+        assert json.loads(llama("llama-tokenize", "--ids", "--no-escape", "-p", text)) == lm.tokenizer.encode(text)
+        mode = ["--jinja", "--single-turn"] if which == "pairs" else ["-no-cnv"]
+        written = llama("llama-completion", *greedy, *mode, "--no-escape", "-p", text).replace("[end of text]", "")
+        assert written.strip() == lm.generate(text, max_new_tokens=8, temperature=0)[0].text.strip()
