@@ -21,14 +21,18 @@ from gptlet.settings import ReadSettings
 GPT2 = GPTConfig(vocab_size=50257, context=1024, n_layer=12, n_head=12, n_embd=768)
 
 
+class OwnTime(float):
+    """Seconds that another program has reported, which leave out its start-up."""
+
+
 def in_turns(rivals: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
     """Median seconds. Taking turns spreads a noisy machine's moods over all the rivals."""
     seconds: dict[str, list[float]] = {name: [] for name in rivals}
     for _ in range(rounds):
         for name, run in rivals.items():
             started = time.perf_counter()
-            run()
-            seconds[name].append(time.perf_counter() - started)
+            result = run()
+            seconds[name].append(result if isinstance(result, OwnTime) else time.perf_counter() - started)
     return {name: statistics.median(each) for name, each in seconds.items()}
 
 

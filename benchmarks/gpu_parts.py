@@ -87,7 +87,7 @@ def decode(scratch: Path, how: str) -> None:
     rivals = {f"gptlet, {how}": sampling.ours(lm)}
     if how == "eager" and find_spec("transformers"):
         rivals["transformers"] = sampling.transformers_model(folder, CUDA)
-    for batch, count in sampling.SHAPES if REAL else [(1, 4), (16, 4)]:
+    for batch, count in [(1, 128), (16, 64)] if REAL else [(1, 4), (16, 4)]:
         prompts = [lm.tokenizer.encode(f"{row:02} begins a prompt of eight tokens")[:8] for row in range(batch)]
         for name, generate in rivals.items():
             with saying_if_eager():

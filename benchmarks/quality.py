@@ -3,6 +3,7 @@
 import math
 import statistics
 import time
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ import gptlet
 from benchmarks.common import print_table, text_of
 from gptlet.run.metrics import read_rows
 
-SHARES = (1 / 40, 1 / 20, 1 / 4, 1)  # of the baseline's time
+SHARES = (1 / 40, 1 / 4, 1 / 2, 1, 7)  # of the baseline's time
 
 
 class BaselineBlock(nn.Module):
@@ -67,6 +68,16 @@ def baseline(train: str, val: str, device: torch.device) -> tuple[float, float]:
     return seconds, nats * len(val) / len(val.encode()) / math.log(2)
 
 
+def ppmd(train: str, val: str) -> tuple[float, float]:
+    """What a text compressor spends on `val` after `train`. Unlike a trained model, it goes on learning from `val`."""
+    import pyppmd
+
+    before = len(pyppmd.compress(train.encode(), max_order=6, mem_size=2**28))
+    started = time.perf_counter()
+    after = len(pyppmd.compress((train + val).encode(), max_order=6, mem_size=2**28))
+    return time.perf_counter() - started, 8 * (after - before) / len(val.encode())
+
+
 def report(
     device: torch.device, rounds: int, scratch: Path, source: Path, budgets: list[float] | None, plot: Path | None
 ) -> None:
@@ -79,6 +90,8 @@ def report(
         mark = baseline(train, val, device)
         budgets = [share * mark[0] for share in SHARES]
         rows.append(["baseline", "", f"{mark[0]:.1f}", f"{mark[1]:.3f}"])
+    if compressor := find_spec("pyppmd") and ppmd(train, val):
+        rows.append(["PPMd", "", f"{compressor[0]:.1f}", f"{compressor[1]:.3f}"])
     for budget in budgets:
         results = []
         for seed in range(rounds if budget < 10 else 1):  # short runs are the noisy ones
@@ -103,8 +116,10 @@ def report(
         axes.semilogx(*zip(*points, strict=True), "o-", label="gptlet, with only --minutes set")
         if mark:
             axes.plot(*mark, "s", label="nanoGPT's CPU quick-start recipe")
+        if compressor:
+            axes.axhline(compressor[1], color="gray", linestyle="--", label=f"PPMd, in {compressor[0]:.1f} s")
         axes.set(xlabel="seconds of training", ylabel="held-out bits per byte")
         axes.xaxis.set_major_formatter("{x:g}")
         axes.grid(alpha=0.25, which="both")
-        axes.legend(frameon=False, loc="lower left")
+        axes.legend(frameon=False, loc="center right")
         figure.savefig(plot)

@@ -1,6 +1,9 @@
-"""Greedy tokens a second from GPT-2 124M after an 8-token prompt."""
+"""Tokens a second from GPT-2 124M: greedy decoding, and reading a prompt."""
 
+import json
 import re
+import shutil
+import subprocess
 import time
 from collections.abc import Callable
 from functools import partial
@@ -10,17 +13,21 @@ from pathlib import Path
 import torch
 
 import gptlet
-from benchmarks.common import gpt2_folder, in_turns, print_table, text_of
+from benchmarks.common import OwnTime, gpt2_folder, in_turns, print_table, text_of
+from gptlet.formats.gguf_file import save_gguf
 from gptlet.model.cache import KVCache
 from gptlet.model.generate import decode
 
-SHAPES = [(1, 128), (16, 64)]  # batch, new tokens
+# The batch, and the tokens that each row reads and writes.
+SHAPES = {"Batch 1, 128 tokens": (1, 8, 128), "Batch 16, 64 tokens": (16, 8, 64), "A prompt of 512": (1, 512, 1)}
+LLAMA = "llama-batched-bench"  # it must be built for this processor: a packaged one is several times slower
 Generate = Callable[[list[list[int]], int], object]
 
 
 def ours(lm: gptlet.LanguageModel) -> Generate:
-    lm.tokenizer.eot = -1  # like its rivals here, it may not stop early
-    return lambda ids, count: lm.generate(list(map(lm.tokenizer.decode, ids)), max_new_tokens=count, temperature=0)
+    return lambda ids, count: lm.generate(
+        list(map(lm.tokenizer.decode, ids)), min_new_tokens=count, max_new_tokens=count, temperature=0
+    )
 
 
 def transformers_model(folder: Path, device: torch.device) -> Generate:
@@ -45,6 +52,20 @@ def ctranslate2_model(folder: Path, scratch: Path, vocab: dict[str, int]) -> Gen
     )
 
 
+def llama_cpp_model(lm: gptlet.LanguageModel, path: Path) -> Generate:
+    """Its times are those of the forward passes alone, where ours include tokenizing and sampling."""
+    save_gguf(lm.model, lm.tokenizer, lm.generation, path, half=True)
+
+    def generate(ids: list[list[int]], count: int) -> OwnTime:
+        flags = f"-c 2048 -npl {len(ids)} -npp {len(ids[0])} -ntg {max(1, count - 1)} -t {torch.get_num_threads()}"
+        command = [LLAMA, "-m", str(path), *flags.split(), "--output-format", "jsonl"]
+        output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        times = json.loads(output[output.index("{") : output.index("}") + 1])
+        return OwnTime(times["t"] if count > 1 else times["t_pp"])  # the first token comes with the prompt
+
+    return generate
+
+
 @torch.no_grad()
 def divergence(exact: gptlet.LanguageModel, fast: gptlet.LanguageModel, ids: torch.Tensor) -> float:
     """The mean KL divergence, with `fast` decoding a token at a time as it does when it samples."""
@@ -64,6 +85,8 @@ def report(device: torch.device, rounds: int, scratch: Path, text: Path | None) 
     rivals = {"gptlet": ours(fast), "gptlet, float32": ours(exact)}
     if device.type == "cuda":
         rivals["gptlet, --compile"] = ours(gptlet.load(folder, str(device), compile=True))
+    if shutil.which(LLAMA) and device.type == "cpu":
+        rivals["llama.cpp, float16"] = llama_cpp_model(exact, scratch / "gpt2.gguf")
     if find_spec("transformers"):
         rivals["transformers"] = transformers_model(folder, device)
         if find_spec("ctranslate2") and device.type == "cpu":
@@ -72,13 +95,14 @@ def report(device: torch.device, rounds: int, scratch: Path, text: Path | None) 
     # Tokens that come back the same from text, since gptlet takes its prompts as text.
     words = [i for i in ids * 9 if re.fullmatch(rb" [A-Za-z]+", exact.tokenizer.token_bytes[i])]
     columns = []
-    for batch, count in SHAPES:
-        prompts = [words[8 * row : 8 * row + 8] for row in range(batch)]
+    for batch, length, count in SHAPES.values():
+        prompts = [words[length * row : length * (row + 1)] for row in range(batch)]
         for generate in rivals.values():  # packing and compiling happen here
             generate(prompts, 5)
         seconds = in_turns({name: partial(generate, prompts, count) for name, generate in rivals.items()}, rounds)
-        columns.append([f"{batch * count / s:,.0f} ({s / seconds['gptlet']:.2f})" for s in seconds.values()])
-    header = ["", *(f"Batch {batch}, {count} tokens" for batch, count in SHAPES)]
+        tokens = batch * max(length, count)
+        columns.append([f"{tokens / s:,.0f} ({s / seconds['gptlet']:.2f})" for s in seconds.values()])
+    header = ["", *SHAPES]
     print_table(
         "Sampling, in tokens/s (and gptlet's speed as a multiple)", header, list(zip(rivals, *columns, strict=True))
     )

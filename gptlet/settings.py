@@ -13,7 +13,7 @@ Precision = Literal["auto", "float32", "bfloat16", "float16"]
 BUDGET = ("minutes", "steps")
 EXECUTION = (
     *("device", "precision", "compile", "micro_batch_size", "activation_checkpointing"),
-    *("eval_every", "save_every", "keep_every", "wandb"),
+    *("cpu_matmul", "eval_every", "save_every", "keep_every", "wandb"),
 )
 NOT_STORED = ("out", "config", "dry_run")
 # Every other field of GPTConfig is a model option, which Settings inherits with its default.
@@ -96,6 +96,8 @@ class Settings(TextSettings, GPTConfig):
     """Dropout on the embeddings and on what each block adds to them."""
     initial_weights: Literal["quick", "classic"] = "quick"
     """quick starts the embeddings from the text's own statistics. classic is GPT-2's: normal at 0.02."""
+    bigram_steps: int = option(least=0, most=10**4)
+    """First fit the text's bigram counts, for this many steps. Unset: only in a run of a few seconds."""
 
     batch_size: int = option(least=1, most=2**20)
     """Sequences in each optimizer step, over all processes."""
@@ -107,6 +109,8 @@ class Settings(TextSettings, GPTConfig):
     """AdamW's peak learning rate."""
     position_lr: float = option(least=0, most=10**6)
     """AdamW's peak rate for the position embeddings. Unset: --lr, or a fifth of it after a quick start."""
+    freeze_embeddings: bool = option()
+    """Leave the token embeddings, which are also the head, as they start. Unset: only in a short fine-tune."""
     muon_lr: float = option(least=0, most=10**6)
     """Muon's peak learning rate."""
     muon_momentum: float = option(least=0, most=0.999)
@@ -141,6 +145,8 @@ class Settings(TextSettings, GPTConfig):
     """auto, cpu, cuda, cuda:N or mps."""
     precision: Precision = "auto"
     """auto is bfloat16 where native, float16 on older GPUs, and else float32."""
+    cpu_matmul: Literal["blas", "onednn", "bfloat16"] = option()
+    """A CPU's matrix products: float32 by either library, or bfloat16. Unset: with --minutes, the fastest here."""
     compile: bool = option()
     """Use torch.compile. Unset: only for long runs on CUDA."""
     activation_checkpointing: bool = False

@@ -48,7 +48,7 @@ def test_padding_the_head_changes_nothing(device):
     torch.manual_seed(0)
     x, wte = (torch.randn(rows, 16, device=device, requires_grad=True) for rows in (30, 257))
     targets = torch.randint(257, (30,), device=device)
-    ours = kernels.SummedCrossEntropy.apply(x, wte, targets, torch.float32, 63)
+    ours = kernels.SummedCrossEntropy.apply(x, wte, targets, torch.float32, 63, False)
     theirs = F.cross_entropy(x @ wte.T, targets, reduction="sum")
     assert_close(ours, theirs)
     assert_close(torch.autograd.grad(ours / 3, (x, wte)), torch.autograd.grad(theirs / 3, (x, wte)))

@@ -157,7 +157,7 @@ def test_an_estimate_that_is_too_careful_can_be_overruled(monkeypatch, capsys):
 def test_off_the_cpu_weights_are_converted_in_one_thread(gpu, trained, monkeypatch):
     threads, convert = set(), half_weights.HalfLinear.convert
     monkeypatch.setattr(
-        half_weights.HalfLinear, "convert", lambda self: threads.add(threading.get_ident()) or convert(self)
+        half_weights.HalfLinear, "convert", lambda *args: threads.add(threading.get_ident()) or convert(*args)
     )
     gptlet.load(trained, gpu, "float16")
     assert threads == {threading.get_ident()}

@@ -41,6 +41,8 @@ def muon_update(grad, state, recipe, parts):
 def replay(start, optimizer, recipe):
     model = transformers.AutoModelForCausalLM.from_pretrained(start).double()
     tokens, weights = corpus_of("book.txt").train, dict(model.named_parameters())
+    if recipe.get("freeze_embeddings"):
+        del weights["transformer.wte.weight"]
     states, log = {name: {} for name in weights}, []
     for step in range(STEPS):
         starts = window_starts(len(tokens), CONTEXT, BATCH, recipe["seed"], step)
@@ -74,7 +76,15 @@ def without_key_bias(name, weight):
 
 @pytest.mark.parametrize("optimizer", ["muon", "adamw"])
 @pytest.mark.parametrize(
-    "changes", [{}, {"micro_batch_size": 3, "warmup": 0.25}, {"micro_batch_size": 2, "grad_clip": 0}], ids=str
+    "changes",
+    [
+        {},
+        {"micro_batch_size": 3, "warmup": 0.25},
+        {"micro_batch_size": 2, "grad_clip": 0},
+        {"micro_batch_size": 4, "cpu_matmul": "onednn"},
+        {"freeze_embeddings": True, "grad_clip": 0},
+    ],
+    ids=str,
 )
 def test_losses_and_weights_follow_an_independent_loop(optimizer, changes):
     recipe = RECIPE | changes
@@ -87,6 +97,7 @@ def test_losses_and_weights_follow_an_independent_loop(optimizer, changes):
     for ours, theirs in zip(rows(run), log, strict=True):
         assert {key: ours[key] for key in theirs} == pytest.approx(theirs, rel=2e-4)
     before, after = load_file(start / "model.safetensors"), load_file(run / "model.safetensors")
+    assert all(before[name].equal(after[name]) for name in before.keys() - expected.keys())
     for name, weight in expected.items():
         error, moved = (without_key_bias(name, each[name] - weight).norm() for each in (after, before))
         assert error < 1e-3 * moved, name

@@ -208,7 +208,7 @@ def test_the_built_in_corpus_repeats_no_paragraph():
 
 def test_the_vocabulary_grows_with_the_text_as_far_as_a_budget_in_minutes_affords(monkeypatch):
     assert [tokenizing.vocab_size_for(length) for length in (300, 10**6, 10**10)] == [512, 1536, 32768]
-    monkeypatch.setattr(tokenizing, "vocab_size_for", lambda length: 2560)
-    monkeypatch.setattr("gptlet.run.plan.matmul_flops", lambda runtime: 1e9)
+    monkeypatch.setattr(tokenizing, "vocab_size_for", lambda length: 3072)
+    monkeypatch.setattr("gptlet.run.speed.matmul_flops", lambda runtime: 1e9)
     runs = [train(out="timed", minutes=0.001), train(out="counted", steps=1)]
-    assert [tomllib.loads((run / "run.toml").read_text())["vocab_size"] for run in runs] == [2048, 2560]
+    assert [tomllib.loads((run / "run.toml").read_text())["vocab_size"] for run in runs] == [2560, 3072]

@@ -2,7 +2,6 @@ import math
 import random
 import shutil
 import tomllib
-from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -254,12 +253,14 @@ def test_a_text_that_is_used_up_ends_the_run_early(capsys):
 def test_sizing_grows_with_the_budget_and_with_steps_depends_on_the_text_alone():
     def sized(text_tokens, flops, **given):
         corpus = SimpleNamespace(train=range(text_tokens), val=range(9), tokenizer=SimpleNamespace(vocab_size=2048))
-        return recipe.resolve(Settings(**given), corpus, None, flops)
+        return recipe.resolve(Settings(**given), corpus, None, lambda shaped: flops)
 
     widths = [sized(10**10, 10.0**power, minutes=2).n_embd for power in range(8, 18)]
     assert widths == sorted(widths) and widths[0] <= 64 and widths[-1] == 768
     assert sized(10**5, 1e15, minutes=60).n_embd <= 192 and sized(10**5, 1e15, minutes=60).dropout > 0
-    assert replace(sized(10**6, 1e9, steps=5), steps=9000) == sized(10**6, 1e15, steps=9000)
+    assert sized(10**6, 1e9, steps=9000) == sized(10**6, 1e15, steps=9000)
+    few, many = sized(10**5, 1e9, steps=50), sized(10**5, 1e9, steps=5000)
+    assert few.n_embd == many.n_embd and few.dropout == 0 < many.dropout and few.weight_decay < many.weight_decay
     for n_head, n_embd in ((5, None), (None, 70), (None, 7)):
         settings = sized(10**6, 1e11, minutes=1, n_head=n_head, n_embd=n_embd)
         assert settings.n_embd % settings.n_head == 0
@@ -425,7 +426,8 @@ def test_positions_start_so_that_one_linear_map_gives_the_position_before():
 
 
 def test_the_embeddings_decay_faster_on_a_text_that_repeats_unless_a_decay_is_given():
-    chosen, given = (settings_of(train(steps=1, **each)) for each in ({"out": "a"}, {"out": "b", "weight_decay": 0}))
+    cases = ({"out": "a"}, {"out": "b", "weight_decay": 0})
+    chosen, given = (settings_of(train(steps=30, max_tokens=900, **each)) for each in cases)
     assert chosen["embedding_decay"] > chosen["weight_decay"] and "embedding_decay" not in given
     options = {"steps": 1, "lr": 0.01, "warmup": 0, "val_fraction": 0}
     none, some, more = (load_file(train(embedding_decay=n, **options) / "model.safetensors") for n in (0, 10, 20))

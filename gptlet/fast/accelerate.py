@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from gptlet.fast.checks import close
 from gptlet.fast.compiling import compile_for_training
-from gptlet.fast.kernels import use_chunked_loss, use_fused_attention
+from gptlet.fast.kernels import use_chunked_loss, use_fused_attention, use_onednn
 from gptlet.model.cache import KVCache
 from gptlet.model.generate import decode, prefill
 from gptlet.model.gpt import GPT, evaluating
@@ -25,7 +25,11 @@ def accelerate(model: GPT, settings: Settings, runtime: Runtime) -> nn.Module:
     """Return what the training step should call: the model itself or, with several processes, DDP around it."""
     _note_if_forward_is_edited(model)
     fuse_attention(model)
-    if not use_chunked_loss(model):
+    in_float32 = runtime.device.type == "cpu" and runtime.dtype == torch.float32
+    onednn = settings.cpu_matmul == "onednn" and in_float32 and torch.backends.mkldnn.is_available()
+    if onednn := onednn and not settings.compile:
+        use_onednn(model)
+    if not use_chunked_loss(model, onednn):
         note("GPT.loss or GPT.logits has been edited, so it runs as written, without the faster chunked loss.")
     if settings.activation_checkpointing:
         for block in model.h:

@@ -6,7 +6,8 @@ matrix products change: sums of residuals, LayerNorm and softmax stay in float32
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -15,12 +16,14 @@ from torch import Tensor, nn
 
 from gptlet.errors import require
 from gptlet.fast.checks import agrees, probe
-from gptlet.fast.kernels import HEAD_CALLS
+from gptlet.fast.kernels import HEAD_CALLS, onednn_linear
+from gptlet.fast.measuring import fastest
 from gptlet.model.gpt import GPT
 from gptlet.runtime import free_memory
 from gptlet.terminal import count, note, size
 
 Product = Callable[[Tensor], Tensor]
+BAG = 128  # outputs, whose sums fit in a processor's registers
 
 
 def _can_pack(device: torch.device) -> bool:
@@ -36,11 +39,29 @@ def _product(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Product
     return lambda x: F.linear(x.to(dtype), low, low_bias).float()
 
 
-def _head_product(wte: Tensor, dtype: torch.dtype) -> Product:
+def _one_row_product(weight: Tensor, bias: Tensor | None) -> Product:
+    """For one row, W x is a sum of W's columns, weighted by x. torch's kernel for that reads memory the fastest."""
+    n_out, n_in = weight.shape
+    columns = F.pad(weight.half(), (0, 0, 0, -n_out % BAG)).view(-1, BAG, n_in).mT.reshape(-1, BAG).contiguous()
+    bags = len(columns) // n_in  # each has n_in pieces of columns, and sums them into BAG outputs
+    every = torch.arange(len(columns) + 1, dtype=torch.int32)
+    indices, offsets = every[:-1], every[::n_in].clone()
+    bias = torch.zeros(1, 1, n_out) if bias is None else bias.view(1, 1, n_out)
+
+    def product(x: Tensor) -> Tensor:
+        shares = x.expand(1, bags, n_in).half().view(-1)
+        y = torch.embedding_bag(columns, indices, offsets, False, 0, False, shares, True)[0]  # (bags, BAG)
+        return bias + y.as_strided(bias.shape, (0, 0, 1))
+
+    return product
+
+
+def _head_product(wte: Tensor, dtype: torch.dtype, one_row: bool) -> Product:
     """OpenAI's logits sit near -100, where 16 bits are coarse. Their common part stays in float32."""
     mean = wte.mean(dim=0, keepdim=True)
     # Packing is three times as fast in slices, which fit in the processor's cache.
-    slices = [_product(rows - mean, None, dtype) for rows in wte.split(8192 if _can_pack(wte.device) else len(wte))]
+    parts = (rows - mean for rows in wte.split(8192 if _can_pack(wte.device) else len(wte)))
+    slices = [_one_row_product(rows, None) if one_row else _product(rows, None, dtype) for rows in parts]
     return lambda x: torch.cat([product(x) for product in slices], dim=-1).add_(F.linear(x, mean))
 
 
@@ -52,45 +73,61 @@ class HalfLinear:
     dtype: torch.dtype
     lazy: bool
     siblings: list["HalfLinear"]  # all of the model's, which are converted together
-    product: Product | None = None
-    version: int = 0  # of the weight that it was made from
+    products: dict[bool, Product] = field(default_factory=dict)  # by whether they are for one row
+    version: int = 0  # of the weight that they were made from
 
     def __call__(self, x: Tensor) -> Tensor:
         if torch.is_grad_enabled():
-            self.product = None  # the weights may be about to change
-        # Reading a prompt is bound by arithmetic, not by memory, and need not wait for the copy.
+            self.products.clear()  # the weights may be about to change
         elif not self.lazy or (x.ndim == 3 and x.shape[1] == 1):
-            if self.is_stale():
-                _convert([each for each in self.siblings if each.is_stale()])
-            return self.product(x)  # type: ignore[misc]
+            one_row = self.lazy and x.shape[0] == 1
+            if self.is_stale(one_row):
+                _convert([each for each in self.siblings if each.is_stale(one_row)], one_row)
+            return self.products[one_row](x)
+        # Reading a prompt is bound by arithmetic, not by memory, and need not wait for the copy.
+        elif x.numel() >= 64 * x.shape[-1] and _is_onednn_faster(x.shape[-1], torch.get_num_threads()):
+            return onednn_linear(x, self.layer.weight, getattr(self.layer, "bias", None))
         return F.linear(x, self.layer.weight.to(x.dtype), getattr(self.layer, "bias", None))
 
-    def is_stale(self) -> bool:
-        return self.product is None or (
+    def is_stale(self, one_row: bool) -> bool:
+        return one_row not in self.products or (
             not torch.compiler.is_compiling() and self.version != self.layer.weight._version
         )
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy of the model converts its own weights."""
-        return vars(self) | {"product": None}
+        return vars(self) | {"products": {}}
 
     @torch.no_grad()
-    def convert(self) -> None:
-        self.version = self.layer.weight._version
-        if isinstance(self.layer, nn.Embedding):
-            self.product = _head_product(self.layer.weight, self.dtype)
+    def convert(self, one_row: bool) -> None:
+        layer = self.layer
+        if self.version != layer.weight._version:
+            self.products, self.version = {}, layer.weight._version
+        if isinstance(layer, nn.Embedding):
+            self.products[one_row] = _head_product(layer.weight, self.dtype, one_row)
+        elif one_row:
+            self.products[one_row] = _one_row_product(layer.weight, layer.bias)
         else:
-            self.product = _product(self.layer.weight, self.layer.bias, self.dtype)
+            self.products[one_row] = _product(layer.weight, layer.bias, self.dtype)
 
 
-def _convert(layers: list[HalfLinear]) -> None:
+@cache
+def _is_onednn_faster(n_in: int, threads: int) -> bool:
+    if not torch.backends.mkldnn.is_available():
+        return False
+    x, weight = torch.ones(256, n_in, dtype=torch.float32), torch.ones(1024, n_in, dtype=torch.float32)
+    ways = {"blas": partial(F.linear, x, weight), "onednn": partial(onednn_linear, x, weight)}
+    return fastest(f"a product of 256 x {n_in} x 1024", ways)[0] == "onednn"
+
+
+def _convert(layers: list[HalfLinear], one_row: bool = False) -> None:
     """Packing a matrix takes one core, so do several at once. Other devices get one thread: MPS allows no more."""
     if not layers or not layers[0].layer.weight.is_cpu:
         for layer in layers:
-            layer.convert()
+            layer.convert(one_row)
         return
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        list(pool.map(HalfLinear.convert, layers))
+        list(pool.map(lambda layer: layer.convert(one_row), layers))
 
 
 def _tied_head(model: GPT, x: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Fused attention and a chunked loss. Neither holds in memory the large tensor that the plain code does."""
+"""The kernels of a training step: fused attention, oneDNN's matrix products, and a chunked loss."""
 
 import math
 from types import MethodType
@@ -40,7 +40,49 @@ def fused_attend(layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, positions: T
     return F.scaled_dot_product_attention(q, k, v, visible.expand(len(q), 1, -1, -1))
 
 
-def use_chunked_loss(model: GPT) -> bool:
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """F.linear on a CPU. On AMD processors with AVX-512, oneDNN is over twice as fast as MKL, which torch calls."""
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+
+
+def _onednn_weight_grad(grad: Tensor, x: Tensor) -> Tensor:
+    """grad.T @ x. oneDNN copies a first factor that is transposed, so the order that copies less is taken."""
+    (rows, n_out), n_in = grad.shape, x.shape[1]
+    if rows * n_out <= (rows + n_out) * n_in:
+        return onednn_linear(grad.T, x.T)
+    return onednn_linear(x.T, grad.T).T.contiguous()
+
+
+class OneDNNLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return onednn_linear(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), (for_x, for_weight, for_bias) = ctx.saved_tensors, ctx.needs_input_grad
+        grad, x_rows = grad.reshape(-1, len(weight)), x.reshape(-1, x.shape[-1])
+        return (
+            onednn_linear(grad, weight.T).view(x.shape) if for_x else None,
+            _onednn_weight_grad(grad, x_rows) if for_weight else None,
+            grad.sum(dim=0) if for_bias else None,
+        )
+
+
+def _onednn_forward(layer: nn.Linear, x: Tensor) -> Tensor:
+    if x.ndim < 2 or not x.numel() or x.dtype != torch.float32 or not x.is_cpu:  # as an edited model may give
+        return F.linear(x, layer.weight, layer.bias)
+    return OneDNNLinear.apply(x, layer.weight, layer.bias)
+
+
+def use_onednn(model: GPT) -> None:
+    for layer in model.modules():
+        if type(layer) is nn.Linear:  # a subclass may compute something else
+            layer.forward = MethodType(_onednn_forward, layer)  # type: ignore[method-assign]
+
+
+def use_chunked_loss(model: GPT, onednn: bool = False) -> bool:
     """Replace `loss` if it and the head are unedited, and return whether they are."""
     wte = model.wte.weight
     with torch.no_grad():
@@ -51,7 +93,7 @@ def use_chunked_loss(model: GPT) -> bool:
         targets[1, 1] = -100
     if not agrees(model, ["loss", "logits"], chunked_loss, (x, targets), {*HEAD_CALLS, "cross_entropy"}, [wte]):
         return False
-    model.loss = MethodType(chunked_loss, model)  # type: ignore[method-assign]
+    model.loss = MethodType(_onednn_loss if onednn else chunked_loss, model)  # type: ignore[method-assign]
     return True
 
 
@@ -60,7 +102,7 @@ def chunk_rows(vocab_size: int, device: torch.device) -> int:
     return max(512, (2**19 if device.type == "cpu" else 2**27) >> (vocab_size - 1).bit_length())
 
 
-def chunked_loss(model: GPT, x: Tensor, targets: Tensor) -> Tensor:
+def chunked_loss(model: GPT, x: Tensor, targets: Tensor, onednn: bool = False) -> Tensor:
     """The head and its mean cross-entropy, a few rows at a time.
 
     Logits are by far the largest tensor in training: 50,257 numbers for every token. Their gradient is
@@ -75,7 +117,11 @@ def chunked_loss(model: GPT, x: Tensor, targets: Tensor) -> Tensor:
     # Most targets of pairs are not scored. Leaving their rows out would make a GPU sync, but costs a CPU nothing.
     if x.is_cpu and not torch.compiler.is_compiling() and 0 < (scored := targets >= 0).sum() < len(x):
         x, targets = x[scored], targets[scored]
-    return SummedCrossEntropy.apply(x, wte, targets, dtype, padding) / (targets >= 0).sum()
+    return SummedCrossEntropy.apply(x, wte, targets, dtype, padding, onednn) / (targets >= 0).sum()
+
+
+def _onednn_loss(model: GPT, x: Tensor, targets: Tensor) -> Tensor:
+    return chunked_loss(model, x, targets, onednn=True)
 
 
 def log_p_and_error(logits: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
@@ -90,7 +136,9 @@ def log_p_and_error(logits: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
 
 class SummedCrossEntropy(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, wte: Tensor, targets: Tensor, dtype: torch.dtype, padding: int) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, wte: Tensor, targets: Tensor, dtype: torch.dtype, padding: int, onednn: bool
+    ) -> Tensor:
         vocab_size = len(wte)
         head = wte
         if dtype != wte.dtype:
@@ -100,7 +148,8 @@ class SummedCrossEntropy(torch.autograd.Function):
             head = F.pad(head, (0, 0, 0, padding))
 
         total = x.new_zeros((), dtype=wte.dtype)
-        x_grads, wte_grad = [], torch.zeros_like(head, dtype=wte.dtype)
+        frozen = not ctx.needs_input_grad[1]
+        x_grads, wte_grad = [], torch.zeros_like(head[:0] if frozen else head, dtype=wte.dtype)
         rows = min(len(x), chunk_rows(vocab_size, x.device))
         # The head's gradient adds up a chunk's rows, all of which may predict one token. No loss scale reaches
         # in here, so the rows are shrunk until that sum is sure to fit in float16.
@@ -110,14 +159,19 @@ class SummedCrossEntropy(torch.autograd.Function):
         for chunk, wanted in zip(x.to(dtype).split(rows), targets[:, None].split(rows), strict=True):
             scored, wanted = wanted >= 0, wanted.clamp(min=0)  # (rows, 1)
             out = None if buffer is None else buffer[: len(chunk)]
-            logits = torch.mm(chunk, head.T, out=out).to(wte.dtype)  # (rows, vocab + padding)
+            logits = onednn_linear(chunk, head) if onednn else torch.mm(chunk, head.T, out=out)
+            logits = logits.to(wte.dtype)  # (rows, vocab + padding)
             if padding:
                 logits[:, vocab_size:] = -math.inf
             log_p, error = log_p_and_error(logits, wanted)
             total = total - (log_p * scored).sum()
             error = error.to(dtype)
-            x_grads.append(error @ head * scored)  # (rows, n_embd)
-            if dtype == wte.dtype:
+            x_grads.append((onednn_linear(error, head.T) if onednn else error @ head) * scored)  # (rows, n_embd)
+            if frozen:
+                continue
+            if onednn:
+                wte_grad += _onednn_weight_grad(error, chunk * scored)
+            elif dtype == wte.dtype:
                 wte_grad.addmm_(error.T, chunk * scored)
             else:
                 wte_grad += error.T @ (chunk * (scored * shrink)).to(dtype)
@@ -129,4 +183,4 @@ class SummedCrossEntropy(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         x_grad, wte_grad = ctx.saved_tensors
-        return x_grad * scale, wte_grad * scale, None, None, None
+        return x_grad * scale, wte_grad * scale if len(wte_grad) else None, None, None, None, None

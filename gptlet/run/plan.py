@@ -25,12 +25,14 @@ from gptlet.run.matching import find_run, model_hash
 from gptlet.run.memory import fitting_micro_batch, memory_needs
 from gptlet.run.metrics import METRICS
 from gptlet.run.source import Source
+from gptlet.run.speed import Speedometer, peak_speed, usual_matmul
 from gptlet.run.state import CHECKPOINT, WAY_OUT, State, read_state
 from gptlet.run.wandb_log import in_sweep
-from gptlet.runtime import Runtime, choose_dtype, matmul_flops
+from gptlet.runtime import Runtime, choose_dtype
 from gptlet.settings import BUDGET, EXECUTION, MODEL_OPTIONS, Settings
 from gptlet.terminal import count, duration, note
 from gptlet.training import recipe
+from gptlet.training.embeddings import ROWS
 
 
 @dataclass
@@ -57,7 +59,7 @@ class Plan:
     generation: Generation
     parameter_count: int
     state: State | None  # of the run that is resumed
-    flops: float  # a second, or 0 if the budget is in steps
+    flops: float  # a second, at this shape, or 0 if the budget is in steps
     memory: float = 0  # bytes, once the plan is fitted to the device
 
 
@@ -114,23 +116,37 @@ def make_plan(intent: Intent, runtime: Runtime) -> Plan:
     if settings.init and not state:
         weight_files(settings.init)
         settings = replace(settings, tokenizer=settings.init if settings.tokenizer == "auto" else settings.tokenizer)
-    flops = _training_flops(settings, runtime) if settings.minutes else 0
+    flops = peak_speed(settings, runtime) if settings.minutes else 0
     if not state:
         # Before the work of tokenizing. Until then, records may yet turn out to be short examples.
         is_text = settings.form in ("auto", "text") and all(each.kind == "text" for each in intent.text.sources)
         _require_a_step_to_fit(intent.given, settings, (settings.context or 32) if is_text else 2, base, 257, flops)
-    corpus = cached_corpus(Request(intent.text, val, settings, tokenizer, recipe.most_vocab(settings, flops)))
+    most_vocab, reading = recipe.most_vocab(settings, flops), settings
+    text_bytes = sum(source.path.stat().st_size for source in intent.text.digests if source.kind == "text")
+    if not (tokenizer or settings.vocab_size) and recipe.is_brief(settings, flops, text_bytes):
+        reading = replace(settings, vocab_size=most_vocab)  # longer tokens let it read more of the text
+    corpus = cached_corpus(Request(intent.text, val, reading, tokenizer, most_vocab))
+    speed = Speedometer(runtime, corpus.tokenizer.vocab_size, flops)
     for line in corpus.manifest.get("notes", []):
         note(line)
     require(len(corpus.val) > 1 or not val.sources, "--val has no text to score. Name another file.")
     settings = replace(settings, form=corpus.form)  # type: ignore[arg-type]
     if not state:
-        settings = recipe.resolve(settings, corpus, base, flops)
+        settings = recipe.resolve(settings, corpus, base, speed)
         length = round(corpus.within(settings.context).sequence_length(settings.context))
         _require_a_step_to_fit(intent.given, settings, length, base, corpus.tokenizer.vocab_size, flops)
         if settings.tokenizer == "auto" and "vocab_size" in corpus.manifest:
             settings = replace(settings, vocab_size=corpus.manifest["vocab_size"])
 
+    matmul, flops = speed.measure(settings)
+    if not state and settings.precision in ("auto", "float32"):
+        settings = replace(settings, cpu_matmul=settings.cpu_matmul or matmul)
+    if settings.bigram_steps and not state:
+        require(
+            corpus.form == "text" and corpus.tokenizer.vocab_size <= ROWS and not base,
+            f"--bigram-steps is for a new model of a plain text, with at most {ROWS:,} tokens in its vocabulary. "
+            "Leave it out.",
+        )
     if too_long := corpus.too_long(settings.context):
         note(too_long)
     config = settings.model_config(corpus.tokenizer.vocab_size)
@@ -172,18 +188,12 @@ def _require_a_step_to_fit(
         note(f"This run would be refused here: {message}")
 
 
-def _training_flops(settings: Settings, runtime: Runtime) -> float:
-    """The FLOP/s that a wide model should reach: a share of what a large matrix product does."""
-    on_cpu = runtime.device.type == "cpu"
-    dtype = torch.float32 if on_cpu else choose_dtype(settings.precision, runtime.device)
-    return (0.7 if on_cpu else 0.4) * matmul_flops(replace(runtime, dtype=dtype)) * runtime.world_size
-
-
 def training_dtype(settings: Settings, runtime: Runtime) -> torch.dtype:
     """Every process calls this, and all get the same kind of loss scaling."""
-    # On a CPU, a narrow model's products are too small a part of its work to repay the casts.
-    narrow = runtime.device.type == "cpu" and settings.precision == "auto" and settings.n_embd < 256
-    dtype = torch.float32 if narrow else choose_dtype(settings.precision, runtime.device)
+    dtype = choose_dtype(settings.precision, runtime.device)
+    on_cpu = runtime.device.type == "cpu" and settings.precision == "auto"
+    if on_cpu and (settings.cpu_matmul or usual_matmul(settings)) != "bfloat16":
+        dtype = torch.float32
     if settings.precision == "auto" and runtime.all_reduce([dtype == torch.bfloat16], "MIN") == [0]:
         return choose_dtype("auto", runtime.device, bfloat16=False)
     return dtype

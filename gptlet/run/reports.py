@@ -35,7 +35,9 @@ def _recipe(settings: Settings, optimizer: Optimizer | None) -> str:
         rates = [f"{type(one).__name__} at {float(one.param_groups[0]['lr']):g}" for one in each]
         decay, embedding_decay = each[0].defaults.get("weight_decay", 0), optimizer.param_groups[0].get("weight_decay")
     on_embeddings = "" if embedding_decay in (None, decay) else f" ({embedding_decay:g} on embeddings)"
-    return f"{', '.join(rates)}, weight decay {decay:g}{on_embeddings}, dropout {settings.dropout:g}"
+    extras = ", embeddings frozen" if settings.freeze_embeddings else ""
+    extras += f", after {plural(settings.bigram_steps, 'bigram step')}" if settings.bigram_steps else ""
+    return f"{', '.join(rates)}, weight decay {decay:g}{on_embeddings}, dropout {settings.dropout:g}{extras}"
 
 
 def announce(plan: Plan, corpus: Corpus, runtime: Runtime, folder: Path, optimizer: Optimizer | None = None) -> None:
@@ -64,10 +66,11 @@ def announce(plan: Plan, corpus: Corpus, runtime: Runtime, folder: Path, optimiz
     if epochs >= most_epochs(settings):
         advice = "More text would help; more time would not."
         if settings.steps:
-            advice = "That can teach it the text by heart. With --minutes, the recipe would allow for the repeats."
+            advice = "That can teach it the text by heart. More text would help; more steps would not."
     elif plan.state and settings.minutes and not settings.init and plan.state.budget != settings.budget:
         advice = "The model keeps its size: with a new --out it would be sized for this budget."
 
+    library = ", by oneDNN" if settings.cpu_matmul == "onednn" and runtime.device.type == "cpu" else ""
     lines = [
         f"Run      {folder}{resumed}",
         f"Text     {name}: {describe(corpus)}{scored}",
@@ -75,7 +78,7 @@ def announce(plan: Plan, corpus: Corpus, runtime: Runtime, folder: Path, optimiz
         f"{plural(config.n_head, 'head')}, width {config.n_embd}, context {config.context}{options}",
         f"Batch    {settings.batch_size} {rows}" + (f", in {passes} passes" if passes > 1 else ""),
         f"Recipe   {_recipe(settings, optimizer)}",
-        f"Device   {runtime.describe()}, about {size(plan.memory)} for tensors",
+        f"Device   {runtime.describe()}{library}, about {size(plan.memory)} for tensors",
         f"Budget   {budget} {count(tokens)} tokens, {epochs:,.2f} epochs. {advice}",
     ]
     if runtime.rank == 0:

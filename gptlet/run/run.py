@@ -1,5 +1,6 @@
 """`Run` is all that train.py's loop sees of time, disk and terminal."""
 
+import importlib
 import math
 import sys
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from torch.optim import Optimizer
 
 from gptlet import __version__
 from gptlet.data.corpus import Corpus
+from gptlet.data.shards import Tokens
 from gptlet.data.tokenizer_files import save_tokenizer
 from gptlet.errors import Error, is_out_of_memory, require
 from gptlet.files import write_text
@@ -46,6 +48,7 @@ from gptlet.run.wandb_log import WandbLog, in_sweep
 from gptlet.runtime import Runtime
 from gptlet.terminal import note
 from gptlet.training.batches import eval_batches
+from gptlet.training.bigrams import fit_bigrams
 from gptlet.training.embeddings import start_from_text
 from gptlet.training.evaluate import Batches, evaluate
 
@@ -83,9 +86,13 @@ class Run:
             model = kind(config)
             note_if_initialized(model)
             initialize(model, classic=settings.initial_weights == "classic")
-            if settings.initial_weights == "quick":  # this is learning already, so it is on the budget's clock
-                with Clock() as clock:
-                    start_from_text(model, self.corpus.train)
+            if settings.initial_weights == "quick" or settings.bigram_steps:
+                importlib.import_module("torch._dynamo")  # which the first optimizer would spend a second on
+                with Clock() as clock:  # this is learning already, so it is on the budget's clock
+                    if settings.initial_weights == "quick":
+                        start_from_text(model, self.corpus.train)
+                    if settings.bigram_steps and isinstance(self.corpus.train, Tokens):
+                        fit_bigrams(model, self.corpus.train, settings)
                 self.state.seconds = self.runtime.all_reduce([clock.now()], "MAX")[0]
         return model.to(self.runtime.device).train()
 

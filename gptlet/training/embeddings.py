@@ -13,11 +13,16 @@ SAMPLE = 2**20  # tokens
 ROWS, NEIGHBOURS = 4096, 256
 
 
-def embeddings_from_text(tokens: Tokens, vocab_size: int, n_embd: int) -> Tensor:
-    """(vocab, n_embd) rows of length 1, or 0 if rare: the left singular vectors of the bigram table."""
+def sample_of_text(tokens: Tokens) -> Tensor:
+    """(runs, time) ids, from all over the text."""
     runs = max(1, min(len(tokens), SAMPLE) // 1024)
     starts = np.arange(runs) * (len(tokens) // runs)
-    ids = torch.from_numpy(tokens.windows(starts, min(len(tokens), 1024)))  # (runs, time)
+    return torch.from_numpy(tokens.windows(starts, min(len(tokens), 1024)))
+
+
+def embeddings_from_text(tokens: Tokens, vocab_size: int, n_embd: int) -> Tensor:
+    """(vocab, n_embd) rows of length 1, or 0 if rare: the left singular vectors of the bigram table."""
+    ids = sample_of_text(tokens)
     counts, order = ids.flatten().bincount(minlength=vocab_size).double().sort(descending=True, stable=True)
     ranks = order.argsort()[ids]  # 0 is the commonest token
     by_chance = counts[:ROWS, None] * counts[:NEIGHBOURS] / ids.numel() + 0.5  # (rows, neighbours)

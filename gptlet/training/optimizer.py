@@ -19,7 +19,7 @@ def make_optimizer(model: nn.Module, settings: Settings, dtype: torch.dtype) -> 
         if weight.ndim < 2:
             vectors.append(weight)
         elif name == "wte.weight":
-            tokens.append(weight)
+            tokens.append(weight.requires_grad_(False) if settings.freeze_embeddings else weight)
         elif name == "wpe.weight":
             positions.append(weight)
         elif name.startswith("h.") and weight.ndim == 2 and settings.optimizer == "muon":

@@ -1,6 +1,7 @@
 """The learning rate's curve, and the rules that choose what the user left unset. docs/training.md explains them."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -11,6 +12,7 @@ from gptlet.data.tokenizing import LARGEST_VOCAB
 from gptlet.errors import require
 from gptlet.model.config import GPTConfig
 from gptlet.settings import Settings
+from gptlet.training.embeddings import ROWS, SAMPLE
 
 DECAY = 0.7  # the share of the budget over which the rate falls to zero
 SHAPES = [  # (n_layer, n_embd, context)
@@ -28,6 +30,7 @@ SHAPES = [  # (n_layer, n_embd, context)
     (12, 768, 1024),
 ]
 LEAST_TOKENS = 32
+Speed = Callable[[Settings], float]  # the FLOP/s at which this machine trains a shape
 
 
 def lr_scale(warmed_up: float, progress: float) -> float:
@@ -38,7 +41,7 @@ def lr_scale(warmed_up: float, progress: float) -> float:
 def most_epochs(settings: Settings) -> int:
     """Past this, more passes over the same text no longer make a better model."""
     if settings.init:
-        return 10 if settings.form == "pairs" else 5
+        return 15 if settings.form == "pairs" else 5
     return 40
 
 
@@ -52,7 +55,12 @@ def most_vocab(settings: Settings, flops_per_second: float) -> int:
     """A small budget cannot afford a large head, however long the text is."""
     if not settings.minutes:
         return LARGEST_VOCAB
-    return max(2048, _power_of_two(4096 * (flops_per_second * 60 * settings.minutes / 1e13) ** 0.25))
+    return max(2560, _power_of_two(4096 * (flops_per_second * 60 * settings.minutes / 1e13) ** 0.25))
+
+
+def is_brief(settings: Settings, flops_per_second: float, text_bytes: int) -> bool:
+    """Whether the budget is too small for even the smallest model to read half of the text."""
+    return bool(settings.minutes) and flops_per_second * 60 * settings.minutes < 7e5 * min(text_bytes, 4 * SAMPLE)
 
 
 def _power_of_two(value: float) -> int:
@@ -68,15 +76,14 @@ def affordable_tokens(settings: Settings, text_tokens: int, vocab_size: int, flo
     """The tokens that the budget pays for. With --steps the text alone decides, so it is repeatable."""
     if not settings.minutes:
         return 2 * text_tokens if settings.init else max(text_tokens, min(4 * text_tokens, 1e8))
-    efficiency = settings.n_embd / (settings.n_embd + 96)  # a narrow model spends its time between products
-    tokens = efficiency * flops_per_second * 60 * settings.minutes / flops_per_token(settings.model_config(vocab_size))
+    tokens = flops_per_second * 60 * settings.minutes / flops_per_token(settings.model_config(vocab_size))
     return min(tokens, most_epochs(settings) * text_tokens)
 
 
-def resolve(settings: Settings, corpus: Corpus, base: GPTConfig | None, flops_per_second: float) -> Settings:
+def resolve(settings: Settings, corpus: Corpus, base: GPTConfig | None, speed: Speed) -> Settings:
     """Fill in the settings of a new run. `base` is the model to fine-tune, if any."""
     if not (isinstance(corpus.train, Examples) and isinstance(corpus.val, Examples)):
-        return _resolve(settings, corpus, base, flops_per_second)
+        return _resolve(settings, corpus, base, speed)
     # Examples are sized as a text whose context is their mean length, less the work that padding wastes.
     longest = max(corpus.train.lengths.max(), corpus.val.lengths.max(initial=0))
     context = settings.context or min(16 * math.ceil(longest / 16), base.context if base else 1024)
@@ -87,10 +94,10 @@ def resolve(settings: Settings, corpus: Corpus, base: GPTConfig | None, flops_pe
     if base:
         _shape_of(base, settings)
     as_text = replace(settings, context=max(2, round(mean)) if len(fitting.train.rows) > 1 else 2)
-    return replace(_resolve(as_text, fitting, base, flops_per_second * mean / padded), context=context)
+    return replace(_resolve(as_text, fitting, base, lambda shaped: speed(shaped) * mean / padded), context=context)
 
 
-def _resolve(settings: Settings, corpus: Corpus, base: GPTConfig | None, flops_per_second: float) -> Settings:
+def _resolve(settings: Settings, corpus: Corpus, base: GPTConfig | None, speed: Speed) -> Settings:
     text_tokens, vocab_size = len(corpus.train), corpus.tokenizer.vocab_size
     require(
         text_tokens >= LEAST_TOKENS,
@@ -103,7 +110,7 @@ def _resolve(settings: Settings, corpus: Corpus, base: GPTConfig | None, flops_p
     )
 
     def affordable(shaped: Settings) -> float:
-        return affordable_tokens(shaped, text_tokens, vocab_size, flops_per_second)
+        return affordable_tokens(shaped, text_tokens, vocab_size, speed(shaped))
 
     if base:
         settings = _shape_of(base, settings)
@@ -116,18 +123,22 @@ def _resolve(settings: Settings, corpus: Corpus, base: GPTConfig | None, flops_p
         for shaped in candidates:
             weights = 12 * shaped.n_layer * shaped.n_embd**2
             enough = min(3 * (weights / 4e5) ** 0.35 * weights, 20 * weights, 8 * text_tokens)
-            if affordable(shaped) >= enough and weights <= 10 * text_tokens:
-                settings = shaped
+            if weights > 10 * text_tokens or affordable(shaped) < enough:
+                break
+            settings = shaped
 
     tokens = affordable(settings)
     least = 512 if base or settings.n_embd < 128 else 1024  # or Muon's own work would weigh too much
-    least = 256 if base and settings.form == "pairs" else least
+    least = 128 if base and settings.form == "pairs" else least
     step_tokens = min(max(least, 0.22 * tokens**0.6), 2**19, text_tokens / 4)
     settings = _fill(settings, batch_size=_power_of_two(step_tokens / settings.context))
-    settings = _fine_tuning_recipe(settings, tokens / text_tokens) if base else _recipe(settings, tokens, text_tokens)
-
     if settings.steps:
         tokens = settings.steps * (settings.batch_size * settings.context)
+    new_text_model = not base and settings.form in ("auto", "text") and settings.initial_weights == "quick"
+    if settings.minutes and new_text_model and vocab_size <= ROWS and tokens < 0.6 * min(text_tokens, SAMPLE / 2):
+        settings = _fill(settings, bigram_steps=min(150, int(tokens / 900)))
+    settings = _fine_tuning_recipe(settings, tokens, text_tokens) if base else _recipe(settings, tokens, text_tokens)
+
     # A forward pass costs under a third of a training pass, so 0.15 is at most 5% of the budget.
     # A --val of the user's own is worth more, if that scores all of it.
     whole = settings.val and not base and len(corpus.val) <= 0.8 * tokens
@@ -163,7 +174,8 @@ def _shape_of(base: GPTConfig, settings: Settings) -> Settings:
 def _recipe(settings: Settings, tokens: float, text_tokens: int) -> Settings:
     steps, epochs = tokens / (settings.batch_size * settings.context), tokens / text_tokens
     short, muon = steps < 4000, settings.optimizer != "adamw"
-    settings = _fill(settings, lr=_rounded(0.015 * (64 / settings.n_embd) ** 0.8 if muon else 0.5 / settings.n_embd))
+    lr = 0.015 * (64 / settings.n_embd) ** 0.8 if muon else 0.5 / settings.n_embd
+    settings = _fill(settings, lr=_rounded(lr / 4 if settings.bigram_steps else lr))  # those have done the coarse work
     if settings.initial_weights == "quick":  # its sinusoids are nearly right already
         settings = _fill(settings, position_lr=_rounded(settings.lr / 5))
     # The more often the text repeats, the more it takes to keep a model from learning it by heart.
@@ -179,12 +191,16 @@ def _recipe(settings: Settings, tokens: float, text_tokens: int) -> Settings:
         beta1=0.7 if short and muon else 0.9,
         beta2=0.99 if short else 0.95,
         weight_decay=weight_decay,
-        dropout=_rounded(epochs / 300) if epochs > 10 else 0.0,
+        dropout=_rounded(min(epochs, 40) / 300) if epochs > 10 else 0.0,
     )
 
 
-def _fine_tuning_recipe(settings: Settings, epochs: float) -> Settings:
-    lr = _rounded(0.08 / settings.n_embd)
+def _fine_tuning_recipe(settings: Settings, tokens: float, text_tokens: int) -> Settings:
+    lr, epochs = _rounded(0.08 / settings.n_embd), tokens / text_tokens
+    if settings.lr is None and tokens < 1e6:  # too few to move the embeddings, which cost a fifth of a step
+        settings = _fill(settings, freeze_embeddings=True)
+        if settings.form == "pairs":  # a format is largely a matter of where things stand
+            settings = _fill(settings, lr=_rounded(lr / 2), position_lr=20 * lr)
     return _fill(
         settings,
         optimizer="adamw",
