@@ -15,6 +15,7 @@ from gptlet.errors import Error
 from gptlet.model.gpt import GPT, evaluating
 from gptlet.runtime import device_of
 from gptlet.terminal import note, plural
+from gptlet.training.evaluate import ROWS
 
 Window = tuple[list[int], int]  # token ids, and how many of the last are scored
 
@@ -57,7 +58,7 @@ def score_windows(model: GPT, windows: list[Window]) -> Iterator[tuple[int, list
         logprobs, right = [], []
         with evaluating(model):
             x, targets = model.hidden_states(ids[:, :-1])[scored], ids[:, 1:][scored]  # (scored tokens, ...)
-            for x_rows, target_rows in zip(x.split(512), targets.split(512), strict=True):
+            for x_rows, target_rows in zip(x.split(ROWS), targets.split(ROWS), strict=True):
                 logits = model.logits(x_rows)
                 logprobs += (-F.cross_entropy(logits, target_rows, reduction="none")).tolist()
                 right += (logits.argmax(dim=-1) == target_rows).tolist()

@@ -25,6 +25,7 @@ from gptlet.model.config import GPTConfig
 from gptlet.model.generate import decode
 from gptlet.model.gpt import GPT, initialize
 from gptlet.run.speed import ANY_RECIPE
+from gptlet.run.state import read_state
 from gptlet.runtime import Runtime
 from gptlet.settings import Settings
 from gptlet.training.bigrams import fit_bigrams
@@ -153,3 +154,8 @@ def test_auto_precision_reads_and_decodes_as_float32_does(batch):
     ids, cache = torch.randint(20_011, (batch, 76)), KVCache(batch, 76, CPU)
     logits = [fast(ids[:, :70], cache=cache), *(decode(fast, cache, ids[:, i])[:, None] for i in range(70, 76))]
     assert_close(torch.cat(logits, dim=1), exact(ids), atol=3e-3, rtol=0)
+
+
+def test_the_time_of_a_head_start_is_not_taken_for_a_step():
+    state = read_state(train(minutes=0.002, bigram_steps=20))
+    assert 0 < state.stretch_seconds < rows(Path("runs/book"))[0]["seconds"]

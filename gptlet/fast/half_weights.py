@@ -23,7 +23,7 @@ from gptlet.runtime import free_memory
 from gptlet.terminal import count, note, size
 
 Product = Callable[[Tensor], Tensor]
-BAG = 128  # outputs, whose sums fit in a processor's registers
+BAG = 192  # outputs, whose sums fit in a processor's registers
 
 
 def _can_pack(device: torch.device) -> bool:
@@ -47,11 +47,12 @@ def _one_row_product(weight: Tensor, bias: Tensor | None) -> Product:
     every = torch.arange(len(columns) + 1, dtype=torch.int32)
     indices, offsets = every[:-1], every[::n_in].clone()
     bias = torch.zeros(1, 1, n_out) if bias is None else bias.view(1, 1, n_out)
+    shape, repeated = (1, 1, n_out), (1, bags, n_in)
 
     def product(x: Tensor) -> Tensor:
-        shares = x.expand(1, bags, n_in).half().view(-1)
+        shares = x.expand(repeated).half().view(-1)
         y = torch.embedding_bag(columns, indices, offsets, False, 0, False, shares, True)[0]  # (bags, BAG)
-        return bias + y.as_strided(bias.shape, (0, 0, 1))
+        return y.as_strided(shape, (n_out, n_out, 1)).float().add_(bias)
 
     return product
 

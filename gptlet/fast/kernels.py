@@ -31,6 +31,9 @@ def use_fused_attention(model: GPT) -> bool:
 
 def fused_attend(layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, positions: Tensor) -> Tensor:
     """torch's kernel (FlashAttention, on a GPU) never forms the (query, key) weights."""
+    if q.is_cpu and q.dtype == torch.bfloat16 and k.shape[2] <= 128:  # a CPU's 16-bit kernel is slow on short rows
+        with torch.autocast("cpu", enabled=False):
+            return fused_attend(layer, q.float(), k.float(), v.float(), positions)
     if q.shape[2] == k.shape[2]:
         return F.scaled_dot_product_attention(q, k, v, is_causal=True)
     if q.shape[2] == 1 and positions.ndim == 1:  # the newest token of equally long rows sees every key

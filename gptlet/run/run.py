@@ -94,6 +94,7 @@ class Run:
                     if settings.bigram_steps and isinstance(self.corpus.train, Tokens):
                         fit_bigrams(model, self.corpus.train, settings)
                 self.state.seconds = self.runtime.all_reduce([clock.now()], "MAX")[0]
+                self.state.stretch_seconds = self.state.seconds  # the rate's curve begins with the first step
         return model.to(self.runtime.device).train()
 
     def track(self, model: GPT, optimizer: Optimizer, **others: Any) -> None:

@@ -14,7 +14,7 @@ from gptlet.model.gpt import GPT, evaluating
 from gptlet.runtime import Runtime
 
 Batches = Iterable[tuple[np.ndarray, np.ndarray]]  # of inputs and targets
-ROWS = 512  # of logits at a time, since they are large
+ROWS = 128  # of logits at a time. They are large, and new memory is slow to get.
 
 
 def batch_loss(model: GPT, inputs: Tensor, targets: Tensor, runtime: Runtime) -> Tensor:

@@ -19,7 +19,7 @@ SHAPES = [  # (n_layer, n_embd, context)
     (1, 64, 32),
     (1, 96, 32),
     (1, 128, 64),
-    (2, 128, 64),
+    (1, 160, 64),
     (2, 160, 64),
     (3, 192, 128),
     (4, 256, 128),
@@ -186,7 +186,7 @@ def _recipe(settings: Settings, tokens: float, text_tokens: int) -> Settings:
     return _fill(
         settings,
         optimizer="muon",
-        muon_lr=0.03 if steps < 600 else 0.02,
+        muon_lr=0.03 if steps < 600 else 0.02 if steps < 1500 else 0.012,
         muon_momentum=0.85 if steps < 600 else 0.9 if short else 0.95,
         beta1=0.7 if short and muon else 0.9,
         beta2=0.99 if short else 0.95,
