@@ -79,6 +79,14 @@ def test_damaged_times_are_measured_again(damage, monkeypatch):
     assert fastest("a", machine.ways(usual=0.01, other=0.005)) == ("other", pytest.approx(0.005))
 
 
+def test_clearing_the_cache_makes_it_measure_again(cli, monkeypatch):
+    machine = Machine(monkeypatch)
+    fastest("a", machine.ways(usual=0.005, other=0.01))
+    (mine := cache_folder() / "timings" / "mine.json").write_text("{}")
+    assert cli("cache", "--clear")[0] == 0
+    assert fastest("a", machine.ways(usual=0.01, other=0.005))[0] == "other" and mine.exists()
+
+
 def test_only_a_run_in_minutes_is_timed_and_it_keeps_what_was_chosen():
     assert "cpu_matmul" not in stored(train(out="counted")) and not (cache_folder() / "timings").exists()
     assert stored(train(out="timed", minutes=0.002))["cpu_matmul"] in ("blas", "onednn", "bfloat16")

@@ -11,7 +11,7 @@ from gptlet.terminal import note, show, size
 
 @dataclass(frozen=True)
 class Flags:
-    """Print where tokens and downloaded texts are cached. GPTLET_CACHE moves it."""
+    """Print where tokens, downloaded texts and timings are cached. GPTLET_CACHE moves it."""
 
     clear: bool = False
     """Delete them. Runs and prepared folders are not touched."""
@@ -25,8 +25,12 @@ def run(arguments: list[str]) -> None:
     for folder in (cache_folder() / "tokens", cache_folder() / "downloads", *parts) if flags.clear else ():
         clear_dead_drafts(folder)
     parts = [part for part in parts if not any(part.glob(".draft-*"))]  # another process is downloading into it
+    timings = [file for file in cache_folder().glob("timings/*.json") if re.fullmatch(r"[0-9a-f]{16}", file.stem)]
     used = sum(file.stat().st_size for part in parts for file in part.iterdir())
-    for part in parts if flags.clear else ():
-        shutil.rmtree(part)
+    if flags.clear:
+        for part in parts:
+            shutil.rmtree(part)
+        for file in timings:
+            file.unlink(missing_ok=True)
     show(str(cache_folder()))
     note(f"Freed {size(used)}." if flags.clear else f"It holds {size(used)}. --clear deletes them.")

@@ -46,7 +46,7 @@ def _time_in_turns(ways: Mapping[str, Callable[[], object]]) -> tuple[dict[str, 
 def fastest(question: str, ways: Mapping[str, Callable[[], object]]) -> tuple[str, float]:
     """The name of the fastest way, and its seconds. Times that were taken on a busy machine are not kept."""
     machine = f"{processor()}, {torch.get_num_threads()} threads, torch {torch.__version__}"
-    name = f"{hashed(machine, question, *ways):x}.json"
+    name = f"{hashed(machine, question, *ways):016x}.json"
     try:
         kept = json.loads((cache_folder() / "timings" / name).read_bytes())
         seconds = {way: float(kept["seconds"][way]) for way in ways}

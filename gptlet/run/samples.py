@@ -23,7 +23,9 @@ def sample_of(lm: LanguageModel, corpus: Corpus, settings: Settings) -> Iterator
         chosen = [data.first_exchange(number) for number in np.unique(np.arange(4) * len(data.rows) // 4)]
         answers = lm.generate([prompt for prompt, _ in chosen], raw=True, max_new_tokens=100, temperature=0)
         yield "\n\n".join(
-            f"Question  {question_in(prompt):.400}\nModel    {answer.text}\nTrue     {true:.400}"
+            f"Question  {question_in(prompt):.400}\n"
+            f"Model     {answer.text.removeprefix(' ')}\n"
+            f"True      {true.removeprefix(' '):.400}"
             for (prompt, true), answer in zip(chosen, answers, strict=True)
         )
     else:
