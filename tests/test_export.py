@@ -103,9 +103,13 @@ def test_an_edited_architecture_has_no_gguf_and_its_card_says_what_it_is():
 
 
 def llama(program, *arguments):
-    return subprocess.run(
-        [program, "-m", "a.gguf", *arguments], capture_output=True, check=True, stdin=subprocess.DEVNULL
-    ).stdout.decode(errors="replace")
+    """On a busy machine llama-completion may exit before it has printed everything. Its timings come after the text."""
+    for _ in range(20):
+        command = [program, "-m", "a.gguf", *arguments]
+        done = subprocess.run(command, capture_output=True, check=True, stdin=subprocess.DEVNULL)
+        if program != "llama-completion" or b"sampling time" in done.stderr:
+            return done.stdout.decode(errors="replace")
+    pytest.fail(f"{program} never printed its timings:\n{done.stderr.decode(errors='replace')}")
 
 
 @pytest.mark.skipif(not shutil.which("llama-completion"), reason="llama.cpp is absent: put its programs on the PATH")

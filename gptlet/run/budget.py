@@ -67,7 +67,9 @@ class Budget:
         by_steps = self.steps_done / self.step_limit
         if self.settings.steps:
             return by_steps
-        span = max(1e-6, 60 * self.settings.minutes - self.state.stretch_seconds)  # it may be spent already
+        span = 60 * self.settings.minutes - self.state.stretch_seconds
+        if span <= 0:  # spent before the first step, which is taken all the same
+            return float(self.steps_done > 0)
         span -= min(span / 2, self.evaluation_cost + self.save_seconds)
         return max(by_steps, (self.state.seconds - self.state.stretch_seconds) / span)
 
