@@ -1,14 +1,17 @@
 """Tokens a second from GPT-2 124M: greedy decoding, and reading a prompt."""
 
 import json
+import multiprocessing
 import re
 import shutil
 import subprocess
 import time
 from collections.abc import Callable
-from functools import partial
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -41,15 +44,31 @@ def transformers_model(folder: Path, device: torch.device) -> Generate:
     ).tolist()
 
 
+@cache
+def _ctranslate2_generator(converted: str, threads: int) -> Any:
+    import ctranslate2
+
+    return ctranslate2.Generator(converted, compute_type="float32", intra_threads=threads)
+
+
+def _ctranslate2_generate(converted: str, threads: int, tokens: list[list[str]], count: int) -> None:
+    generator = _ctranslate2_generator(converted, threads)
+    generator.generate_batch(tokens, min_length=count, max_length=count, include_prompt_in_result=False)
+
+
 def ctranslate2_model(folder: Path, scratch: Path, vocab: dict[str, int]) -> Generate:
+    """In a process of its own. With more OpenMP threads than cores in one process, all of them sleep between calls."""
     import ctranslate2
 
     converted = ctranslate2.converters.TransformersConverter(str(folder)).convert(str(scratch / "ct2"))
-    model = ctranslate2.Generator(converted, compute_type="float32", intra_threads=torch.get_num_threads())
+    process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
     spelled = {index: token for token, index in vocab.items()}
-    return lambda ids, count: model.generate_batch(
-        [[spelled[i] for i in row] for row in ids], min_length=count, max_length=count, include_prompt_in_result=False
-    )
+
+    def generate(ids: list[list[int]], count: int) -> None:
+        tokens = [[spelled[i] for i in row] for row in ids]
+        process.submit(_ctranslate2_generate, converted, torch.get_num_threads(), tokens, count).result()
+
+    return generate
 
 
 def llama_cpp_model(lm: gptlet.LanguageModel, path: Path) -> Generate:
@@ -69,8 +88,8 @@ def llama_cpp_model(lm: gptlet.LanguageModel, path: Path) -> Generate:
 @torch.no_grad()
 def divergence(exact: gptlet.LanguageModel, fast: gptlet.LanguageModel, ids: torch.Tensor) -> float:
     """The mean KL divergence, with `fast` decoding a token at a time as it does when it samples."""
-    cache = KVCache(1, len(ids), ids.device)
-    q = torch.cat([decode(fast.model, cache, token[None]) for token in ids]).double().log_softmax(-1)
+    kv_cache = KVCache(1, len(ids), ids.device)
+    q = torch.cat([decode(fast.model, kv_cache, token[None]) for token in ids]).double().log_softmax(-1)
     p = exact.model(ids[None])[0].double().log_softmax(-1)
     return (p.exp() * (p - q)).sum(-1).mean().item()
 
