@@ -117,7 +117,8 @@ def _is_onednn_faster(n_in: int, threads: int) -> bool:
     if not torch.backends.mkldnn.is_available():
         return False
     x, weight = torch.ones(256, n_in, dtype=torch.float32), torch.ones(1024, n_in, dtype=torch.float32)
-    ways = {"blas": partial(F.linear, x, weight), "onednn": partial(onednn_linear, x, weight)}
+    # oneDNN goes first, and so wins a near tie: it is seldom the slower, and noise narrows its lead.
+    ways = {"onednn": partial(onednn_linear, x, weight), "blas": partial(F.linear, x, weight)}
     return fastest(f"a product of 256 x {n_in} x 1024", ways)[0] == "onednn"
 
 
