@@ -18,6 +18,7 @@ from torch.testing import assert_close
 import gptlet
 from gptlet.fast.accelerate import accelerate
 from gptlet.fast.half_weights import place_for_inference
+from gptlet.fast.kernels import use_chunked_loss
 from gptlet.fast.measuring import fastest
 from gptlet.files import cache_folder
 from gptlet.model.cache import KVCache
@@ -91,6 +92,20 @@ def test_only_a_run_in_minutes_is_timed_and_it_keeps_what_was_chosen():
     assert "cpu_matmul" not in stored(train(out="counted")) and not (cache_folder() / "timings").exists()
     assert stored(train(out="timed", minutes=0.002))["cpu_matmul"] in ("blas", "onednn", "bfloat16")
     assert stored(train(out="exact", minutes=0.002, precision="float32"))["cpu_matmul"] in ("blas", "onednn")
+
+
+def test_a_frozen_head_in_bfloat16_follows_a_change_to_its_weights():
+    plain = random_model(seed=0)
+    plain.wte.requires_grad_(False)
+    fast = copy.deepcopy(plain)
+    assert use_chunked_loss(fast)
+    ids = torch.randint(plain.config.vocab_size, (2, 8), generator=torch.Generator().manual_seed(0))
+    for _ in range(2):
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = fast(ids, ids)
+        assert loss.item() == pytest.approx(plain(ids, ids).item(), rel=0.02)
+        for model in (plain, fast):
+            model.wte.weight.mul_(3)
 
 
 @pytest.mark.parametrize("seed", range(6))

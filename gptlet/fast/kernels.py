@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from gptlet.fast.checks import agrees, probe
 from gptlet.model.attention import CausalSelfAttention
@@ -15,6 +16,7 @@ from gptlet.runtime import device_of
 
 ATTENTION_CALLS = {"arange", "__getitem__", "matmul", "div", "mul", "gt", "masked_fill", "softmax"}
 HEAD_CALLS = {"linear", "matmul"}
+FROZEN_HEADS = WeakIdKeyDictionary()  # by the embeddings that they were made from
 
 
 def use_fused_attention(model: GPT) -> bool:
@@ -137,16 +139,25 @@ def log_p_and_error(logits: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
     return log_p, p.scatter_add_(1, wanted, -torch.ones_like(log_p))
 
 
+def _half_head(wte: Tensor, dtype: torch.dtype) -> Tensor:
+    """OpenAI's logits sit near -100, where 16 bits are too coarse. Softmax ignores a shift, so the mean is removed."""
+    if wte.requires_grad or not wte.is_cpu or torch.compiler.is_compiling():
+        return (wte - wte.mean(dim=0)).to(dtype)
+    # On a CPU that is half of a small step, so a frozen head is converted once.
+    made_from, head = FROZEN_HEADS.get(wte, (None, None))
+    if made_from != (wte._version, dtype):
+        head = (wte - wte.mean(dim=0)).to(dtype)
+        FROZEN_HEADS[wte] = (wte._version, dtype), head
+    return head
+
+
 class SummedCrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, wte: Tensor, targets: Tensor, dtype: torch.dtype, padding: int, onednn: bool
     ) -> Tensor:
         vocab_size = len(wte)
-        head = wte
-        if dtype != wte.dtype:
-            # OpenAI's logits sit near -100, where 16 bits are too coarse. Softmax ignores a shift.
-            head = (wte - wte.mean(dim=0)).to(dtype)
+        head = wte if dtype == wte.dtype else _half_head(wte, dtype)
         if padding:
             head = F.pad(head, (0, 0, 0, padding))
 
