@@ -128,8 +128,9 @@ def _resolve(settings: Settings, corpus: Corpus, base: GPTConfig | None, speed: 
             settings = shaped
 
     tokens = affordable(settings)
-    least = 512 if base or settings.n_embd < 128 else 1024  # or Muon's own work would weigh too much
-    least = 128 if base and settings.form == "pairs" else least
+    least = 512 if settings.n_embd < 128 else 1024  # or Muon's own work would weigh too much
+    if base:  # a short fine-tune gains more from many steps than from large ones
+        least = 128 if settings.form == "pairs" else 256
     step_tokens = min(max(least, 0.22 * tokens**0.6), 2**19, text_tokens / 4)
     settings = _fill(settings, batch_size=_power_of_two(step_tokens / settings.context))
     if settings.steps:
@@ -201,6 +202,8 @@ def _fine_tuning_recipe(settings: Settings, tokens: float, text_tokens: int) -> 
         settings = _fill(settings, freeze_embeddings=True)
         if settings.form == "pairs":  # a format is largely a matter of where things stand
             settings = _fill(settings, lr=_rounded(lr / 2), position_lr=20 * lr)
+        else:
+            settings = _fill(settings, lr=_rounded(1.5 * lr))
     return _fill(
         settings,
         optimizer="adamw",
