@@ -44,7 +44,7 @@ def train_step(
         # On several GPUs, DistributedDataParallel (DDP) should all-reduce only after the last micro-batch.
         model.require_backward_grad_sync = micro is batch[-1]  # type: ignore[assignment]
         with runtime.autocast:
-            loss = micro.share * model(micro.inputs, micro.targets)  # share: of the step's targets
+            loss = micro.share * model(micro.inputs, micro.targets)  # weighted by its share of the targets
         scaler.scale(loss).backward()
         train_loss += loss.detach()
 
@@ -64,7 +64,8 @@ def fit(run: Run) -> None:
     model = run.initial_model(GPT)  # weights from initialize() in gpt.py, or from --init
     optimizer = make_optimizer(model, settings, runtime.dtype)  # any of torch's will do
     run.track(model=model, optimizer=optimizer)  # restored now if the run resumes, and saved from here on
-    network = accelerate(model, settings, runtime)  # the same model, with fused kernels, compiling and DDP
+    # The same model, compiled and under DDP where they apply. Fused kernels stand in for code that is unedited.
+    network = accelerate(model, settings, runtime)
 
     run.start()
     while True:

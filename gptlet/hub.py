@@ -49,6 +49,8 @@ def model_file(model: str, name: str) -> Path | None:
     repo = SHORT_NAMES.get(model, model)
     if (RUNS / model / "run.toml").exists() and model not in SHORT_NAMES:
         raise Error(f"there is no model {model}. Did you mean {RUNS / model}?")
+    if Path(model).is_file() and Path(model).suffix == ".gguf":
+        raise Error(f"{model} is for llama.cpp and ollama. Here, name the model that it was exported from.")
     if Path(model).is_file():
         raise Error(f"{model} is a file. Name the folder that holds the model.")
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repo) or repo.startswith(f"{RUNS}/"):

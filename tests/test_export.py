@@ -102,6 +102,12 @@ def test_an_edited_architecture_has_no_gguf_and_its_card_says_what_it_is():
     assert "An edited GPT-2" in Path("out/README.md").read_text("utf-8")
 
 
+def test_sampling_a_gguf_file_names_the_way_out(trained, cli):
+    assert cli("export", trained, "--out=a.gguf")[0] == 0
+    status, _, err = cli("sample", "a", "--model=a.gguf")
+    assert status == 2 and "is for llama.cpp" in err
+
+
 def llama(program, *arguments):
     """On a busy machine llama-completion may exit before it has printed everything. Its timings come after the text."""
     for _ in range(20):

@@ -289,4 +289,4 @@ def test_a_lost_model_is_written_again_from_the_state():
 def test_a_run_that_is_passed_over_is_named_with_the_reason(capsys):
     stopped(5)
     Path("book.txt").write_text(TEXT + "More.", encoding="utf-8")
-    assert train().name == "book-2" and f"{RUN} is another: its text" in capsys.readouterr().err
+    assert train().name == "book-2" and f"{RUN} does not match: its text" in capsys.readouterr().err

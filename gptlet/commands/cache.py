@@ -33,4 +33,4 @@ def run(arguments: list[str]) -> None:
         for file in timings:
             file.unlink(missing_ok=True)
     show(str(cache_folder()))
-    note(f"Freed {size(used)}." if flags.clear else f"It holds {size(used)}. --clear deletes them.")
+    note(f"Freed {size(used)}." if flags.clear else f"It holds {size(used)}. --clear empties it.")

@@ -69,7 +69,7 @@ def choose_field(records: list[Any], given: str | None, source: Source) -> str:
     for candidates in (prose, strings, list(values)) if not given and (source.named or len(records) > 1) else ():
         if len(candidates) == 1:
             return candidates[0]
-    fields = ", ".join(key[:60] for key in islice(dict.fromkeys([*prose, *keys]), 12)) or "none"
+    fields = ", ".join(key[:60] or "(unnamed)" for key in islice(dict.fromkeys([*prose, *keys]), 12)) or "none"
     raise Unfit(
         f"{source.name} has no field {wanted!r}. Its fields are: {fields}. Choose one with --field."
         + (

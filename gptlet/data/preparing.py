@@ -122,7 +122,7 @@ def describe(corpus: Corpus) -> str:
     items = ""
     if isinstance(train, Examples) and isinstance(val, Examples):
         items = f"{plural(len(train.rows), corpus.form[:-1])}, "
-        held_out = f"{len(val.rows):,} more held out" if len(val) else held_out
+        held_out = f"{plural(len(val.rows), corpus.form[:-1])} held out" if len(val) else held_out
     return (
         f"{items}{size(train.byte_count)} as {count(len(train))} tokens, {held_out}, "
         f"vocabulary of {corpus.tokenizer.vocab_size:,}"

@@ -130,8 +130,14 @@ def _best_match(given: dict[str, Any], text: Text, val: Text, source: Source) ->
         )
     elif others:
         _, folder, difference = max(others)
-        note(f"This is a new run, since {folder} is another: {difference}.")
+        note(f"This is a new run, since {folder} does not match: {difference}.")
     return None
+
+
+def _as_typed(value: object) -> str:
+    if value is None or value == ():
+        return "unset"
+    return " and ".join(value) if isinstance(value, tuple) else str(value)
 
 
 def _differences(run: StoredRun, given: dict[str, Any], text: Text, val: Text | None) -> Iterator[str]:
@@ -145,8 +151,8 @@ def _differences(run: StoredRun, given: dict[str, Any], text: Text, val: Text | 
     stored = DEFAULTS | {"form": "text"} | run.settings
     for name, value in portable(given).items():
         if name in identity_of(given) and name != "val" and not _is_same(run, name, value, stored[name]):
-            was = "unset" if stored[name] is None else stored[name]
-            yield f"its {flag(name)} is {was}, " + ("which has changed since" if was == value else f"not {value}")
+            instead = "which has changed since" if stored[name] == value else f"not {_as_typed(value)}"
+            yield f"its {flag(name)} is {_as_typed(stored[name])}, {instead}"
     if (run.folder / DIVERGED).exists():
         yield "its loss diverged"
     for name in BUDGET:
