@@ -26,16 +26,14 @@ def use_fused_attention(model: GPT) -> bool:
     inputs = (q, k, v, torch.arange(5, device=device))
     layers = [module for module in model.modules() if isinstance(module, CausalSelfAttention)]
     unedited = [layer for layer in layers if agrees(layer, ["attend"], fused_attend, inputs, ATTENTION_CALLS)]
+    attend = _cpu_attend if device.type == "cpu" else fused_attend
     for layer in unedited:
-        layer.attend = MethodType(fused_attend, layer)  # type: ignore[method-assign]
+        layer.attend = MethodType(attend, layer)  # type: ignore[method-assign]
     return unedited == layers
 
 
 def fused_attend(layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, positions: Tensor) -> Tensor:
     """torch's kernel (FlashAttention, on a GPU) never forms the (query, key) weights."""
-    if q.is_cpu and q.dtype == torch.bfloat16 and k.shape[2] <= 128:  # a CPU's 16-bit kernel is slow on short rows
-        with torch.autocast("cpu", enabled=False):
-            return fused_attend(layer, q.float(), k.float(), v.float(), positions)
     if q.shape[2] == k.shape[2]:
         return F.scaled_dot_product_attention(q, k, v, is_causal=True)
     if q.shape[2] == 1 and positions.ndim == 1:  # the newest token of equally long rows sees every key
@@ -43,6 +41,14 @@ def fused_attend(layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, positions: T
     # is_causal would line the new queries up with the first keys, not with the last.
     visible = torch.arange(k.shape[2], device=k.device) <= positions[..., None, :, None]
     return F.scaled_dot_product_attention(q, k, v, visible.expand(len(q), 1, -1, -1))
+
+
+def _cpu_attend(layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, positions: Tensor) -> Tensor:
+    """A CPU's bfloat16 kernel is slow on short rows, so those go in float32."""
+    if q.is_cpu and q.dtype == torch.bfloat16 and k.shape[2] <= 128:
+        with torch.autocast("cpu", enabled=False):
+            return fused_attend(layer, q.float(), k.float(), v.float(), positions)
+    return fused_attend(layer, q, k, v, positions)
 
 
 def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

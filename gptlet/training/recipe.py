@@ -129,8 +129,8 @@ def _resolve(settings: Settings, corpus: Corpus, base: GPTConfig | None, speed: 
 
     tokens = affordable(settings)
     least = 512 if settings.n_embd < 128 else 1024  # or Muon's own work would weigh too much
-    if base:  # a short fine-tune gains more from many steps than from large ones
-        least = 128 if settings.form == "pairs" else 256
+    if base:  # in a given time, a fine-tune gains more from many steps than from large ones
+        least = 128 if settings.form == "pairs" else 256 if settings.minutes else 512
     step_tokens = min(max(least, 0.22 * tokens**0.6), 2**19, text_tokens / 4)
     settings = _fill(settings, batch_size=_power_of_two(step_tokens / settings.context))
     if settings.steps:
