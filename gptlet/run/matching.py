@@ -137,7 +137,7 @@ def _best_match(given: dict[str, Any], text: Text, val: Text, source: Source) ->
 def _as_typed(value: object) -> str:
     if value is None or value == ():
         return "unset"
-    return " and ".join(value) if isinstance(value, tuple) else str(value)
+    return " and ".join(map(str, value)) if isinstance(value, tuple) else str(value)
 
 
 def _differences(run: StoredRun, given: dict[str, Any], text: Text, val: Text | None) -> Iterator[str]:

@@ -202,8 +202,6 @@ def _fine_tuning_recipe(settings: Settings, tokens: float, text_tokens: int) -> 
         settings = _fill(settings, freeze_embeddings=True)
         if settings.form == "pairs":  # a format is largely a matter of where things stand
             settings = _fill(settings, lr=_rounded(lr / 2), position_lr=20 * lr)
-        else:
-            settings = _fill(settings, lr=_rounded(1.5 * lr))
     return _fill(
         settings,
         optimizer="adamw",
