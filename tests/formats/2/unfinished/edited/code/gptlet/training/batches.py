@@ -1,0 +1,76 @@
+"""What a step trains on, which is a pure function of the seed and the step number, and what evaluation scores."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+from gptlet.data.examples import IGNORE, Examples
+from gptlet.data.order import window_starts
+from gptlet.data.shards import Tokens
+from gptlet.hashing import hashed
+from gptlet.runtime import Runtime
+from gptlet.settings import Settings
+
+Data = Tokens | Examples  # one long text, or separate examples: pairs or lines
+
+
+@dataclass
+class MicroBatch:
+    inputs: Tensor  # (sequences, time)
+    targets: Tensor  # the same tokens, shifted by one, and IGNORE where they are not scored
+    share: float  # its weight in the step's loss
+    seed: int  # for dropout
+
+
+def read(data: Data, rows: np.ndarray, context: int) -> tuple[np.ndarray, np.ndarray]:
+    """Inputs and targets. `rows` says where each window of a text starts, or which examples to take."""
+    if isinstance(data, Examples):
+        return data.padded(rows)
+    windows = data.windows(rows, context + 1)  # (rows, context + 1)
+    return windows[:, :-1], windows[:, 1:]
+
+
+def get_batch(data: Data, settings: Settings, step: int, runtime: Runtime) -> list[MicroBatch]:
+    """This process's part of a step's batch."""
+    if isinstance(data, Examples):
+        rows = window_starts(len(data.rows), 1, settings.batch_size, settings.seed, step)
+        scored = data.rows["scored"][rows]
+    else:
+        rows = window_starts(len(data), settings.context, settings.batch_size, settings.seed, step)
+        scored = np.full(len(rows), settings.context)
+    shares = runtime.world_size * scored / scored.sum()  # DDP averages over processes, and we want the sum
+    mine = np.arange(runtime.rank, len(rows), runtime.world_size)
+    if not len(mine):  # This rank has no data. Run a zero-weight batch so that DDP's all-reduce does not hang.
+        mine, shares = np.arange(1), 0 * shares
+
+    batch = []
+    for index, part in enumerate(np.array_split(mine, math.ceil(len(mine) / settings.micro_batch_size))):
+        inputs, targets = map(runtime.to_device, read(data, rows[part], settings.context))
+        seed = hashed("dropout", settings.seed, step, runtime.rank, index)
+        batch.append(MicroBatch(inputs, targets, float(shares[part].sum()), seed))
+    return batch
+
+
+def eval_batches(
+    data: Data, context: int, batch_size: int, most_tokens: int, runtime: Runtime
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Each example once or, of a text, each token once, in windows that do not overlap. Processes share them.
+
+    Past `most_tokens`, evenly spaced ones stand for the whole.
+    """
+    if isinstance(data, Examples):
+        count, stride, length = len(data.rows), 1, data.lengths.mean()
+    else:
+        count, stride, length = math.ceil((len(data) - 1) / context), context, context
+    used = min(count, math.ceil(most_tokens / length - 1e-6))
+    mine = (np.arange(used) * count // used * stride)[runtime.rank :: runtime.world_size]
+    for at in range(0, len(mine), batch_size):
+        rows = mine[at : at + batch_size]
+        inputs, targets = read(data, rows, min(context, len(data) - 1))
+        if isinstance(data, Tokens):  # in which end-of-text is not scored
+            past_the_end = rows[:, None] + 1 + np.arange(targets.shape[1]) >= len(data)
+            targets = np.where(past_the_end | (targets == data.tokenizer.eot), IGNORE, targets)
+        yield inputs, targets

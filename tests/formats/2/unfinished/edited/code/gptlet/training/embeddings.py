@@ -1,0 +1,61 @@
+"""Initialise token embeddings from an SVD of bigram PMI, and position embeddings as sinusoids."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gptlet.data.examples import Examples
+from gptlet.data.shards import Tokens
+from gptlet.model.gpt import GPT
+
+SAMPLE = 2**20  # tokens
+# To keep the table small, only the commonest tokens have a row, and fewer still a column.
+ROWS, NEIGHBOURS = 4096, 256
+
+
+def sample_of_text(tokens: Tokens) -> Tensor:
+    """(runs, time) ids, from all over the text."""
+    runs = max(1, min(len(tokens), SAMPLE) // 1024)
+    starts = np.arange(runs) * (len(tokens) // runs)
+    return torch.from_numpy(tokens.windows(starts, min(len(tokens), 1024)))
+
+
+def embeddings_from_text(tokens: Tokens, vocab_size: int, n_embd: int) -> Tensor:
+    """(vocab, n_embd) rows of length 1, or 0 if rare: the left singular vectors of the bigram table."""
+    ids = sample_of_text(tokens)
+    counts, order = ids.flatten().bincount(minlength=vocab_size).double().sort(descending=True, stable=True)
+    ranks = order.argsort()[ids]  # 0 is the commonest token
+    by_chance = counts[:ROWS, None] * counts[:NEIGHBOURS] / ids.numel() + 0.5  # (rows, neighbours)
+
+    sides = []
+    for token, neighbour in ((ranks[:, :-1], ranks[:, 1:]), (ranks[:, 1:], ranks[:, :-1])):
+        cells = (token * NEIGHBOURS + neighbour)[(token < ROWS) & (neighbour < NEIGHBOURS)]
+        pairs = cells.bincount(minlength=by_chance.numel()).view_as(by_chance)
+        sides.append((pairs / by_chance).log1p())  # smoothed pointwise mutual information
+    table = torch.cat(sides, dim=1)  # (rows, 2 * neighbours)
+
+    # In float64, so that the result does not depend on the number of threads.
+    u, s, _ = torch.svd_lowrank(table - table.mean(dim=0), q=min(n_embd, *table.shape), niter=1)
+    spread = torch.linalg.qr(torch.randn(n_embd, len(s))).Q  # over all channels alike
+    learned = torch.nn.functional.normalize((u * s.sqrt()).float()) @ spread.T  # (rows, n_embd)
+    return torch.zeros(vocab_size, n_embd).index_copy(0, order[:ROWS], learned)
+
+
+def sinusoids(context: int, n_embd: int) -> Tensor:
+    """(context, n_embd) rows of length 1. "The token before me" is then a linear map, which attention finds at once."""
+    column = torch.arange(n_embd)
+    angle = torch.arange(context)[:, None] * 10_000 ** (-(column - column % 2) / n_embd)
+    return torch.where(column % 2 == 0, angle.sin(), angle.cos()) * (2 / n_embd) ** 0.5
+
+
+@torch.no_grad()
+def start_from_text(model: GPT, data: Tokens | Examples) -> None:
+    """A little of the random start stays, to tell apart tokens that the sample never showed."""
+    tokens = data.tokens if isinstance(data, Examples) else data
+    learned = embeddings_from_text(tokens, *model.wte.weight.shape)
+    # The head is tied, so each token starts with a logit of about length * √n_embd for itself.
+    length = min(1.5, 17 / model.config.n_embd**0.5)
+    model.wte.weight.mul_(0.3).add_(learned, alpha=length)
+    positions = dict(model.named_parameters()).get("wpe.weight")  # an edited model may have none
+    if positions is not None and positions.requires_grad:
+        positions.copy_(2 * length * sinusoids(*positions.shape))
