@@ -1,6 +1,6 @@
-"""Continue text with a GPT-2. `gptlet sample` runs this file too. Tokens are drawn in gptlet/model/generate.py.
+"""Continue text with a GPT-2. `gptlet sample` runs this file too. Tokens are drawn in model/generate.py.
 
-python sample.py "Once upon a time"                     with the newest run under runs/
+python sample.py "Once upon a time"                     with the run that was trained last
 python sample.py "Once" --num-samples 3 --top-p 0.9
 python sample.py "The meaning of life is" --model gpt2  with OpenAI's GPT-2
 python sample.py --help
@@ -27,7 +27,9 @@ def write(lm: "gptlet.LanguageModel", prompts: list[str], flags: SampleFlags, op
     elif len(prompts) * flags.num_samples > 1:
         separator = "" if lm.tokenizer.form == "lines" else "\n---\n"
         for index, sample in enumerate(lm.each_sample(prompts, **options)):
-            show((separator if index else "") + ("" if is_answer else sample.prompt) + sample.text)
+            if index > 0:
+                show(separator, end="")
+            show(sample.text if is_answer else sample.prompt + sample.text)
     else:
         pieces = lm.stream(prompts[0], **options)
         show("" if is_answer else prompts[0], end="")

@@ -19,10 +19,10 @@ if __name__ == "__main__":
 import torch
 from torch import Tensor, nn
 
-from gptlet.fast.accelerate import accelerate
 from gptlet.model.gpt import GPT
 from gptlet.run.run import Run
 from gptlet.runtime import Runtime
+from gptlet.training.accelerate import accelerate
 from gptlet.training.batches import MicroBatch, get_batch
 from gptlet.training.evaluate import evaluate
 from gptlet.training.optimizer import make_optimizer
@@ -44,7 +44,8 @@ def train_step(
         # On several GPUs, DistributedDataParallel (DDP) should all-reduce only after the last micro-batch.
         model.require_backward_grad_sync = micro is batch[-1]  # type: ignore[assignment]
         with runtime.autocast:
-            loss = micro.share * model(micro.inputs, micro.targets)  # weighted by its share of the targets
+            loss = model(micro.inputs, micro.targets, logits_at=micro.scored)
+        loss = loss * micro.share  # of the step's targets, so that the losses add up to their mean
         scaler.scale(loss).backward()
         train_loss += loss.detach()
 
@@ -64,8 +65,7 @@ def fit(run: Run) -> None:
     model = run.initial_model(GPT)  # weights from initialize() in gpt.py, or from --init
     optimizer = make_optimizer(model, settings, runtime.dtype)  # any of torch's will do
     run.track(model=model, optimizer=optimizer)  # restored now if the run resumes, and saved from here on
-    # The same model, compiled and under DDP where they apply. Fused kernels stand in for code that is unedited.
-    network = accelerate(model, settings, runtime)
+    network = accelerate(model, settings, runtime)  # the same model, compiled and under DDP where those apply
 
     run.start()
     while True:

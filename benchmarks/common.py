@@ -7,16 +7,18 @@ from itertools import islice, product
 from pathlib import Path
 
 import gptlet
-from gptlet.data.documents import Summary, read_text
-from gptlet.data.identity import find_text
-from gptlet.data.tokenizer import BYTE_OF, END_OF_TEXT, from_merges
-from gptlet.data.tokenizer_files import save_tokenizer
 from gptlet.formats.generation import Generation
+from gptlet.formats.hub import model_folder
 from gptlet.formats.saving import save_config, save_weights
-from gptlet.hub import model_file
+from gptlet.formats.tokenizer_files import save_tokenizer
 from gptlet.model.config import GPTConfig
 from gptlet.model.gpt import GPT, initialize
 from gptlet.settings import ReadSettings
+from gptlet.text.documents import read_text
+from gptlet.text.report import ReadReport
+from gptlet.text.sources import find_sources
+from gptlet.text.template import END_OF_TEXT
+from gptlet.tokens.tokenizer import BYTE_OF, from_merges
 
 GPT2 = GPTConfig(vocab_size=50257, context=1024, n_layer=12, n_head=12, n_embd=768)
 
@@ -43,15 +45,14 @@ def print_table(title: str, header: Sequence[str], rows: Sequence[Sequence[str]]
 
 
 def text_of(path: Path | None) -> str:
-    sources = find_text((str(path),) if path else ()).sources
-    return "".join(read_text(sources, ReadSettings(), [], Summary())).replace(END_OF_TEXT, "")
+    sources = find_sources([str(path)] if path else [])
+    return "".join(read_text(sources, ReadSettings(), [], ReadReport())).replace(END_OF_TEXT, "")
 
 
 def gpt2_folder(scratch: Path) -> Path:
     """OpenAI's GPT-2 or, with no network, random weights of its shape, which are just as fast."""
     try:
-        names = ("config.json", "model.safetensors", "vocab.json", "merges.txt", "tokenizer.json")
-        return [path for name in names if (path := model_file("gpt2", name))][0].parent
+        return model_folder("gpt2", ["model.safetensors"])
     except gptlet.Error:
         print("\ngpt2 cannot be downloaded, so random weights stand in. KL figures then mean little.")
         return random_folder(scratch, GPT2)
@@ -65,5 +66,5 @@ def random_folder(scratch: Path, config: GPTConfig) -> Path:
         model = GPT(config)
         initialize(model, classic=True)
         save_config(config, "gelu_new", Generation().token_ids(config.vocab_size - 1), folder)
-        save_weights(model, folder, {})
+        save_weights(model, "gelu_new", folder, {})
     return folder

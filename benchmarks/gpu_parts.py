@@ -18,11 +18,11 @@ from benchmarks import machine, sampling, training
 from benchmarks.common import GPT2, in_turns, random_folder
 from gptlet.commands import main
 from gptlet.formats.weights import parameters_of
-from gptlet.run.memory import memory_needs
-from gptlet.run.metrics import read_rows
+from gptlet.run.folder import read_rows
 from gptlet.runtime import Runtime, choose_dtype
 from gptlet.settings import Settings
 from gptlet.terminal import size
+from gptlet.training.memory import memory_needs
 
 CUDA = torch.device("cuda", 0)
 REAL = torch.cuda.is_available()

@@ -7,7 +7,6 @@ from torch.profiler import profile
 
 from benchmarks.common import GPT2, print_table
 from benchmarks.training import shape
-from gptlet.fast.kernels import use_chunked_loss, use_fused_attention
 from gptlet.model.gpt import GPT, initialize
 from gptlet.runtime import Runtime, choose_dtype
 
@@ -15,6 +14,7 @@ KINDS = {  # and what the names of their operators hold
     "Attention": ("attention",),
     "Matrix products": ("::mm", "::addmm"),
     "Filling new memory": ("fill_", "copy_"),
+    "The loss": ("softmax", "nll_loss"),
     "GELU": ("gelu",),
     "AdamW": ("adamw",),
 }
@@ -24,8 +24,6 @@ def report(device: torch.device) -> None:
     (batch, context, _), runtime = shape(device), Runtime(device, choose_dtype("auto", device))
     model, ids = GPT(GPT2).to(device), torch.randint(GPT2.vocab_size, (batch, context), device=device)
     initialize(model, classic=True)
-    use_fused_attention(model)
-    use_chunked_loss(model)
     adamw = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
     for _ in range(2):  # the first step also makes the optimizer's tensors
         with profile() as profiler:

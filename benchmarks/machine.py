@@ -1,14 +1,34 @@
 """The hardware, and the two limits that it sets: memory bandwidth and matrix FLOP/s."""
 
+import platform
+import re
+import time
+from pathlib import Path
+
 import torch
 
 from benchmarks.common import in_turns
-from gptlet.fast.measuring import processor
-from gptlet.runtime import Runtime, choose_dtype, matmul_flops
+from gptlet.runtime import Runtime, choose_dtype
+
+
+def processor() -> str:
+    info = Path("/proc/cpuinfo")
+    name = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return f"{name[1] if name else platform.processor()}, {torch.backends.cpu.get_cpu_capability()}"
 
 
 def peak_flops(device: torch.device) -> float:
-    return max(matmul_flops(Runtime(device, choose_dtype("auto", device))) for _ in range(15))
+    """The best of many large matrix products."""
+    runtime = Runtime(device, choose_dtype("auto", device))
+    n = 1024 if device.type == "cpu" else 4096
+    x = torch.ones(n, n, device=device, dtype=runtime.dtype)
+    seconds = []
+    for _ in range(30):
+        started = time.perf_counter()
+        torch.mm(x, x)
+        runtime.synchronize()
+        seconds.append(time.perf_counter() - started)
+    return 2 * n**3 / min(seconds)
 
 
 def report(device: torch.device) -> float:

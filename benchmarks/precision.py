@@ -8,7 +8,7 @@ import torch
 
 import gptlet
 from benchmarks.common import print_table
-from gptlet.run.metrics import read_rows
+from gptlet.run.folder import read_rows
 
 PRECISIONS = ("float32", "bfloat16", "float16")
 RUNS: dict[str, dict[str, Any]] = {

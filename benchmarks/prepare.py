@@ -8,17 +8,20 @@ from pathlib import Path
 import tiktoken
 
 from benchmarks.common import gpt2_folder, in_turns, print_table, text_of
-from gptlet.data.preparing import prepare
-from gptlet.data.tokenizer import END_OF_TEXT, WORDS
-from gptlet.data.tokenizer_files import load_tokenizer
+from gptlet.formats.tokenizer_files import load_tokenizer
 from gptlet.settings import TextSettings
+from gptlet.text.template import END_OF_TEXT
+from gptlet.tokens.identity import find_texts
+from gptlet.tokens.preparing import prepare
+from gptlet.tokens.tokenizer import WORDS
 
 
 def report(rounds: int, scratch: Path, source: Path | None) -> None:
     folder, text = gpt2_folder(scratch), text_of(source)
     text *= max(1, 100_000_000 // len(text))
     byte_count = (scratch / "text.txt").write_bytes(text.encode())
-    ranks = {piece: rank for rank, piece in enumerate(load_tokenizer(str(folder)).token_bytes[:-1])}
+    tokenizer = load_tokenizer(str(folder))
+    ranks = {piece: rank for rank, piece in enumerate(tokenizer.token_bytes[:-1])}
     encoding = tiktoken.Encoding("gpt2", pat_str=WORDS, mergeable_ranks=ranks, special_tokens={END_OF_TEXT: len(ranks)})
     pieces = [text[at : at + 2**18] for at in range(0, len(text), 2**18)]
 
@@ -27,13 +30,14 @@ def report(rounds: int, scratch: Path, source: Path | None) -> None:
             list(pool.map(lambda piece: len(encoding.encode_to_numpy(piece, disallowed_special=())), pieces))
 
     def ours(name: str) -> None:
-        prepare(TextSettings(text=(str(scratch / name),), tokenizer=str(folder)), str(scratch / "tokens"))
+        settings = TextSettings(text=(str(scratch / name),), tokenizer=str(folder))
+        prepare(find_texts(settings.text), settings, tokenizer, str(scratch / "tokens"))
         shutil.rmtree(scratch / "tokens")
 
     (scratch / "page.txt").write_bytes(text[:2000].encode())
     rivals = {"gptlet prepare": lambda: ours("text.txt"), "bare tiktoken": bare, "start-up": lambda: ours("page.txt")}
     seconds = in_turns(rivals, rounds)
-    start_up = seconds.pop("start-up")  # reading and writing the tokenizer, which bare tiktoken is spared too
+    start_up = seconds.pop("start-up")  # writing the tokenizer, which bare tiktoken is spared too
     seconds["gptlet prepare"] -= start_up
     rows = [[name, f"{byte_count / 1e6 / s:.1f} ({s / seconds['gptlet prepare']:.2f})"] for name, s in seconds.items()]
     print_table(

@@ -13,9 +13,9 @@ from torch import nn
 
 import gptlet
 from benchmarks.common import print_table, text_of
-from gptlet.run.metrics import read_rows
+from gptlet.run.folder import read_rows
 
-SHARES = (1 / 40, 1 / 4, 1 / 2, 1, 7)  # of the baseline's time
+SHARES = (1 / 8, 1 / 4, 1 / 2, 1, 7)  # of the baseline's time
 
 
 class BaselineBlock(nn.Module):

@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, Any
 from gptlet.errors import Error, as_errors, require
 
 if TYPE_CHECKING:
-    from gptlet.language_model import LanguageModel, Sample, Score
+    from gptlet.inference.language_model import LanguageModel, Sample, Score
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["Error", "LanguageModel", "Sample", "Score", "load", "train"]
 
 
@@ -30,12 +30,12 @@ def train(
 
     In place of a text on disk, `documents` is any iterable of strings or records.
     """
-    from gptlet.parsing import given_settings
+    from gptlet.flags import given_settings
 
     with as_errors():
         given = given_settings({"text": text, **settings})  # before the slow import of torch
         if documents is not None:
-            from gptlet.data.in_memory import save_documents
+            from gptlet.text.in_memory import save_documents
 
             require(not text, "give a text or documents, not both.")
             given["text"] = (str(save_documents(documents, given.get("max_tokens"))),)
@@ -52,23 +52,23 @@ def load(
     compile: bool = False,
     tokenizer: str | os.PathLike[str] | None = None,
 ) -> "LanguageModel":
-    """Open a run, a GPT-2 folder, a hub id or a name like "gpt2". With none, the newest run."""
-    from gptlet.hub import newest_run
-    from gptlet.parsing import checked
+    """Open a run, a GPT-2 folder, a hub id or a name like "gpt2". With none, the run that was trained last."""
+    from gptlet.flags import checked
+    from gptlet.run.folder import last_run
     from gptlet.settings import ModelSettings
 
     with as_errors():
         given = {"model": model, "device": device, "precision": precision, "tokenizer": tokenizer}
         settings = ModelSettings(**checked(ModelSettings, given))
-        name = settings.model or newest_run()
-        from gptlet.language_model import load_language_model
+        name = settings.model or last_run()
+        from gptlet.inference.loading import load_language_model
 
         return load_language_model(name, settings.device, settings.precision, compile, settings.tokenizer)
 
 
 def __getattr__(name: str) -> Any:
     if name in ("LanguageModel", "Sample", "Score"):  # these bring torch with them
-        from gptlet import language_model
+        from gptlet.inference import language_model
 
         return getattr(language_model, name)
     raise AttributeError(f"module 'gptlet' has no attribute {name!r}")

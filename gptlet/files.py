@@ -1,14 +1,14 @@
 """Write files that are either whole or absent, whenever the process dies, read small ones, and find room."""
 
+import glob
+import hashlib
 import json
 import os
-import platform
 import re
-import secrets
 import shutil
+import tempfile
 import time
 import warnings
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -22,51 +22,34 @@ from gptlet.terminal import note, size
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-# Process ids mean something only on one machine and, on Linux, in one container.
-_NAMESPACE = os.readlink("/proc/self/ns/pid") if os.path.islink("/proc/self/ns/pid") else ""
-HOST = f"{zlib.crc32((platform.node() + _NAMESPACE).encode()):08x}"
+RUNS = Path("runs")
+DRAFT = ".partial"  # ends the name of a hidden folder in which something is being written
 RENAME_WAITS = (0.05, 0.2, 0.5, 1.0, 2.0)  # seconds
 
 
 @contextmanager
-def draft_folder(parent: Path) -> Iterator[Path]:
-    """A hidden folder that no other writer shares. It is removed at the end or, after a kill, by the next writer."""
-    clear_dead_drafts(parent)
-    folder = parent / f".draft-{HOST}-{os.getpid()}-{secrets.token_hex(4)}.partial"
-    folder.mkdir()
+def draft_folder(target: Path) -> Iterator[Path]:
+    """A temporary folder beside `target`, in which to write what will be renamed to it."""
     try:
-        yield folder
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
-
-
-def clear_dead_drafts(parent: Path) -> None:
-    """We cannot ask after another machine's process, so its draft is dead once it has lain for a day."""
-    for folder in parent.glob(".draft-*.partial"):
-        import psutil
-
-        with suppress(OSError, ValueError, OverflowError):
-            _, host, pid, _ = folder.name.split("-")
-            idle = time.time() - max(path.stat().st_mtime for path in (folder, *folder.iterdir()))
-            if idle > 86_400 if host != HOST else not psutil.pid_exists(int(pid)):
-                shutil.rmtree(folder)
-
-
-@contextmanager
-def naming(path: Path) -> Iterator[None]:
-    """A full disk's error names no file, and a draft's name would mean nothing to the user."""
-    try:
-        yield
+        with tempfile.TemporaryDirectory(DRAFT, f".{target.name}.", target.parent, ignore_cleanup_errors=True) as name:
+            yield Path(name)
     except OSError as error:
-        if error.errno and ".draft-" in str(error.filename or ".draft-"):
-            raise OSError(error.errno, error.strerror, str(path)) from error
+        # A full disk's error names no file, and a draft's name would mean nothing to the user.
+        if error.errno and (not error.filename or DRAFT in str(error.filename)):
+            raise OSError(error.errno, error.strerror, str(target)) from error
         raise
+
+
+def remove_drafts(folder: Path, pattern: str = "*") -> None:
+    """Those that a killed process left. Call it only while holding the lock of what they were for."""
+    for draft in folder.glob(f".{pattern}{DRAFT}"):
+        shutil.rmtree(draft, ignore_errors=True)
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a path to write to. It takes the place of `path` once it is safely on the disk."""
-    with naming(path), draft_folder(path.parent) as folder:
+    with draft_folder(path) as folder:
         draft = folder / "file"
         yield draft
         with open(draft, "rb+") as file:
@@ -92,6 +75,7 @@ def locked_beside(folder: Path) -> Iterator[None]:
         note(f"Waiting for another process, which is writing {folder}.")
         lock.acquire()
     try:
+        remove_drafts(folder.parent, glob.escape(folder.name) + "." + "?" * 8)  # tempfile adds 8 characters
         yield
     finally:
         lock.release()
@@ -123,13 +107,28 @@ def save_figure(figure: "Figure", path: Path) -> None:
 
 
 def decoded(data: bytes) -> str:
-    """A config or a prompt, as editors and shells save it. A byte that is not UTF-8 is Windows-1252."""
-    if data[:2] in (b"\xff\xfe", b"\xfe\xff"):
-        text = data.decode("utf-16", "replace")
-    else:
-        text = data.decode("utf-8-sig", "surrogateescape")
-        text = re.sub("[\udc80-\udcff]", lambda odd: bytes([ord(odd[0]) & 255]).decode("cp1252", "replace"), text)
+    """A config or a prompt, as editors and shells save it."""
+    try:
+        text = data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        import chardet
+
+        encoding = chardet.detect(data, compat_names=False, prefer_superset=True)["encoding"] or "cp1252"
+        text = data.decode(encoding, "replace")
+        if encoding not in ("utf-16", "utf-32"):  # which have a byte-order mark
+            note(f"Guessed the encoding {encoding}, which gives {foreign_word(text)!r}. If that is wrong, use UTF-8.")
     return re.sub("\r\n?", "\n", text)
+
+
+def foreign_word(text: str) -> str:
+    """A word by which to judge a guessed encoding: the first that is not ASCII."""
+    word = re.search(r"\S{0,12}[^\x00-\x7f]\S{0,12}", text)
+    return word[0] if word else text[:20].strip()
+
+
+def file_digest(path: Path) -> bytes:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -146,12 +145,6 @@ def numbered(path: Path) -> Iterator[Path]:
     """NAME, NAME-2, NAME-3, ..."""
     yield path
     yield from (path.with_name(f"{path.name}-{number}") for number in range(2, 10**9))
-
-
-def shipped(name: str) -> Path:
-    """train.py, sample.py or configs/. A clone has them beside the package, and a wheel inside it."""
-    package = Path(__file__).parent
-    return (package / "shipped" if (package / "shipped" / name).exists() else package.parent) / name
 
 
 def cache_folder() -> Path:

@@ -1,10 +1,11 @@
 """Where and how the arithmetic runs: the device, the precision and the other processes."""
 
+import functools
 import os
 import re
 import shutil
-import statistics
-import time
+import sys
+import sysconfig
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
@@ -16,10 +17,11 @@ import torch
 import torch.distributed as dist
 
 from gptlet.errors import Error, require
-from gptlet.processes import several_processes
 from gptlet.terminal import note, plural
 
 T = TypeVar("T")
+CPU = torch.device("cpu")
+_note_once = functools.cache(note)
 
 
 @dataclass
@@ -85,7 +87,9 @@ def choose_device(name: str) -> torch.device:
     match = re.fullmatch(r"(auto|cpu|mps|cuda)(?:(?<=cuda):(\d+))?", name)
     if not match:
         raise Error(f"--device must be auto, cpu, cuda, cuda:N or mps, not {name!r}.")
-    kind, index = match[1], int(match[2] or os.environ.get("LOCAL_RANK", 0))
+    kind = match[1]
+    index = int(match[2] or os.environ.get("LOCAL_RANK", 0))
+    alone = int(os.environ.get("WORLD_SIZE", 1)) == 1
     if kind in ("auto", "cuda") and torch.cuda.is_available():
         count = torch.cuda.device_count()
         require(
@@ -94,10 +98,8 @@ def choose_device(name: str) -> torch.device:
             "Name one of those, and start at most one process for each.",
         )
         return torch.device("cuda", index)
-    require(
-        kind != "mps" or not several_processes(), "gloo cannot all-reduce on MPS. Start one process, without torchrun."
-    )
-    if kind in ("auto", "mps") and torch.backends.mps.is_available() and not several_processes():
+    require(kind != "mps" or alone, "gloo cannot all-reduce on MPS. Start one process, without torchrun.")
+    if kind in ("auto", "mps") and torch.backends.mps.is_available() and alone:
         return torch.device("mps")
     require(kind != "mps", "--device mps needs a Mac with Apple silicon. Use --device cpu.")
 
@@ -110,7 +112,7 @@ def choose_device(name: str) -> torch.device:
         )
     require(kind != "cuda", f"--device {name}: torch finds no CUDA GPU. {unused_card or 'Use --device cpu.'}")
     if unused_card:
-        note(unused_card)
+        _note_once(unused_card)
     return torch.device("cpu")
 
 
@@ -134,11 +136,10 @@ def choose_dtype(precision: str, device: torch.device, bfloat16: bool = True) ->
 
 
 @contextmanager
-def torch_defaults() -> Iterator[None]:
-    """Undo for a while what the calling program may have set: a default dtype or device, no_grad, autocast."""
-    their_dtype = torch.get_default_dtype()
+def own_torch_state(device: torch.device = CPU, tf32: bool = False) -> Iterator[None]:
+    """Work with torch's defaults and our own random state, whatever the calling program has set. Then put that back."""
     with ExitStack() as stack:
-        stack.callback(torch.set_default_dtype, their_dtype)
+        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_default_dtype(torch.float32)
         if torch.get_default_device().type != "cpu":  # only then, since it slows every call
             stack.enter_context(torch.device("cpu"))
@@ -147,37 +148,45 @@ def torch_defaults() -> Iterator[None]:
         for kind in ("cpu", "cuda", "mps"):
             if torch.is_autocast_enabled(kind):
                 stack.enter_context(torch.autocast(kind, enabled=False))
+
+        # torch has an older and a newer setting for float32 products, and refuses to read them if they disagree.
+        for backend in (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul):  # type: ignore[attr-defined]
+            stack.callback(_restore_fp32_precision, backend, backend.fp32_precision)
+            backend.fp32_precision = "ieee"
+        stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        torch.backends.cuda.matmul.allow_tf32 = tf32
+
+        if device.type == "cpu":
+            stack.enter_context(torch.random.fork_rng([]))
+        else:
+            stack.enter_context(torch.random.fork_rng([device], device_type=device.type))
+        if device.type == "cuda":
+            stack.enter_context(torch.cuda.device(device))
         yield
 
 
-@contextmanager
-def own_torch_state(device: torch.device, tf32: bool = False) -> Iterator[None]:
-    """Work with our own random state and float32 precision, and leave the calling program's as they were."""
-    backends = (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul)  # type: ignore[attr-defined]
-    theirs = [backend.fp32_precision for backend in backends]
-    for backend in backends:  # torch has an older and a newer setting, and refuses to read them if they disagree
-        backend.fp32_precision = "ieee"
-    their_older = torch.get_float32_matmul_precision()
-    torch.backends.cuda.matmul.allow_tf32 = tf32
-    random_state = (
-        torch.random.fork_rng([]) if device.type == "cpu" else torch.random.fork_rng([device], device_type=device.type)
-    )
-    try:
-        with random_state, torch.cuda.device(device) if device.type == "cuda" else nullcontext():
-            yield
-    finally:
-        torch.set_float32_matmul_precision(their_older)
-        for backend, precision in zip(backends, theirs, strict=True):
-            backend.fp32_precision = "none"  # which follows torch.backends.fp32_precision
-            if backend.fp32_precision != precision:
-                backend.fp32_precision = precision
+def _restore_fp32_precision(backend: Any, precision: str) -> None:
+    backend.fp32_precision = "none"  # which follows torch.backends.fp32_precision
+    if backend.fp32_precision != precision:
+        backend.fp32_precision = precision
 
 
-@contextmanager
-def exact_float32(device: torch.device) -> Iterator[None]:
-    """For comparing results: no TF32, and no autocast."""
-    with own_torch_state(device), torch.autocast(device.type, enabled=False):
-        yield
+def can_compile(device: torch.device) -> bool:
+    """Whether the tools are installed that torch.compile builds its kernels with."""
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        return False
+    if device.type == "cuda":
+        from torch.utils._triton import has_triton
+
+        c_compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang") or shutil.which("cl")
+        return has_triton() and bool(c_compiler)
+    usual = {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++")
+    return bool(shutil.which(os.environ.get("CXX", usual)))
+
+
+def note_no_compiler(device: torch.device) -> None:
+    tools = "Triton, a C compiler" if device.type == "cuda" else "a C++ compiler"
+    note(f"Going on without torch.compile, which needs {tools} and Python's header files.")
 
 
 def device_of(model: torch.nn.Module) -> torch.device:
@@ -205,23 +214,3 @@ def total_memory(device: torch.device) -> int:
     import psutil
 
     return torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else psutil.virtual_memory().total
-
-
-def matmul_flops(runtime: Runtime) -> float:
-    """The device's speed at large matrix products, in FLOP/s: the median of a few quick tries."""
-    for n in (512,) if runtime.device.type == "cpu" else (512, 2048, 4096):
-        seconds = _matmul_seconds(n, runtime)
-        if seconds > 0.002:  # long enough that launching the kernel hardly counts
-            break
-    return 2 * n**3 / seconds
-
-
-def _matmul_seconds(n: int, runtime: Runtime) -> float:
-    x = torch.ones(n, n, device=runtime.device, dtype=runtime.dtype)
-    seconds: list[float] = []
-    while len(seconds) < 3 or (sum(seconds) < 0.15 and len(seconds) < 50):
-        started = time.perf_counter()
-        torch.mm(x, x)
-        runtime.synchronize()
-        seconds.append(time.perf_counter() - started)
-    return statistics.median(seconds)

@@ -1,11 +1,16 @@
-"""Import train.py and sample.py, which stand outside the package so that they are the first files that people see."""
+"""train.py, sample.py and data/prepare.py stand outside the package, so that they are what people see first."""
 
 import importlib.util
 import sys
 from pathlib import Path
 from types import ModuleType
 
-from gptlet.files import shipped
+
+def shipped(name: str) -> Path:
+    """A script, or configs/. A clone has them beside the package, and a wheel inside it."""
+    package = Path(__file__).parent
+    in_wheel = package / "shipped" / name
+    return in_wheel if in_wheel.exists() else package.parent / name
 
 
 def import_script(name: str, path: str | None = None) -> ModuleType:

@@ -1,7 +1,7 @@
 """The settings of training and sampling. A field is a flag, and its docstring is that flag's help."""
 
 import math
-from dataclasses import dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Literal
 
 from gptlet.errors import require
@@ -9,7 +9,7 @@ from gptlet.model.config import GPTConfig
 
 Precision = Literal["auto", "float32", "bfloat16", "float16"]
 
-# On resume the budget may grow, and execution is free. All the rest is the run's identity.
+# On resume the budget may grow, and execution flags may change. All the rest must stay the same.
 BUDGET = ("minutes", "steps")
 EXECUTION = (
     *("device", "precision", "compile", "micro_batch_size", "activation_checkpointing"),
@@ -21,9 +21,9 @@ SHAPE = ("vocab_size", "context", "n_layer", "n_head", "n_embd", "dropout")
 MODEL_OPTIONS = tuple(each.name for each in fields(GPTConfig) if each.init and each.name not in SHAPE)
 
 
-def option(default: Any = None, least: float | None = None, most: float | None = None) -> Any:
+def option(default: Any = None, minimum: float | None = None, maximum: float | None = None) -> Any:
     """A field with limits. With no default it is None until gptlet chooses a value."""
-    return field(default=default, metadata={"least": least, "most": most})
+    return field(default=default, metadata={"minimum": minimum, "maximum": maximum})
 
 
 def values_of(kind: type, settings: object) -> dict[str, Any]:
@@ -43,7 +43,7 @@ class ReadSettings:
     """lines: each line is an item to write whole. pairs: learn to answer. auto: pairs if they plainly are, or text."""
     split: str = option()
     """The split of a hub dataset. Unset: train for training, test for evaluation."""
-    max_tokens: int = option(least=1)
+    max_tokens: int = option(minimum=1)
     """Stop reading after this many tokens."""
 
 
@@ -51,11 +51,11 @@ class ReadSettings:
 class TextSettings(ReadSettings):
     val: tuple[str, ...] = ()
     """Held-out text. Unset: blocks from all over TEXT are held out."""
-    val_fraction: float = option(0.05, least=0, most=0.5)
+    val_fraction: float = option(0.05, minimum=0, maximum=0.5)
     """The share of TEXT to hold out, up to 10 MB. With 0, all is trained on."""
     tokenizer: str = "auto"
     """auto (learned from the text), bytes, gpt2, or any model whose tokenizer to use."""
-    vocab_size: int = option(least=257, most=2**18)
+    vocab_size: int = option(minimum=257, maximum=2**18)
     """How many tokens the auto tokenizer learns. Unset: sized to the text."""
 
     def __post_init__(self) -> None:
@@ -74,69 +74,67 @@ class Settings(TextSettings, GPTConfig):
     """
 
     out: str = option()
-    """The run folder. Unset: the run under runs/ that matches, or else a new one."""
+    """The run folder. Unset: the runs/NAME that this same command started, or else a new one."""
     config: str = option()
     """A preset (gpu-small, gpt2-124m, ...) or a TOML file of settings. Flags beat it."""
     init: str = option()
     """Fine-tune this model: gpt2, distilgpt2, a hub id or a folder."""
-    minutes: float = option(least=0.001, most=10**7)
+    minutes: float = option(minimum=0.001, maximum=10**7)
     """Train for this long in all. Unset: 2, or 10 with --init."""
-    steps: int = option(least=1, most=10**12)
+    steps: int = option(minimum=1, maximum=10**12)
     """Train for this many steps in all, instead. This is exactly repeatable."""
 
-    n_layer: int = option(least=1, most=1000)
+    n_layer: int = option(minimum=1, maximum=1000)
     """Transformer blocks."""
-    n_head: int = option(least=1, most=1000)
+    n_head: int = option(minimum=1, maximum=1000)
     """Attention heads in each block."""
-    n_embd: int = option(least=2, most=10**5)
+    n_embd: int = option(minimum=2, maximum=10**5)
     """The width of the model: a multiple of --n-head."""
-    context: int = option(least=2, most=2**20)
+    context: int = option(minimum=2, maximum=2**20)
     """How many tokens the model sees at once."""
-    dropout: float = option(least=0, most=0.9)
+    dropout: float = option(minimum=0, maximum=0.9)
     """Dropout on the embeddings and on what each block adds to them."""
     initial_weights: Literal["quick", "classic"] = "quick"
     """quick starts the embeddings from the text's own statistics. classic is GPT-2's: normal at 0.02."""
-    bigram_steps: int = option(least=0, most=10**4)
-    """First fit the text's bigram counts, for this many steps. Unset: only in a run of a few seconds."""
 
-    batch_size: int = option(least=1, most=2**20)
+    batch_size: int = option(minimum=1, maximum=2**20)
     """Sequences in each optimizer step, over all processes."""
-    micro_batch_size: int = option(least=1)
+    micro_batch_size: int = option(minimum=1)
     """Sequences in each forward pass. Unset: as many as fit."""
     optimizer: Literal["muon", "adamw"] = option()
     """Unset: muon (with AdamW for embeddings and vectors), or adamw with --init."""
-    lr: float = option(least=0, most=10**6)
+    lr: float = option(minimum=0, maximum=10**6)
     """AdamW's peak learning rate."""
-    position_lr: float = option(least=0, most=10**6)
+    position_lr: float = option(minimum=0, maximum=10**6)
     """AdamW's peak rate for the position embeddings. Unset: --lr, or a fifth of it after a quick start."""
     freeze_embeddings: bool = option()
     """Leave the token embeddings, which are also the head, as they start. Unset: only in a short fine-tune."""
-    muon_lr: float = option(least=0, most=10**6)
+    muon_lr: float = option(minimum=0, maximum=10**6)
     """Muon's peak learning rate."""
-    muon_momentum: float = option(least=0, most=0.999)
+    muon_momentum: float = option(minimum=0, maximum=0.999)
     """Muon's Nesterov momentum."""
-    beta1: float = option(least=0, most=0.999)
+    beta1: float = option(minimum=0, maximum=0.999)
     """The decay of AdamW's mean gradient."""
-    beta2: float = option(least=0, most=0.99999)
+    beta2: float = option(minimum=0, maximum=0.99999)
     """The decay of AdamW's mean squared gradient."""
-    weight_decay: float = option(least=0, most=100)
+    weight_decay: float = option(minimum=0, maximum=100)
     """Decoupled weight decay, on matrices only."""
-    embedding_decay: float = option(least=0, most=100)
+    embedding_decay: float = option(minimum=0, maximum=100)
     """The token embeddings' own weight decay. Unset: more for a text that repeats, or --weight-decay if given."""
-    warmup: float = option(0.02, least=0)
+    warmup: float = option(0.02, minimum=0)
     """The warm-up: a share of the budget if below 1, else a number of steps."""
-    grad_clip: float = option(1.0, least=0)
+    grad_clip: float = option(1.0, minimum=0)
     """The largest norm of the gradient; 0 turns clipping off."""
-    seed: int = option(0, least=0, most=2**63 - 1)
+    seed: int = option(0, minimum=0, maximum=2**63 - 1)
     """Decides the initial weights, the order of the text and dropout."""
 
-    eval_tokens: int = option(least=1)
+    eval_tokens: int = option(minimum=1)
     """Score at most this many held-out tokens. Unset: all, unless that would eat the budget."""
-    eval_every: int = option(least=1)
+    eval_every: int = option(minimum=1)
     """Steps between evaluations. Unset: up to 10 in a run, more in a long one."""
-    save_every: int = option(least=1)
+    save_every: int = option(minimum=1)
     """Steps between saves. A run is also saved every 1 to 5 minutes."""
-    keep_every: int = option(least=1)
+    keep_every: int = option(minimum=1)
     """Also keep the model of every Nth step, in RUN/checkpoints/step-N."""
     wandb: str = option()
     """Log to this Weights & Biases project."""
@@ -146,9 +144,9 @@ class Settings(TextSettings, GPTConfig):
     precision: Precision = "auto"
     """auto is bfloat16 where native, float16 on older GPUs, and else float32."""
     cpu_matmul: Literal["blas", "onednn", "bfloat16"] = option()
-    """A CPU's matrix products: float32 by either library, or bfloat16. Unset: with --minutes, the fastest here."""
+    """A CPU's matrix products: float32 by either library, or bfloat16. Unset: by the processor and width."""
     compile: bool = option()
-    """Use torch.compile. Unset: only for long runs on CUDA."""
+    """Use torch.compile. Unset: only for long runs on CUDA, where its compilers are installed."""
     activation_checkpointing: bool = False
     """Recompute activations in the backward pass: slower, in far less memory."""
     dry_run: bool = False
@@ -164,7 +162,9 @@ class Settings(TextSettings, GPTConfig):
 
     @property
     def budget(self) -> dict[str, float]:
-        return {"steps": self.steps} if self.steps else {"minutes": self.minutes}
+        if self.steps:
+            return {"steps": self.steps}
+        return {"minutes": self.minutes or (10.0 if self.init else 2.0)}
 
     def pass_size(self, world_size: int) -> int:
         """The most sequences in one forward pass."""
@@ -175,12 +175,23 @@ class Settings(TextSettings, GPTConfig):
         return GPTConfig(**values)
 
 
+DEFAULTS = asdict(Settings())
+
+
+@dataclass(frozen=True)
+class PrepareFlags(TextSettings):
+    """Tokenize TEXT once, into a folder that is then a TEXT itself."""
+
+    out: str = option()
+    """Where to write. Unset: data/NAME."""
+
+
 @dataclass(frozen=True)
 class ModelSettings:
     """The options of every command that opens a model."""
 
     model: str = option()
-    """A run, a GPT-2 folder, a hub id, gpt2, nanoGPT's ckpt.pt, ... Unset: the newest run under runs/."""
+    """A run, a GPT-2 folder, a hub id, gpt2, nanoGPT's ckpt.pt, ... Unset: the run trained last."""
     device: str = "auto"
     """auto, cpu, cuda, cuda:N or mps."""
     precision: Precision = "auto"
@@ -191,23 +202,23 @@ class ModelSettings:
 
 @dataclass(frozen=True)
 class SampleSettings:
-    max_new_tokens: int = option(200, least=0)
+    max_new_tokens: int = option(200, minimum=0)
     """The most tokens to add to each prompt."""
-    min_new_tokens: int = option(0, least=0)
+    min_new_tokens: int = option(0, minimum=0)
     """No sample ends, by end-of-text or --stop, within this many tokens."""
-    num_samples: int = option(1, least=1, most=100_000)
+    num_samples: int = option(1, minimum=1, maximum=100_000)
     """How many continuations of each prompt."""
-    seed: int = option(least=0, most=2**63 - 1)
+    seed: int = option(minimum=0, maximum=2**63 - 1)
     """The same seed gives the same text. Unset: new text every time."""
-    temperature: float = option(0.8, least=0, most=10**6)
+    temperature: float = option(0.8, minimum=0, maximum=10**6)
     """Lower is safer, and 0 always takes the likeliest token."""
-    top_k: int = option(0, least=0)
+    top_k: int = option(0, minimum=0)
     """Draw from only this many of the likeliest tokens; 0 is all."""
-    top_p: float = option(1.0, least=0, most=1)
+    top_p: float = option(1.0, minimum=0, maximum=1)
     """Draw from the fewest tokens whose probabilities add up to this."""
-    min_p: float = option(0.0, least=0, most=1)
+    min_p: float = option(0.0, minimum=0, maximum=1)
     """Leave out tokens under this share of the top token's probability."""
-    repetition_penalty: float = option(1.0, least=0.001, most=10**6)
+    repetition_penalty: float = option(1.0, minimum=0.001, maximum=10**6)
     """Above 1, tokens that are already in the text get less likely."""
     stop: tuple[str, ...] = ()
     r"""End a sample just before this string; \n is a newline."""

@@ -5,10 +5,10 @@ import re
 import shlex
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
     from rich.progress import Progress, ProgressColumn
@@ -37,14 +37,41 @@ def command(*words: object) -> str:
     """A gptlet command to paste, in the style that this process was started in."""
     started = Path(sys.argv[0])
     name, *rest = map(str, words)
-    # A copy of train.py under another name is that run's code, so it is the one to name.
-    is_copy = name == "train" and hasattr(sys.modules.get(f"gptlet.{started.name.replace('.', '_')}"), "fit")
-    script = started if is_copy else started.with_name(f"{name}.py")
-    if (is_copy or started.name in ("train.py", "sample.py")) and script.exists():
+    if started.name == "__main__.py":
+        start = ["python", "-m", "gptlet", name]
+    elif script := _script_for(name, started):
         start = ["python", str(script)]
     else:
-        start = ["python", "-m", "gptlet", name] if started.name == "__main__.py" else ["gptlet", name]
-    return (subprocess.list2cmdline if os.name == "nt" else shlex.join)([*start, *rest])
+        start = ["gptlet", name]
+    join = subprocess.list2cmdline if os.name == "nt" else shlex.join
+    return join([*start, *rest])
+
+
+def _script_for(name: str, started: Path) -> Path | None:
+    # A copy of train.py under another name is that run's code, so it is the one to name.
+    imported = sys.modules.get(f"gptlet.{started.name.replace('.', '_')}")
+    if name == "train" and hasattr(imported, "fit"):
+        return started
+    beside = started.with_name(f"{name}.py") if started.name in ("train.py", "sample.py") else None
+    return beside if beside and beside.exists() else None
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]], justify: Literal["left", "right"] = "left") -> str:
+    """Columns as wide as their cells, which stay text and are never cut or wrapped."""
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    def cell(text: str) -> Text:
+        return Text(printable(text).replace("\n", "\\n"))
+
+    grid = Table(*(Column(cell(title), justify=justify) for title in header), box=None, pad_edge=False)
+    for row in rows:
+        grid.add_row(*map(cell, row))
+    console = Console(width=10**6, color_system=None, force_jupyter=False)
+    with console.capture() as captured:
+        console.print(grid)
+    return "\n".join(line.rstrip() for line in captured.get().splitlines())
 
 
 def count(number: float) -> str:
@@ -70,6 +97,12 @@ def plural(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def some(names: Sequence[str], shown: int = 1) -> str:
+    """The first few of a list, and how many more it has."""
+    first = ", ".join(names[:shown])
+    return f"{first} and {len(names) - shown:,} more" if len(names) > shown else first
+
+
 def progress_bar(*columns: "ProgressColumn") -> "Progress":
     """A bar that vanishes when done, and that log files never see."""
     from rich.console import Console
@@ -93,11 +126,13 @@ def notebook_line() -> Callable[[str], None] | None:
     ipython = sys.modules.get("IPython")
     if not (ipython and hasattr(ipython.get_ipython(), "kernel")):
         return None
-    handle, shown = ipython.display.DisplayHandle(), list[str]()
+    handle = ipython.display.DisplayHandle()
+    draw = handle.display
 
     def write(line: str) -> None:
-        (handle.update if shown else handle.display)({"text/plain": line}, raw=True)
-        shown[:] = [line]
+        nonlocal draw
+        draw({"text/plain": line}, raw=True)
+        draw = handle.update
 
     return write
 

@@ -4,7 +4,9 @@ import multiprocessing
 import os
 import runpy
 import shutil
+import signal
 import sys
+import tempfile
 import traceback
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,17 +25,18 @@ class Result:
     err: str
 
 
-def _python(clone, arguments, environment):
+def _python(root, arguments, environment, output):
     os.environ.clear()
     os.environ.update(environment)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     sys.dont_write_bytecode = True  # or an edit within the same second could go unseen
-    sys.path.insert(0, str(clone))
+    sys.path.insert(0, str(root))
     assert "gptlet" not in sys.modules
     with (
-        open(clone / "out", "w", encoding="utf-8") as sys.stdout,
-        open(clone / "err", "w", encoding="utf-8") as sys.stderr,
+        open(output / "out", "w", encoding="utf-8") as sys.stdout,
+        open(output / "err", "w", encoding="utf-8") as sys.stderr,
     ):
-        sys.argv = [str(clone / arguments[0]), *arguments[1:]]
+        sys.argv = [str(root / arguments[0]), *arguments[1:]]
         try:
             runpy.run_path(sys.argv[0], run_name="__main__")
         except Exception:
@@ -41,12 +44,38 @@ def _python(clone, arguments, environment):
             raise SystemExit(1) from None
 
 
+class Script:
+    """A script that runs in a process of its own, in the test's folder."""
+
+    def __init__(self, *arguments, root=ROOT):
+        self.output = Path(tempfile.mkdtemp(dir=os.environ["GPTLET_CACHE"]))
+        arguments = (root, list(map(str, arguments)), dict(os.environ), self.output)
+        self.process = PROCESSES.Process(target=_python, args=arguments)
+        self.process.start()
+
+    def poll(self):
+        return self.process.exitcode
+
+    def send_signal(self, number):
+        os.kill(self.process.pid, number)
+
+    def finish(self, seconds=200):
+        self.process.join(seconds)
+        self.process.kill()
+        self.process.join()
+        return Result(self.process.exitcode, *((self.output / name).read_text("utf-8") for name in ("out", "err")))
+
+
 class Clone:
+    """Its model/ is inside gptlet/, where the link would lead, since Windows may not allow links."""
+
     def __init__(self, name="clone"):
         self.root = Path(name).absolute()
-        shutil.copytree(ROOT / "gptlet", self.root / "gptlet", ignore=shutil.ignore_patterns("__pycache__"))
-        for script in ("train.py", "sample.py"):
-            shutil.copy(ROOT / script, self.root)
+        shutil.copytree(ROOT / "gptlet", self.root / "gptlet", ignore=shutil.ignore_patterns("__pycache__", "model"))
+        shutil.copytree(ROOT / "model", self.root / "gptlet/model", ignore=shutil.ignore_patterns("__pycache__"))
+        (self.root / "data").mkdir()
+        for script in ("train.py", "sample.py", "data/prepare.py"):
+            shutil.copy(ROOT / script, self.root / script)
 
     def edit(self, file, *old_and_new):
         """`file` is a name that only one file has."""
@@ -59,12 +88,7 @@ class Clone:
         return self
 
     def run(self, *arguments, status=0):
-        """A script of the clone, in the test's folder."""
-        process = PROCESSES.Process(target=_python, args=(self.root, list(map(str, arguments)), dict(os.environ)))
-        process.start()
-        process.join(200)
-        process.kill()
-        result = Result(process.exitcode, *((self.root / name).read_text("utf-8") for name in ("out", "err")))
+        result = Script(*arguments, root=self.root).finish()
         assert result.status == status, result.err
         return result
 

@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 # One thread each: tests run side by side, and results are bit-equal only at one thread count.
@@ -21,10 +22,19 @@ def workplace(tmp_path_factory, monkeypatch, request):
     monkeypatch.chdir(tmp_path_factory.mktemp("work"))
     monkeypatch.setenv("GPTLET_CACHE", str(tmp_path_factory.mktemp("cache")))
     Path("book.txt").write_text(TEXT, encoding="utf-8")
-    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
+    if torch.backends.mps.is_available():
+        monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
     if not request.node.get_closest_marker("cuda") and torch.cuda.is_available():  # so --device auto is the CPU
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "-1")
+
+
+@pytest.fixture(autouse=True)
+def ctrl_c_as_on_a_terminal():
+    """A background job, which CI may be, starts with Ctrl-C ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
 
 
 def on_gpu(profile):
@@ -41,8 +51,16 @@ def gpu(request, workplace):
     yield from on_gpu(request.param)
 
 
-@pytest.fixture(params=["cpu", *GPUS])
+@pytest.fixture(params=[pytest.param(name, id=f"simulated {name}", marks=pytest.mark.cuda) for name in PROFILES])
+def card(request, workplace):
+    """For tests that set a card's memory or count its work, and so always simulate."""
+    with simulated_gpu(request.param) as card:
+        yield card
+
+
+@pytest.fixture(params=["cpu", GPUS[-1]])
 def device(request, workplace):
+    """The simulated cards differ only in memory and bfloat16, so here one of them is enough."""
     yield from ["cpu"] if request.param == "cpu" else on_gpu(request.param)
 
 

@@ -1,28 +1,35 @@
+import contextlib
+import io
 import json
 import os
+import signal
 import subprocess
 import sys
+import tempfile
 import time
+import tomllib
 from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file
 
 import gptlet
-from gptlet.data.identity import find_text, find_val
-from gptlet.data.preparing import Request, cached_corpus
-from gptlet.data.sources import built_in_text
-from gptlet.data.tokenizer_files import load_tokenizer
+from gptlet.commands import main
+from gptlet.formats.hub import SHORT_NAMES, model_folder
+from gptlet.formats.tokenizer_files import load_tokenizer
 from gptlet.model.config import GPTConfig
 from gptlet.model.gpt import GPT
-from gptlet.parsing import checked
 from gptlet.scripts import import_script
-from gptlet.settings import TextSettings
+from gptlet.text.sources import built_in_text
+from gptlet.tokens.corpus import open_corpus
 
 ROOT = Path(__file__).parents[1]
+RUN = Path("runs/book")
+PNG = b"\x89PNG\r\n\x1a\n" + bytes(50)
 EOT = "<|endoftext|>"
 TEXT = built_in_text()[:40_000]
 TINY = {"n_layer": 2, "n_head": 2, "n_embd": 32, "context": 16, "batch_size": 8, "device": "cpu"}
@@ -85,11 +92,19 @@ def random_lm(device="cpu", **shape):
     return gptlet.LanguageModel(random_model(device, **shape), load_tokenizer("bytes"))
 
 
-def corpus_of(*texts, tokenizer="bytes", **options):
-    options = checked(TextSettings, options)
-    settings = TextSettings(text=tuple(map(str, texts)), tokenizer=tokenizer, **{"val_fraction": 0} | options)
-    loaded = None if tokenizer == "auto" else load_tokenizer(tokenizer)
-    return cached_corpus(Request(find_text(settings.text), find_val(settings.val), settings, loaded))
+def corpus_of(*texts, **options):
+    """What `gptlet prepare` makes of some texts. Its error, if it has one, is raised."""
+    out = Path(tempfile.mkdtemp(dir=os.environ["GPTLET_CACHE"]), "tokens")
+    arguments = ["prepare", *map(str, texts), f"--out={out}"]
+    for name, value in ({"tokenizer": "bytes", "val_fraction": 0} | options).items():
+        values = value if isinstance(value, list | tuple) else [value]
+        arguments += [f"--{name}={each}" for each in values if each is not None]
+    with contextlib.redirect_stderr(io.StringIO()) as err, contextlib.redirect_stdout(io.StringIO()):
+        status = main(arguments)
+    if status:
+        raise gptlet.Error(err.getvalue())
+    print(err.getvalue(), file=sys.stderr)
+    return open_corpus(out)
 
 
 def ids_of(tokens):
@@ -108,6 +123,57 @@ def notes(*texts, **options):
 
 def rows(run):
     return [json.loads(line) for line in (Path(run) / "metrics.jsonl").read_text().splitlines()]
+
+
+def losses(run):
+    return [(row["step"], row["train_loss"], row.get("val_loss")) for row in rows(run)]
+
+
+def settings_of(run):
+    return tomllib.loads(Path(run, "run.toml").read_text("utf-8"))
+
+
+def config_of(folder):
+    return json.loads(Path(folder, "config.json").read_text("utf-8"))
+
+
+def metadata_of(file):
+    with safe_open(file, "pt") as tensors:
+        return tensors.metadata()
+
+
+def saved_step(run):
+    return int(metadata_of(Path(run, "state.safetensors"))["step"])
+
+
+def is_finished(run):
+    return json.loads(metadata_of(Path(run, "state.safetensors"))["finished"])
+
+
+def write(name, content, encoding="utf-8"):
+    path = Path(name)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content if isinstance(content, bytes) else content.encode(encoding))
+    return name
+
+
+def json_lines(items):
+    return "".join(json.dumps(item) + "\n" for item in items)
+
+
+def write_records(name, records):
+    return write(name, json_lines(records))
+
+
+def ctrl_c():
+    signal.raise_signal(signal.SIGINT)
+
+
+def stopped(step, action=ctrl_c, **settings):
+    """A run that is interrupted in the step that follows `step` steps."""
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        before_step(patch, lambda now: now == step and action())
+        train(**settings)
 
 
 def assert_same_weights(a, b):
@@ -140,7 +206,7 @@ def finish(process, text=None):
 def wait_for_step(process, run, step):
     metrics, deadline = Path(run) / "metrics.jsonl", time.monotonic() + 200
     while not (metrics.exists() and metrics.read_bytes().count(b"\n") >= step):
-        assert process.poll() is None, process.communicate()
+        assert process.poll() is None
         assert time.monotonic() < deadline
         time.sleep(0.005)
 
@@ -153,10 +219,8 @@ def public_data(name):
 
 
 def hub_model(name):
-    from gptlet.hub import SHORT_NAMES, model_file
-
     try:
-        model_file(name, "model.safetensors")
+        model_folder(name, ["model.safetensors"])
     except gptlet.Error as error:
         pytest.skip(f"{name} cannot be downloaded: {error}")
     return SHORT_NAMES[name]

@@ -190,9 +190,6 @@ def torch_cuda(card):
     def synchronize(device=None):
         card.reads += 1
 
-    def no_compiler(*args, **kwargs):
-        raise RuntimeError("a simulated card cannot compile")
-
     return {
         "torch.cuda.is_available": lambda: True,
         "torch.cuda.device_count": lambda: 1,
@@ -214,7 +211,7 @@ def torch_cuda(card):
         "torch.autocast": on_cpu(torch.autocast),
         "torch.amp.GradScaler": on_cpu(torch.amp.GradScaler),
         "torch.Generator": generator,
-        "torch.compile": no_compiler,
+        "torch.utils._triton.has_triton": lambda: False,
     }
 
 
@@ -234,7 +231,8 @@ def unless_called_by_torch(simulated, real):
 
 @contextmanager
 def simulated_gpu(profile):
-    import torch._dynamo  # noqa: F401 (optimizers import it, and it must not see the replacements)
+    import torch._dynamo  # optimizers import it, and it must not see the replacements
+    import torch.utils._triton  # noqa: F401
 
     card = Card(profile, *PROFILES[profile])
     with ExitStack() as stack:

@@ -14,7 +14,7 @@ def listed(cli, *arguments):
     return {Path(row["run"]).name: row for row in map(json.loads, out.splitlines())}
 
 
-def test_runs_show_their_best_figures_and_only_what_differs(cli):
+def test_runs_show_their_best_figures_with_only_what_differs(cli):
     shutil.copy("book.txt", "same.txt")
     runs = [
         train(),
@@ -52,7 +52,7 @@ def test_runs_show_their_best_figures_and_only_what_differs(cli):
         ("config.json", b"[]"),
     ],
 )
-def test_a_damaged_folder_gets_a_line_and_does_not_stop_the_rest(cli, trained, name, content):
+def test_a_damaged_folder_does_not_stop_the_rest(cli, trained, name, content):
     broken = shutil.copytree(trained, Path("runs/a"))
     shutil.copytree(trained, "runs/b")
     (broken / name).unlink() if content is None else (broken / name).write_bytes(content)
@@ -62,7 +62,7 @@ def test_a_damaged_folder_gets_a_line_and_does_not_stop_the_rest(cli, trained, n
 
 
 @POSIX
-def test_released_and_unfinished_runs_and_hostile_names(cli):
+def test_a_released_run_with_a_hostile_name_is_listed_as_text(cli):
     shutil.copytree(ROOT / "tests" / "formats" / "1" / "unfinished" / "muon", "runs/_$x_{ $\x1b[31m")
     status, out, _ = cli("runs", "--plot=plots/runs.svg")
     assert status == 0 and "5 (unfinished)" in out and "Code ? is not known" in out and "\x1b" not in out

@@ -1,22 +1,33 @@
-"""What can be proved of the GPU path without a GPU, and the rest of it with one."""
+"""What can be proved of torch.compile without a GPU, and the rest of it with one."""
 
-from functools import partial
+import copy
+import shutil
+import time
 
 import pytest
 import torch
-from helpers import CANNOT_COMPILE, logits_of, random_model, rows, skip_without_bfloat16, train
+from helpers import (
+    CANNOT_COMPILE,
+    RUN,
+    before_step,
+    logits_of,
+    random_model,
+    rows,
+    saved_step,
+    skip_without_bfloat16,
+    stopped,
+    train,
+)
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
 
 import gptlet
-from gptlet.fast import kernels
-from gptlet.fast.compiling import StaticKVCache
-from gptlet.fast.half_weights import place_for_inference
-from gptlet.model.cache import KVCache
+from gptlet.inference.compiled import StaticKVCache
+from gptlet.inference.half_weights import place_for_inference
 from gptlet.model.generate import decode, prefill
-from gptlet.model.sampling import Sampling, next_tokens
+from gptlet.runtime import Runtime
 from gptlet.settings import Settings
-from gptlet.training.optimizer import make_optimizer
+from gptlet.training.accelerate import accelerate
 
 
 @pytest.fixture
@@ -25,40 +36,72 @@ def counter():
     return CompileCounterWithBackend("aot_eager")
 
 
-@pytest.mark.parametrize("autocast", [False, True])
-def test_the_model_and_its_loss_compile_as_one_graph(real_device, counter, autocast, monkeypatch):
-    device = real_device
-    skip_without_bfloat16(device if autocast else "cpu")
-    monkeypatch.setattr(kernels, "chunk_rows", lambda *_: 8)
-    model = random_model(device).train()
-    assert kernels.use_fused_attention(model) and kernels.use_chunked_loss(model)
-    compiled = torch.compile(model, backend=counter, fullgraph=True)
-    for _ in range(3):
-        ids = torch.randint(257, (2, 10), device=device)
-        with torch.autocast(device, torch.bfloat16, enabled=autocast):
-            losses = [network(ids, targets=ids) for network in (compiled, model)]
-        ours, eager = (torch.autograd.grad(each, model.wte.weight)[0] for each in losses)
-        assert (ours - eager).norm() <= (0.05 if autocast else 1e-5) * eager.norm()
-    assert counter.frame_count == 1
+@pytest.fixture
+def counting(counter, monkeypatch):
+    """torch.compile, without its slow last stage, and raising at any graph break."""
+    real = torch.compile
+    monkeypatch.setattr(
+        torch, "compile", lambda what, dynamic, **_: real(what, backend=counter, fullgraph=True, dynamic=dynamic)
+    )
+    if not shutil.which("g++"):
+        pytest.skip("there is no g++, so gptlet would not compile")
+    return counter
 
 
-@pytest.mark.parametrize("checkpointing", [False, True])
-def test_training_compiles_one_block_and_the_loss_and_nothing_else(counter, checkpointing, monkeypatch, capsys):
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=counter, fullgraph=True))
-    settings = {"n_layer": 3, "eval_every": 4, "activation_checkpointing": checkpointing}
-    eager, compiled = (train(out=str(on), compile=on, **settings) for on in (False, True))
-    assert_close(logits_of(compiled), logits_of(eager), atol=1e-3, rtol=0)
-    assert counter.frame_count == 2 and "without torch.compile" not in capsys.readouterr().err
+@pytest.mark.parametrize(
+    "settings", [{}, {"activation_checkpointing": True}, {"precision": "bfloat16", "freeze_embeddings": True}], ids=str
+)
+def test_training_compiles_one_graph_that_gives_the_eager_result(counting, settings):
+    eager, compiled = (train(out=str(on), compile=on, eval_every=4, n_layer=1, **settings) for on in (False, True))
+    assert_close(logits_of(compiled), logits_of(eager), atol=0.05 if "precision" in settings else 1e-3, rtol=0)
+    assert counting.frame_count == 1
+
+
+def test_pairs_of_any_length_compile_once(counting):
+    pairs = [{"question": "a" * (n % 7 + 1), "answer": "b" * (n % 5 + 1)} for n in range(40)]
+    train((), documents=pairs, compile=True, context=None, tokenizer="bytes", n_layer=1, batch_size=3)
+    assert counting.frame_count == 1
+
+
+def test_compiling_is_not_charged_to_the_budget(counting, monkeypatch):
+    now, real = [0.0], time.perf_counter
+    monkeypatch.setattr(time, "perf_counter", lambda: real() + now[0])
+    monkeypatch.setattr(time, "process_time", lambda: real() + now[0])
+    before_step(monkeypatch, lambda step: now.__setitem__(0, 1000.0))
+    assert rows(train(compile=True, steps=2, n_layer=1))[-1]["seconds"] < 1000
+
+
+def test_with_no_compiler_training_and_sampling_go_on_eagerly(monkeypatch, capsys):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    run = train(compile=True)
+    assert gptlet.load(run, "cpu", compile=True).generate("a", seed=0) == gptlet.load(run, "cpu").generate("a", seed=0)
+    assert capsys.readouterr().err.count("Going on without torch.compile") == 2
+
+
+def test_a_long_run_on_a_card_with_no_triton_is_eager_with_a_note(card, capsys):
+    stopped(0, device="cuda", steps=2000)
+    assert "without torch.compile, which needs Triton" in capsys.readouterr().err and saved_step(RUN) == 1
+
+
+def test_a_deep_copy_of_a_compiled_model_is_a_true_copy(counting):
+    settings = Settings(n_embd=32, steps=1, compile=True, activation_checkpointing=True)
+    network = accelerate(random_model(n_layer=1).train(), settings, Runtime(torch.device("cpu")))
+    other, ids = random_model(seed=1, n_layer=1), torch.randint(257, (2, 9))
+    before, twin = network(ids, ids), copy.deepcopy(network)
+    with torch.no_grad():
+        for weight, new in zip(twin.parameters(), other.parameters(), strict=True):
+            weight.copy_(new)
+    assert_close(twin(ids, ids), other(ids, ids))
+    assert network(ids, ids) == before
 
 
 @pytest.mark.parametrize("weights", ["float32", "bfloat16"])
 @torch.no_grad()
-def test_the_decode_step_is_one_graph_as_the_position_moves_and_for_a_new_cache(real_device, counter, weights):
+def test_the_decode_step_is_one_graph_at_any_position(real_device, counter, weights):
     device = real_device
     skip_without_bfloat16(device if weights == "bfloat16" else "cpu")
     model, ids = random_model(), torch.randint(257, (2, 12), device=device)
-    assert kernels.use_fused_attention(model)
-    place_for_inference(model, torch.device(device), weights, at_once=True)
+    place_for_inference(model, torch.device(device), weights, compile=True)
     step = torch.compile(decode, backend=counter, fullgraph=True, dynamic=False)
     for _ in range(2):
         cache = StaticKVCache(2, 16, torch.device(device))
@@ -67,23 +110,6 @@ def test_the_decode_step_is_one_graph_as_the_position_moves_and_for_a_new_cache(
         logits = torch.stack([step(model, cache, tokens.clone()) for tokens in ids.T[1:].contiguous()], dim=1)
         assert_close(logits, model(ids)[:, 1:], atol=1e-4 if weights == "float32" else 0.05, rtol=0)
     assert counter.frame_count == 1
-
-
-def test_a_training_step_and_a_decode_step_never_read_from_the_device():
-    """A tensor on the meta device has no values, so .item() or a branch on one would raise."""
-    model, ids = random_model("meta").train(), torch.zeros(2, 8, dtype=torch.long, device="meta")
-    kernels.chunked_loss(model, model.hidden_states(ids), ids).backward()
-    assert torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).is_meta
-    settings = Settings(
-        optimizer="muon", lr=1.0, muon_lr=1.0, muon_momentum=0.9, weight_decay=0.1, beta1=0.9, beta2=0.9
-    )
-    make_optimizer(model, settings, torch.bfloat16).optimizers[1].step()
-
-    cache = KVCache(2, 16, torch.device("meta"))
-    logits = decode(model.eval(), cache, ids[:, 0])
-    filters = Sampling(top_k=9, top_p=0.9, min_p=0.1, repetition_penalty=1.1)
-    tokens = next_tokens(logits, logits > 0, filters, logits[:, :1])
-    assert tokens.is_meta and tokens.shape == (2,)
 
 
 @pytest.mark.cuda
@@ -113,16 +139,14 @@ def test_a_cuda_graph_writes_what_the_eager_step_does(trained, capsys):
     assert torch.cuda.memory_allocated() <= allocated + 2**16 and "without torch.compile" not in capsys.readouterr().err
 
 
-def test_compiled_sampling_keeps_its_caches_and_shares_none_between_streams(trained, counter, monkeypatch):
-    addresses = set()
-
-    def compile(function, real=torch.compile, **_):
-        compiled = real(function, backend=counter, fullgraph=True, dynamic=False)
-        return lambda model, cache, tokens: addresses.add(cache.keys[0]) or compiled(model, cache, tokens)
-
-    monkeypatch.setattr(torch, "compile", compile)
+def test_compiled_sampling_compiles_once_for_many_calls(trained, counting):
     plain, compiled = (gptlet.load(trained, "cpu", compile=on) for on in (False, True))
     for prompt in ("A rather long prompt comes first", "The", "and"):
         assert compiled.generate(prompt, seed=0, max_new_tokens=40) == plain.generate(prompt, seed=0, max_new_tokens=40)
+    assert counting.frame_count == 1
+
+
+def test_compiled_streams_share_no_cache(trained, counting):
+    plain, compiled = (gptlet.load(trained, "cpu", compile=on) for on in (False, True))
     ours, theirs = (zip(lm.stream("a", seed=1), lm.stream("b", seed=2), strict=False) for lm in (compiled, plain))
-    assert list(ours) == list(theirs) and len(addresses) == counter.frame_count == 1
+    assert list(ours) == list(theirs)

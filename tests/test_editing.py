@@ -11,14 +11,27 @@ import pytest
 import torch
 import torch.nn.functional as F
 from clones import Clone
-from helpers import EOT, ROOT, TEXT, assert_same_weights, files_of, flags, rows, script, train
+from helpers import (
+    EOT,
+    ROOT,
+    RUN,
+    TEXT,
+    assert_same_weights,
+    config_of,
+    files_of,
+    flags,
+    is_finished,
+    logits_of,
+    rows,
+    script,
+    train,
+    write,
+)
 from safetensors.torch import load_file
+from torch.testing import assert_close
 
 import gptlet
-from gptlet.run.state import read_state
 
-RUN = Path("runs/book")
-HEAD = "F.linear(x, self.wte.weight)"
 LOSS = "F.cross_entropy(logits, targets.flatten())"
 GELU = 'F.gelu(x, approximate="none" if self.config.exact_gelu else "tanh")'
 OPTIMIZER = "make_optimizer(model, settings, runtime.dtype)"
@@ -59,10 +72,6 @@ def stop(clone, monkeypatch, **settings):
         fit(clone, status=130, **settings)
 
 
-def config_of(run):
-    return json.loads((Path(run) / "config.json").read_text())
-
-
 def losses_by_hand(run, logits_of):
     """The held-out loss of a run's weights, in transformers' GPT-2 with our own change to its logits."""
     transformers = pytest.importorskip("transformers")
@@ -75,27 +84,74 @@ def losses_by_hand(run, logits_of):
     return F.cross_entropy(logits, ids[1:]).item()
 
 
-def test_a_cap_on_the_logits_is_trained_scored_and_sampled(clone):
-    Path("val.txt").write_text(TEXT[-600:])
-    clone.edit("gpt.py", HEAD, f"5 * torch.tanh({HEAD} / 5)")
-    assert "without the faster chunked loss" in fit(clone, val="val.txt").err
-    assert abs(rows(RUN)[0]["train_loss"] - rows(train(out="plain", val="val.txt"))[0]["train_loss"]) > 0.1
-    expected = losses_by_hand(RUN, lambda logits: 5 * torch.tanh(logits / 5))
+SWIGLU = (
+    *("gpt.py", "self.c_fc = nn.Linear(config.n_embd, 4 *", "self.c_fc = nn.Linear(config.n_embd, 8 *"),
+    *(GELU, "F.silu(x.chunk(2, -1)[0]) * x.chunk(2, -1)[1]"),
+)
+ONE_KV_HEAD = (
+    "model/attention.py",
+    "        if cache is not None:",
+    "        k, v = k[:, :1], v[:, :1]\n        if cache is not None:",
+)
+HOME_MADE = """
+class HomeMade(torch.optim.Optimizer):
+    @torch.no_grad()
+    def step(self):
+        group = self.param_groups[0]
+        group["count"] = group.get("count", 0) + 1
+        for weight in group["params"]:
+            state = self.state[weight]
+            state["step"] = state.get("step", 0) + 1
+            state["mean"] = (0.9 * state.get("mean", 0) + weight.grad).bfloat16()
+            state["signs"] = [weight.grad.sign().to(torch.int8), *state.get("signs", [])][:2]
+            weight -= group["lr"] * (state["mean"] / state["step"] + sum(state["signs"]) / (9 + group["count"]))
+
+
+def train_step("""
+GUIDE = (ROOT / "docs" / "changing.md").read_text("utf-8")
+HEAD = "self.head_linear(x, self.wte.weight)"
+ATTEND = "        if q.shape[2] == k.shape[2]:  # no earlier"
+# The line that attend's docstring gives.
+EQUATIONS = ("model/attention.py", ATTEND, "        return self.attention_weights(q, k, positions) @ v\n" + ATTEND)
+UNTIED = (
+    *("gpt.py", HEAD, "self.lm_head(x)", "        self.ln_f ="),
+    "        self.lm_head = nn.Linear(config.n_embd, config.vocab_size, bias=False)\n        self.ln_f =",
+)
+A_QUARTER_LOCAL = (
+    "((j > i) | (j <= i - 4) & (torch.arange(q.shape[1], device=q.device) < self.config.n_head // 4)[:, None, None],"
+)
+PRINTING = ("model/attention.py", ATTEND, "        print(tuple(q.shape))\n" + ATTEND)
+
+
+@pytest.mark.parametrize(
+    ("edit", "by_hand"),
+    [
+        pytest.param((HEAD, f"5 * torch.tanh({HEAD} / 5)"), lambda logits: 5 * torch.tanh(logits / 5), id="a cap"),
+        pytest.param(("x = self.hidden_states(", "x = -self.hidden_states("), torch.neg, id="a sign in forward"),
+    ],
+)
+def test_an_edit_acts_in_training_evaluation_scoring_and_sampling(clone, edit, by_hand):
+    write("val.txt", TEXT[-600:])
+    fit(clone.edit("gpt.py", *edit), val="val.txt")
+    expected = losses_by_hand(RUN, by_hand)
     assert rows(RUN)[-1]["val_loss"] == pytest.approx(expected, rel=1e-4)
+    assert rows(RUN)[-1]["train_loss"] == pytest.approx(expected, abs=0.7)
     assert json.loads(clone.gptlet("eval", "val.txt", "--json").out)["loss"] == pytest.approx(expected, rel=1e-4)
-    result = clone.python(
-        "import torch, gptlet\n"
-        "model = gptlet.load(device='cpu', precision='float16').model\n"
-        "model.ln_f.weight.data *= 100\n"
-        "with torch.no_grad(): assert 4.9 < model(torch.tensor([[1]])).abs().max() <= 5"
-    )
-    assert "not with 16-bit tied weights" in result.err
+    clone.python(DECODING_AGREES + ALSO_SCORED_AND_IN_16_BITS)
+
+
+ALSO_SCORED_AND_IN_16_BITS = """
+lm, half = gptlet.load(device="cpu"), gptlet.load(device="cpu", precision="float16")
+[score] = half.score("a")
+logits = lm.model(torch.tensor([[lm.tokenizer.eot]]))[0, 0]
+assert abs(score.logprob - logits.log_softmax(-1)[score.token_ids[0]]) < 0.02
+"""
 
 
 @pytest.mark.parametrize(
     "loss", [f"{LOSS} + 9 * logits.logsumexp(-1).square().mean()", LOSS[:-1] + ", label_smoothing=0.2)"]
 )
-def test_an_edited_loss_is_trained_on_and_leaves_held_out_figures_true(clone, loss):
+def test_an_edited_loss_leaves_validation_figures_true(clone, loss):
     Path("val.txt").write_text(TEXT[-600:])
     fit(clone.edit("gpt.py", LOSS, loss), val="val.txt")
     assert abs(rows(RUN)[-1]["train_loss"] - rows(train(out="plain", val="val.txt"))[-1]["train_loss"]) > 0.05
@@ -103,65 +159,70 @@ def test_an_edited_loss_is_trained_on_and_leaves_held_out_figures_true(clone, lo
     assert config_of(RUN)["model_type"] == "gpt2" and gptlet.load(RUN).generate("a", max_new_tokens=1)
 
 
-SWIGLU = (
-    *("gpt.py", "self.c_fc = nn.Linear(config.n_embd, 4 *", "self.c_fc = nn.Linear(config.n_embd, 8 *"),
-    *(GELU, "F.silu(x.chunk(2, -1)[0]) * x.chunk(2, -1)[1]"),
-)
-UNTIED = (
-    *("gpt.py", HEAD, "self.lm_head(x)", "        self.ln_f ="),
-    "        self.lm_head = nn.Linear(config.n_embd, config.vocab_size, bias=False)\n        self.ln_f =",
-)
-ONE_KV_HEAD = (
-    "model/attention.py",
-    "        if cache is not None:",
-    "        k, v = k[:, :1], v[:, :1]\n        if cache is not None:",
-)
+def test_the_equations_become_the_live_path_with_the_line_that_attend_gives(clone):
+    assert EQUATIONS[2].splitlines()[0].strip() in (ROOT / "model/attention.py").read_text("utf-8")
+    fit(clone.edit(*EQUATIONS))
+    assert config_of(RUN)["model_type"] == "gpt2"
+    assert_close(logits_of(RUN), logits_of(train(out="fused")), atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize(
-    "edit",
+    "edits",
     [
-        pytest.param(RELU_SQUARED, id="relu squared"),
-        pytest.param(SWIGLU, id="swiglu"),
-        pytest.param(UNTIED, id="untied head"),
-        pytest.param(ONE_KV_HEAD, id="multi-query"),
-        pytest.param(("gpt.py", "nn.LayerNorm", "nn.RMSNorm"), id="rmsnorm"),
-        pytest.param(("model/attention.py", "(j > i,", "((j > i) | (j <= i - 4),"), id="sliding window"),
+        pytest.param([RELU_SQUARED], id="relu squared"),
+        pytest.param([SWIGLU], id="swiglu"),
+        pytest.param([UNTIED], id="untied head"),
+        pytest.param([ONE_KV_HEAD], id="multi-query"),
+        pytest.param([("gpt.py", "nn.LayerNorm", "nn.RMSNorm")], id="rmsnorm"),
+        pytest.param(
+            [EQUATIONS, ("model/attention.py", "(j > i,", A_QUARTER_LOCAL)], id="a quarter of the heads local"
+        ),
     ],
 )
-def test_another_architecture_runs_with_its_own_code_and_is_refused_by_any_other(clone, edit, trained, capsys):
-    err = fit(clone.edit(*edit), tokenizer="bytes").err
+def test_another_architecture_runs_with_its_own_code_alone(clone, edits, trained):
+    for edit in edits:
+        clone.edit(*edit)
+    err = fit(clone, tokenizer="bytes", n_head=4).err
     parameters = sum(weight.numel() for weight in load_file(RUN / "model.safetensors").values())
     assert f"{parameters / 1000:.3g}k parameters" in err and "not GPT-2 any more" in err
     assert "KV cache" not in clone.python(DECODING_AGREES).err
-
     with pytest.raises(gptlet.Error, match="trained with an edited model"):
         gptlet.load(RUN)
-    assert "is plain GPT-2, but the code" in clone.gptlet("eval", "book.txt", "--model", trained, status=2).err
     transformers = pytest.importorskip("transformers")
     for loader in (transformers.AutoModelForCausalLM, transformers.GPT2LMHeadModel):
         with pytest.raises((ValueError, KeyError), match="gptlet-edited"):
             loader.from_pretrained(RUN)
 
 
-def test_a_released_folder_has_no_fingerprint_and_is_refused_by_edited_code_but_can_be_fine_tuned(clone):
-    released = ROOT / "tests" / "formats" / "1" / "run"
+def test_an_edit_that_acts_only_at_the_end_of_the_context_is_not_gpt2(clone):
+    fit(clone.edit(*EQUATIONS).edit("model/attention.py", "(j > i,", "((j > i) | (j < i - 200),"), context=256, steps=2)
+    assert config_of(RUN)["model_type"] == "gptlet-edited"
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [RELU_SQUARED, SWIGLU, ("gpt.py", GELU, f"F.relu(x).square() if self.config.n_embd == 32 else {GELU}")],
+    ids=["arithmetic", "weights", "at one size"],
+)
+def test_edited_code_refuses_a_plain_model(clone, edit, trained):
+    assert "is plain GPT-2, but the code" in clone.edit(*edit).run("sample.py", "a", "--model", trained, status=2).err
+
+
+def test_edited_code_fine_tunes_a_plain_model_from_the_weights_that_fit(clone, trained):
     clone.edit(*SWIGLU).edit(*UNTIED)
-    assert "computes something else" in clone.run("sample.py", "a", "--model", released, status=2).err
-    err = clone.run("train.py", "book.txt", "--init", released, "--steps=20", "--lr=0.01", "--device=cpu").err
+    err = clone.run("train.py", "book.txt", "--init", trained, "--steps=20", "--lr=0.01", "--device=cpu").err
     assert "goes on from the weights that fit" in err and rows(RUN)[-1]["val_loss"] < rows(RUN)[0]["val_loss"]
 
-    only_arithmetic = Clone("other").edit(*RELU_SQUARED)
-    assert "computes something else" in only_arithmetic.run("sample.py", "a", "--model", released, status=2).err
 
-
-def test_an_edit_that_only_acts_at_the_models_own_size_is_refused_too(clone, trained):
-    clone.edit("gpt.py", GELU, f"F.relu(x).square() if self.config.n_embd == 32 else {GELU}")
-    assert "computes something else" in clone.run("sample.py", "a", "--model", trained, status=2).err
+def test_the_users_batch_is_the_first_thing_that_the_model_sees(clone, monkeypatch):
+    clone.edit(*STOPPING)
+    stop(clone, monkeypatch)
+    clone.edit(*PRINTING)
+    for out in ("new", RUN):
+        assert fit(clone, out=out).out.splitlines()[0] == "(8, 2, 16, 16)"
 
 
 def test_an_option_is_judged_at_the_models_own_size(clone):
-    """The tiny model has two heads, so to it two key-value heads are plain attention, and four are impossible."""
     clone.edit(
         "config.py", "    exact_gelu:", "    # Heads for keys and values.\n    kv_heads: int = 0\n    exact_gelu:"
     )
@@ -171,31 +232,12 @@ def test_an_option_is_judged_at_the_models_own_size(clone):
         "        if cache is",
         f"        if n := self.config.kv_heads: {shared}\n        if cache is",
     )
-    assert "Heads for keys and values." in clone.run("train.py", "--help").out
     for heads in (2, 4):
         fit(clone, n_head=4, kv_heads=heads, out=heads)
     assert [config_of(run)["model_type"] for run in "24"] == ["gptlet-edited", "gpt2"]
     assert gptlet.load("4").generate("a", max_new_tokens=1)
     with pytest.raises(gptlet.Error, match="cp -r"):
         gptlet.load("2")
-    err = clone.run("train.py", "book.txt", "--init=4", "--kv-heads=2", "--steps=1", "--device=cpu").err
-    assert "with --kv-heads the model computes something else" in err
-
-
-def test_a_weight_that_changes_shape_only_in_a_wider_model_is_not_gpt2(clone):
-    fit(clone.edit("gpt.py", "4 * config.n_embd", "min(64, 4 * config.n_embd)"))
-    assert config_of(RUN)["model_type"] == "gptlet-edited"
-    clone.run("sample.py", "a", "--max-new-tokens=1")
-
-
-def test_a_start_that_is_overwritten_and_a_flag_that_is_ignored_are_noted(clone, capsys):
-    train(out="plain", lr=0.01, weight_decay=0.2)
-    assert not re.search("initialize|no effect", capsys.readouterr().err)
-    mine = "        nn.init.zeros_(self.c_fc.weight)\n        self.mine = nn.Parameter(torch.full((2, 2), 7.0))\n"
-    clone.edit("gpt.py", "        self.c_proj =", mine + "        self.c_proj =")
-    err = fit(clone.edit("train.py", OPTIMIZER, "torch.optim.SGD(model.parameters(), 0.1)"), lr=0.01).err
-    assert "replaces the start that __init__ gives h.0.mlp.c_fc" in err and "--lr has no effect" in err
-    assert load_file(RUN / "model.safetensors")["transformer.h.0.mlp.mine"].eq(7).all()
 
 
 def test_a_refactoring_that_changes_no_result_triggers_nothing(clone, trained):
@@ -222,12 +264,24 @@ def test_a_model_that_mixes_tokens_behind_the_caches_back_samples_without_it(clo
 
 def test_a_model_that_train_py_changes_does_not_claim_to_be_gpt2(clone):
     hook = "    model.ln_f.register_forward_hook(lambda module, x, out: 2 * out)\n    optimizer = make"
-    assert "Edit gptlet/model/ instead" in fit(clone.edit("train.py", "    optimizer = make", hook)).err
+    assert "There is no sample" in fit(clone.edit("train.py", "    optimizer = make", hook)).err
     assert config_of(RUN)["model_type"] != "gpt2"
     clone.run("sample.py", "a", status=2)
 
 
-def test_a_field_of_any_plain_type_is_a_flag_and_comes_back(clone, trained, cli):
+def test_an_edited_model_is_exported_as_what_it_is_in_any_precision(clone):
+    fit(clone.edit("gpt.py", "nn.LayerNorm", "nn.RMSNorm"), steps=1)
+    clone.gptlet("export", "--out=out", "--precision=float16")
+    assert "An edited GPT-2" in Path("out/README.md").read_text("utf-8")
+    clone.run("sample.py", "a", "--model=out", "--max-new-tokens=1")
+
+
+def test_an_edited_model_has_no_gguf(clone):
+    fit(clone.edit(*RELU_SQUARED), steps=1)
+    assert "edited model" in clone.gptlet("export", "--out=a.gguf", status=2).err and not Path("a.gguf").exists()
+
+
+def test_a_field_of_any_plain_type_is_a_stored_flag(clone, trained, cli):
     fields = (
         "    cap: float | None = None  # 50% of it\n    kind: Literal['a', 'B'] = 'a'\n"
         "    skip: tuple[int, ...] = ()\n    on: bool = True\n    exact_gelu:"
@@ -249,23 +303,6 @@ def test_a_field_of_any_plain_type_is_a_flag_and_comes_back(clone, trained, cli)
         train(out=RUN)
 
 
-HOME_MADE = """
-class HomeMade(torch.optim.Optimizer):
-    @torch.no_grad()
-    def step(self):
-        group = self.param_groups[0]
-        group["count"] = group.get("count", 0) + 1
-        for weight in group["params"]:
-            state = self.state[weight]
-            state["step"] = state.get("step", 0) + 1
-            state["mean"] = (0.9 * state.get("mean", 0) + weight.grad).bfloat16()
-            state["signs"] = [weight.grad.sign().to(torch.int8), *state.get("signs", [])][:2]
-            weight -= group["lr"] * (state["mean"] / state["step"] + sum(state["signs"]) / (9 + group["count"]))
-
-
-def train_step("""
-
-
 @pytest.mark.parametrize(
     "edits",
     [
@@ -277,28 +314,30 @@ def train_step("""
         ),
     ],
 )
-def test_any_optimizer_trains_saves_and_resumes(clone, edits, monkeypatch):
+def test_any_optimizer_resumes_exactly(clone, edits, monkeypatch):
     clone.edit(*STOPPING).edit("train.py", *edits)
     stop(clone, monkeypatch)
-    assert "resumed at step 5" in fit(clone).err
+    assert "resumed at step 6" in fit(clone).err
     fit(clone, out="unbroken")
     assert_same_weights(RUN, "unbroken")
     assert rows(RUN)[-1]["train_loss"] < rows(RUN)[0]["train_loss"] - 0.2
 
 
-def test_state_of_another_optimizer_is_left_out_with_a_note_and_the_earlier_code_is_kept(clone, monkeypatch):
+def test_state_that_another_optimizer_saved_is_refused(clone, monkeypatch):
     stop(clone.edit(*STOPPING), monkeypatch, optimizer="adamw")
+    before = files_of(RUN)
+    clone.edit("train.py", OPTIMIZER, "torch.optim.RAdam(model.parameters(), 0.007)")
+    assert "has the state of AdamW" in fit(clone, out=RUN, status=2).err and files_of(RUN) == before
+
+
+def test_with_out_edited_code_resumes_a_run_that_keeps_both_copies(clone, monkeypatch):
+    stop(clone.edit(*STOPPING), monkeypatch, eval_every=2)
     before = (clone.root / "train.py").read_text("utf-8")
-    err = (
-        clone.edit("train.py", OPTIMIZER, "torch.optim.RAdam(model.parameters(), 0.007)")
-        .gptlet("train", "--out", RUN)
-        .err
-    )
-    assert "edited since: train.py" in err and "saved by AdamW, and RAdam starts without it" in err
-    assert "RAdam at 0.007" in err and rows(RUN)[6]["lr"] == pytest.approx(0.007 * 0.5 / 0.7)
-    assert load_file(RUN / "state.safetensors")["optimizer/wte.weight/step"] == 7
-    assert (RUN / "code-until-step-5" / "train.py").read_text("utf-8") == before
-    assert "RAdam" in (RUN / "code" / "train.py").read_text("utf-8")
+    err = fit(clone.edit("train.py", '{"train_loss"', '{"mark": 1, "train_loss"'), out=RUN).err
+    assert "edited since: train.py" in err and "is dropped" not in err
+    assert (RUN / "code-until-step-6" / "train.py").read_text("utf-8") == before
+    assert '"mark"' in (RUN / "code" / "train.py").read_text("utf-8")
+    assert "more than one version of the code" in fit(clone).err
 
 
 def test_a_run_that_resumes_with_another_model_keeps_no_weights_of_the_old_one(clone, monkeypatch):
@@ -308,33 +347,43 @@ def test_a_run_that_resumes_with_another_model_keeps_no_weights_of_the_old_one(c
     clone.run("sample.py", "a", "--max-new-tokens=2")
 
 
-def test_an_edited_core_starts_a_new_run_but_comments_and_formatting_do_not(clone):
-    fit(clone)
-    before = files_of(RUN)
-    clone.edit(
-        "optimizer.py", "Nesterov momentum whose", "Momentum whose", "a, b, c = 3.4445,", "# Why?\n    a,b,c=3.44450,"
-    )
+def test_comments_and_formatting_are_no_edit(clone):
+    train()
+    clone.edit("optimizer.py", "Nesterov momentum whose", "Momentum whose", "a, b, c = 3.4445,", "a,b,c=3.44450,")
     assert "is finished" in fit(clone).err
 
-    clone.edit("optimizer.py", "range(5)", "range(3)")
-    err = fit(clone).err
-    assert "the code has been edited: gptlet/training/optimizer.py" in err and f"--out {RUN}" in err
+
+def test_an_edit_starts_a_new_run_with_the_reason(clone):
+    before = files_of(train())
+    err = fit(clone.edit("optimizer.py", "range(5)", "range(3)")).err
+    assert "the code has been edited: gptlet/training/optimizer.py" in err
     assert rows("runs/book-2")[-1]["val_loss"] != rows(RUN)[-1]["val_loss"]
-    assert "is finished, and the code has been edited" in fit(clone, out=RUN, status=2).err
-    assert files_of(RUN) == before
-
-    assert train() == RUN  # the unedited code finds its own run again
-    clone.edit("gptlet/__init__.py", gptlet.__version__, "99.0").edit("optimizer.py", "range(3)", "range(4)")
-    assert "is finished" in fit(clone).err
+    assert files_of(RUN) == before and train() == RUN
 
 
-def test_an_edit_that_crashes_shows_its_traceback_and_leaves_no_litter(clone):
+def test_with_out_a_finished_run_refuses_an_edit(clone):
+    train()
+    assert "is finished, and the code has been edited" in fit(clone.edit(*RELU_SQUARED), out=RUN, status=2).err
+
+
+def test_the_code_of_another_version_is_not_compared(clone):
+    train()
+    clone.edit("gptlet/__init__.py", gptlet.__version__, "99.0").edit("optimizer.py", "range(5)", "range(4)")
+    assert "is finished, and is left" in fit(clone, out=RUN).err
+
+
+def test_an_edit_that_crashes_leaves_no_run_behind(clone):
     assert "NameError" in fit(clone.edit("train.py", "optimizer.zero_grad()", "optimiser.zero_grad()"), status=1).err
     fit(clone.edit("train.py", "optimiser.", "optimizer.").edit(*SWIGLU))
-    assert list(Path("runs").iterdir()) == [RUN] and read_state(RUN).finished
+    assert list(Path("runs").glob("[!.]*")) == [RUN] and is_finished(RUN)
 
 
-def test_every_way_in_runs_the_scripts_of_the_clone_and_a_copy_runs_itself(clone):
+def test_a_loop_that_never_evaluates_still_ends(clone):
+    fit(clone.edit("train.py", "if run.evaluation_due():", "if False:"), eval_every=5)
+    assert [row["step"] for row in rows(RUN)] == list(range(1, 13)) and is_finished(RUN)
+
+
+def test_every_way_in_runs_the_script_as_it_is_in_the_clone(clone):
     clone.edit("train.py", '{"train_loss"', '{"mark": 1, "train_loss"').edit(
         "sample.py", '\n        show("")', '\n        show("!")'
     )
@@ -346,12 +395,19 @@ def test_every_way_in_runs_the_scripts_of_the_clone_and_a_copy_runs_itself(clone
     assert clone.gptlet("sample", "a", "--model=command", "--max-new-tokens=0").out == "a!\n"
 
 
+def test_gptlet_prepare_runs_the_script_in_data(clone):
+    assert (
+        clone.edit("prepare.py", "show(str(corpus.folder))", "show('mine')").gptlet("prepare", "book.txt").out
+        == "mine\n"
+    )
+
+
 def test_an_edit_after_the_import_is_noted(clone):
     code = "import gptlet\nfor _ in range(2):\n    gptlet.train('book.txt', steps=1, device='cpu')\n"
     assert "restart Python" in clone.python(code + "    open('clone/train.py', 'a').write('x = 1\\n')").err
 
 
-def test_more_figures_are_logged_and_one_that_is_no_number_is_named(monkeypatch):
+def test_a_figure_that_train_step_or_evaluate_adds_is_logged(monkeypatch):
     train_step, evaluate, steps = script().train_step, script().evaluate, iter(range(12))
 
     def with_more(model, *rest):
@@ -363,9 +419,13 @@ def test_more_figures_are_logged_and_one_that_is_no_number_is_named(monkeypatch)
     log = rows(train())
     assert [row.get("odd") for row in log] == [None, 3] * 6 and {row["plain"] for row in log} == {7}
     assert len({row["gain"] for row in log}) == 12 and log[-1]["val_more"] == 1
+
+
+def test_a_figure_that_is_no_number_is_named(monkeypatch):
+    train_step = script().train_step
     monkeypatch.setattr(script(), "train_step", lambda *arguments: train_step(*arguments) | {"wide": torch.ones(2)})
     with pytest.raises(gptlet.Error, match="'wide' is not a single number"):
-        train(out="other")
+        train()
 
 
 def test_anything_else_that_is_tracked_resumes_too(clone, monkeypatch):
@@ -384,9 +444,6 @@ def test_anything_else_that_is_tracked_resumes_too(clone, monkeypatch):
     ]
 
 
-GUIDE = (ROOT / "docs" / "changing.md").read_text("utf-8")
-
-
 @pytest.mark.skipif(not shutil.which("git"), reason="git is not installed")
 @pytest.mark.parametrize("number", range(3))
 def test_the_experiments_of_the_guide(clone, number):
@@ -394,7 +451,8 @@ def test_the_experiments_of_the_guide(clone, number):
     assert len(experiments) == GUIDE.count("```diff") == 3
     diff, commands = experiments[number]
     baseline = train(tokenizer="bytes")
-    subprocess.run(["git", "apply", "-"], input=diff.encode(), cwd=clone.root, check=True)
+    in_clone = re.sub(r"(?m)^(... [ab]/)model/", r"\1gptlet/model/", diff)
+    subprocess.run(["git", "apply", "-"], input=in_clone.encode(), cwd=clone.root, check=True)
     for line in commands.splitlines():
         program, *arguments = re.sub(r'"A function"', "A", line).split()
         if arguments[0] == "train.py":
@@ -407,7 +465,7 @@ def test_the_experiments_of_the_guide(clone, number):
     assert ("weight_norm" in rows(variant)[0]) == (number == 2)
     if number == 1:
         assert not any("wpe" in key for key in load_file(variant / "model.safetensors"))
-        assert set(re.findall(r"^--- a/(.*)/", diff, re.MULTILINE)) == {"gptlet/model"}
+        assert set(re.findall(r"^--- a/(.*)/", diff, re.MULTILINE)) == {"model"}
         assert "KV cache" not in clone.python(DECODING_AGREES).err
         clone.gptlet("attention", "A word")
         clone.run("sample.py", "a", "--model", baseline, "--max-new-tokens=2")

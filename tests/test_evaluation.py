@@ -1,3 +1,5 @@
+"""gptlet eval"""
+
 import json
 from pathlib import Path
 
@@ -6,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from helpers import TEXT, random_lm, rows
 
-from gptlet import tasks
+from gptlet.inference import tasks
 
 
 def figures(cli, *arguments):
@@ -31,7 +33,7 @@ def test_a_prepared_folder_gives_the_runs_own_held_out_figure(cli, trained):
 
 
 @torch.no_grad()
-def test_endings_in_a_batch_score_as_they_do_alone_and_long_contexts_lose_their_start(device):
+def test_endings_in_a_batch_score_as_they_do_alone(device):
     lm = random_lm(device)
     pairs = [(list(range(length)), [7] * ending) for length, ending in ((1, 1), (30, 5), (200, 3), (9, 9))]
     for (context, ending), (loss, length, _) in zip(pairs, tasks.score_endings(lm, pairs), strict=True):

@@ -9,35 +9,61 @@ from pathlib import Path
 import gguf
 import pytest
 import torch
-from clones import Clone
-from helpers import POSIX, TEXT, UNICODE, files_of, flags, hub_model, logits_of, rows, train
+from helpers import POSIX, TEXT, UNICODE, files_of, hub_model, logits_of, rows, train
 from torch.testing import assert_close
 
 import gptlet
 
 TEXTS = ["The class", "naïve café 🙂", "a   b    c", "It's 2024:\n\n  x = 1"]
 PUBLISHED = {"README.md", "config.json", "generation_config.json", "model.safetensors"}
-PUBLISHED |= {"tokenizer.json", "tokenizer_config.json", "vocab.json", "merges.txt"}
 PAIRS = [{"question": f"Is {n} odd?", "answer": ["No", "Yes"][n % 2]} for n in range(60)]
 
 
-def test_a_folder_has_the_model_and_its_card_and_nothing_private(trained, cli):
-    run = gptlet.train("book.txt", init=shutil.copytree(trained, "secret-base"), steps=3, lr=0.00123)
-    assert cli("export", "--out=out")[:2] == (0, "out\n") and {file.name for file in Path("out").iterdir()} == PUBLISHED
-    assert logits_of("out").equal(logits_of(run))
-    everything = b"".join(file.read_bytes() for file in Path("out").iterdir())
-    assert not any(
-        private.encode() in everything for private in (str(Path.cwd()), "secret", "book.txt", TEXT[:40], "exp_avg")
-    )
-    best = min(row["val_bits_per_byte"] for row in rows(run) if "val_loss" in row)
-    assert all(
-        fact in Path("out/README.md").read_text("utf-8") for fact in (f"{best:.3f}", "0.00123", "| Layers | 2 |")
-    )
+def llama(program, *arguments):
+    """On a busy machine llama-completion may exit before it has printed everything. Its timings come after the text."""
+    for _ in range(20):
+        command = [program, "-m", "a.gguf", *arguments]
+        done = subprocess.run(command, capture_output=True, check=True, stdin=subprocess.DEVNULL)
+        if program != "llama-completion" or b"sampling time" in done.stderr:
+            return done.stdout.decode(errors="replace")
+    pytest.fail(f"{program} never printed its timings:\n{done.stderr.decode(errors='replace')}")
 
-    tokenizer, lm = pytest.importorskip("tokenizers").Tokenizer.from_file(str(run / "tokenizer.json")), gptlet.load(run)
-    assert [tokenizer.encode(text).ids for text in UNICODE] == [lm.tokenizer.encode(text) for text in UNICODE]
-    assert cli("export", run, "--out=half", "--precision=float16")[0] == 0
-    assert 0 < (logits_of("half") - logits_of(run)).abs().max() < 0.05
+
+@pytest.fixture
+def exported(trained, cli):
+    """A fine-tune, which has been exported to out/."""
+    run = gptlet.train("book.txt", init=shutil.copytree(trained, "secret-base"), steps=3, lr=0.00123)
+    assert cli("export", "--out=out")[:2] == (0, "out\n")
+    return run
+
+
+def test_an_export_is_the_runs_model(exported):
+    assert {file.name for file in Path("out").iterdir()} == PUBLISHED and logits_of("out").equal(logits_of(exported))
+
+
+def test_an_export_holds_nothing_private(exported):
+    everything = b"".join(file.read_bytes() for file in Path("out").iterdir())
+    private = (str(Path.cwd()), "secret", "book.txt", TEXT[:40], "exp_avg")
+    assert not any(each.encode() in everything for each in private)
+
+
+def test_the_card_has_the_runs_figures(exported):
+    best = min(row["val_bits_per_byte"] for row in rows(exported) if "val_loss" in row)
+    card = Path("out/README.md").read_text("utf-8")
+    assert all(fact in card for fact in (f"{best:.3f}", "0.00123", "| Layers | 2 |"))
+
+
+def test_tokenizer_json_alone_gives_our_ids(trained):
+    theirs, lm = (
+        pytest.importorskip("tokenizers").Tokenizer.from_file(str(trained / "tokenizer.json")),
+        gptlet.load(trained),
+    )
+    assert [theirs.encode(text).ids for text in UNICODE] == [lm.tokenizer.encode(text) for text in UNICODE]
+
+
+def test_an_export_in_float16_is_close(trained, cli):
+    cli("export", trained, "--out=half", "--precision=float16")
+    assert 0 < (logits_of("half") - logits_of(trained)).abs().max() < 0.05
 
 
 @pytest.mark.parametrize("form", ["text", "lines", "pairs"])
@@ -57,7 +83,7 @@ def test_a_name_in_the_card_stays_text(trained, cli):
     assert "<img" not in card and "[a]" not in card and "`c`" not in card and card.count("\n---\n") == 1
 
 
-def test_nothing_is_written_over_but_an_earlier_export_and_an_edited_card_stays(trained, cli):
+def test_nothing_but_an_earlier_export_is_written_over(trained, cli):
     Path("theirs").mkdir(), Path("notes.gguf").write_text("mine")
     for name in ("config.json", "model.safetensors"):
         shutil.copy(trained / name, "theirs")
@@ -71,10 +97,32 @@ def test_nothing_is_written_over_but_an_earlier_export_and_an_edited_card_stays(
         status, _, err = cli("export", trained, "--out", out)
         assert status == 2 and message in err
     assert before == (files_of(trained), files_of("."))
+
+
+def test_an_edited_card_stays(trained, cli):
     cli("export", trained, "--out=out")
     Path("out/README.md").write_text("My own card")
     assert "stays as it is" in cli("export", run := train(), "--out=out")[2]
     assert logits_of("out").equal(logits_of(run)) and Path("out/README.md").read_text() == "My own card"
+
+
+def test_save_writes_a_model_with_what_was_done_to_it(trained):
+    lm, ids = gptlet.load(trained, precision="float16"), torch.arange(64).view(4, 16)
+    with torch.no_grad():
+        lm.model.h[0].mlp.c_proj.weight.mul_(3)
+        assert lm.save("a/mine") == lm.save("a/mine") == Path("a/mine")
+        assert (
+            (logits_of("a/mine") - lm.model(ids)).abs().max() < 0.05 < (logits_of(trained) - lm.model(ids)).abs().max()
+        )
+    assert gptlet.load("a/mine").model.h[0].mlp.c_proj.weight.equal(lm.model.h[0].mlp.c_proj.weight)
+
+
+def test_save_writes_over_nothing_else(trained):
+    lm, before = gptlet.load(trained), files_of(trained)
+    for folder, message in ((trained, "is a run"), (".", "holds something else"), ("book.txt", "holds something else")):
+        with pytest.raises(gptlet.Error, match=message):
+            lm.save(folder)
+    assert files_of(trained) == before
 
 
 @pytest.mark.parametrize("precision", [None, "float32"])
@@ -94,28 +142,10 @@ def test_a_gguf_file_reads_back(precision, cli):
     assert_close(tensors["blk.1.ffn_up.weight"], expected, atol=0, rtol=0)
 
 
-def test_an_edited_architecture_has_no_gguf_and_its_card_says_what_it_is():
-    clone = Clone().edit("gpt.py", "nn.LayerNorm", "nn.RMSNorm")
-    clone.run("train.py", "book.txt", *flags(steps=1))
-    assert "edited model" in clone.gptlet("export", "--out=a.gguf", status=2).err and not Path("a.gguf").exists()
-    clone.gptlet("export", "--out=out")
-    assert "An edited GPT-2" in Path("out/README.md").read_text("utf-8")
-
-
 def test_sampling_a_gguf_file_names_the_way_out(trained, cli):
     assert cli("export", trained, "--out=a.gguf")[0] == 0
     status, _, err = cli("sample", "a", "--model=a.gguf")
     assert status == 2 and "is for llama.cpp" in err
-
-
-def llama(program, *arguments):
-    """On a busy machine llama-completion may exit before it has printed everything. Its timings come after the text."""
-    for _ in range(20):
-        command = [program, "-m", "a.gguf", *arguments]
-        done = subprocess.run(command, capture_output=True, check=True, stdin=subprocess.DEVNULL)
-        if program != "llama-completion" or b"sampling time" in done.stderr:
-            return done.stdout.decode(errors="replace")
-    pytest.fail(f"{program} never printed its timings:\n{done.stderr.decode(errors='replace')}")
 
 
 @pytest.mark.skipif(not shutil.which("llama-completion"), reason="llama.cpp is absent: put its programs on the PATH")

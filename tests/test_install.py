@@ -1,3 +1,5 @@
+"""Installing with pip."""
+
 import shutil
 import subprocess
 import sys
@@ -10,7 +12,7 @@ COMMAND = ["-m", "gptlet"] if sys.platform == "win32" else ["site/bin/gptlet"]  
 
 
 @pytest.mark.skipif(not (ROOT / ".git").exists() or not shutil.which("git"), reason="this is not a git clone")
-def test_installed_from_a_git_url_it_trains_with_a_preset_and_samples():
+def test_installed_from_a_git_url_it_prepares_trains_and_samples():
     """pip builds a wheel from the last commit, and installs that."""
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target=site"]
     subprocess.run([*pip, f"git+{ROOT.as_uri()}"], check=True)
@@ -18,6 +20,7 @@ def test_installed_from_a_git_url_it_trains_with_a_preset_and_samples():
 
     env = {"PYTHONPATH": str(Path("site").absolute())}
     assert "site" in Path(finish(start("-c", "import gptlet; print(gptlet.__file__)", env=env)).stdout).parts
+    assert finish(start(*COMMAND, "prepare", "book.txt", env=env)).returncode == 0
     trained = finish(start(*COMMAND, "train", "--config=gpu-small", *flags(steps=2), env=env))
     assert trained.returncode == 0, trained.stderr
     assert finish(start(*COMMAND, "sample", "Hello", env=env)).stdout.startswith("Hello")

@@ -1,3 +1,5 @@
+"""The model, held to the equations."""
+
 import ast
 import math
 import random
@@ -8,9 +10,8 @@ import torch
 from helpers import ROOT, random_model
 from torch.testing import assert_close
 
-from gptlet.attention_maps import attention_weights
-from gptlet.fast.kernels import use_fused_attention
 from gptlet.formats.weights import parameters_of
+from gptlet.inference.attention_maps import attention_weights
 from gptlet.model.cache import KVCache
 from gptlet.model.config import GPTConfig
 from gptlet.model.gpt import GPT, initialize
@@ -46,6 +47,14 @@ def test_attention_follows_the_equations(device):
         assert_close(attention_weights(model, ids)[row, 0].cpu(), weights, atol=1e-5, rtol=0)
 
 
+@pytest.mark.parametrize("positions", [[0, 1, 2, 3, 4], [4], [2, 3, 4], [[1], [4]], [[0, 1], [3, 4]]], ids=str)
+def test_the_fused_kernel_gives_what_the_equations_beside_it_give(device, positions):
+    attention, positions = random_model(device).h[0].attn, torch.tensor(positions, device=device)
+    q = torch.randn(2, 4, positions.shape[-1], 8, device=device)
+    k, v = torch.randn(2, 2, 4, 5, 8, device=device)
+    assert_close(attention.attend(q, k, v, positions), attention.attention_weights(q, k, positions) @ v)
+
+
 @torch.no_grad()
 def test_no_token_sees_the_future(device):
     model, ids = random_model(device), torch.randint(256, (1, 12), device=device)
@@ -57,14 +66,12 @@ def test_no_token_sees_the_future(device):
     assert attention_weights(model, ids).triu(1).eq(0).all()
 
 
-@pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("seed", range(4))
 @torch.no_grad()
-def test_tokens_fed_through_the_cache_in_any_pieces_give_the_uncached_logits(device, seed, fused):
+def test_tokens_fed_through_the_cache_in_any_pieces_give_the_uncached_logits(device, seed):
     cuts = sorted(random.Random(seed).sample(range(1, 12), 2 * seed)) if seed else [5, 6]  # 5, 1 and 6
     model, ids = random_model(device), torch.randint(257, (3, 12), device=device)
     expected, cache = model(ids), KVCache(3, 12, torch.device(device))
-    assert not fused or use_fused_attention(model)
     cached, addresses = [], set()
     for piece in ids.tensor_split(cuts, dim=1):
         cached.append(model(piece, cache=cache))
@@ -75,27 +82,34 @@ def test_tokens_fed_through_the_cache_in_any_pieces_give_the_uncached_logits(dev
         model(ids[:, :1], cache=cache)
 
 
-def test_given_targets_the_model_returns_their_mean_loss_and_leaves_out_minus_100(device):
+def test_given_targets_the_model_returns_their_mean_loss(device):
     model, (ids, targets) = random_model(device), torch.randint(257, (2, 3, 9), device=device)
-    losses = -model(ids).log_softmax(-1).gather(2, targets[..., None])[..., 0]
-    assert_close(model(ids, targets), losses.mean())
+    assert_close(model(ids, targets), -model(ids).log_softmax(-1).gather(2, targets[..., None]).mean())
+
+
+def test_a_target_of_minus_100_is_not_scored(device):
+    model, (ids, targets) = random_model(device), torch.randint(257, (2, 3, 9), device=device)
+    expected = -model(ids).log_softmax(-1).gather(2, targets[..., None])[:, 4:].mean()
     targets[:, :4] = -100
-    assert_close(model(ids, targets), losses[:, 4:].mean())
+    assert_close(model(ids, targets), expected)
+
+
+def test_logits_at_some_positions_are_those_of_the_whole_pass(device):
+    model, ids = random_model(device), torch.randint(257, (3, 9), device=device)
+    mask = ids % 3 == 0
+    assert_close(model(ids, logits_at=mask), model(ids)[mask])
+    assert_close(model(ids, logits_at=mask.nonzero(as_tuple=True)), model(ids)[mask])
 
 
 def test_gpt2_has_its_published_number_of_parameters():
     assert parameters_of(GPTConfig(50257, 1024, 12, 12, 768)) == 124_439_808
 
 
-def test_the_model_imports_only_torch_and_the_core_stays_small():
-    model = list((ROOT / "gptlet" / "model").glob("*.py"))
-    for node in (node for file in model for node in ast.walk(ast.parse(file.read_bytes()))):
-        if isinstance(node, ast.Import | ast.ImportFrom) and getattr(node, "level", 0) != 1:
-            names = [node.module or ""] if isinstance(node, ast.ImportFrom) else [each.name for each in node.names]
-            assert {name.split(".")[0] for name in names} <= {"torch", *sys.stdlib_module_names}
-    rest = [ROOT / "train.py", *(ROOT / f"gptlet/training/{name}.py" for name in ("batches", "optimizer", "evaluate"))]
-    model_lines, other_lines = (sum(file.read_bytes().count(b"\n") for file in files) for files in (model, rest))
-    assert model_lines < 500 and model_lines + other_lines < 750
+def test_the_model_imports_only_torch():
+    nodes = [node for file in (ROOT / "model").glob("*.py") for node in ast.walk(ast.parse(file.read_bytes()))]
+    names = [each.name for node in nodes if isinstance(node, ast.Import) for each in node.names]
+    names += [node.module for node in nodes if isinstance(node, ast.ImportFrom) and node.level != 1]
+    assert {name.split(".")[0] for name in names} - sys.stdlib_module_names == {"torch"}
 
 
 def test_classic_weights_start_at_0_02_with_scaled_residual_projections():

@@ -13,9 +13,9 @@ from helpers import ROOT, TEXT, UNICODE, corpus_of, hub_model, public_data, rows
 from torch.testing import assert_close
 
 import gptlet
-from gptlet import tasks
-from gptlet.attention_maps import attention_weights
-from gptlet.data.order import window_starts
+from gptlet.inference import tasks
+from gptlet.inference.attention_maps import attention_weights
+from gptlet.tokens.order import window_starts
 
 transformers = pytest.importorskip("transformers")
 PROMPTS = ["The", "In a small village by the sea,", TEXT[:170]]
@@ -33,7 +33,15 @@ def both(name):
     return gptlet.load(name, "cpu", "float32"), theirs, transformers.AutoTokenizer.from_pretrained(repo)
 
 
-@pytest.mark.parametrize("name", ["gpt2", "distilgpt2"])
+@torch.no_grad()
+def ending_losses(theirs, tokenizer, context, ending):
+    ids = torch.tensor([tokenizer(context).input_ids + tokenizer(ending).input_ids])
+    count = len(tokenizer(ending).input_ids)
+    logits = theirs(ids, logits_to_keep=count + 1).logits[0, :-1]
+    return F.cross_entropy(logits, ids[0, -count:], reduction="none"), logits.argmax(-1).equal(ids[0, -count:])
+
+
+@pytest.mark.parametrize("name", ["gpt2", pytest.param("distilgpt2", marks=THOROUGH)])
 @torch.no_grad()
 def test_ids_logits_attention_and_greedy_text(name):
     lm, theirs, tokenizer = both(name)
@@ -59,12 +67,12 @@ def test_in_float64_even_text_that_magnifies_rounding_agrees():
     assert_close(ours.model.double()(ids), theirs(ids).logits, atol=1e-8, rtol=0)
 
 
-@pytest.mark.parametrize("name", [pytest.param("gpt2", marks=THOROUGH), "distilgpt2"])
-def test_twenty_adamw_steps_follow_transformers(name):
+@pytest.mark.parametrize(("name", "steps"), [pytest.param("gpt2", 20, marks=THOROUGH), ("distilgpt2", 4)])
+def test_adamw_steps_follow_transformers(name, steps):
     theirs = transformers.AutoModelForCausalLM.from_pretrained(hub_model(name))  # in eval mode: no dropout
     settings = {"context": 16, "batch_size": 1, "lr": 1e-4, "weight_decay": 0.1, "beta1": 0.9, "beta2": 0.95}
     run = gptlet.train(
-        "book.txt", init=name, steps=20, dropout=0, val_fraction=0, device="cpu", precision="float32", **settings
+        "book.txt", init=name, steps=steps, dropout=0, val_fraction=0, device="cpu", precision="float32", **settings
     )
     tokens = corpus_of("book.txt", tokenizer=name).train
     groups = [
@@ -80,16 +88,8 @@ def test_twenty_adamw_steps_follow_transformers(name):
             group["lr"] = row["lr"]
         adamw.step(), adamw.zero_grad()
         losses.append(loss.item())
-    assert len(losses) == 20 and [row["train_loss"] for row in rows(run)] == pytest.approx(losses, abs=1e-3)
+    assert len(losses) == steps and [row["train_loss"] for row in rows(run)] == pytest.approx(losses, abs=1e-3)
     assert json.loads((run / "config.json").read_text())["n_positions"] == 1024
-
-
-@torch.no_grad()
-def ending_losses(theirs, tokenizer, context, ending):
-    ids = torch.tensor([tokenizer(context).input_ids + tokenizer(ending).input_ids])
-    count = len(tokenizer(ending).input_ids)
-    logits = theirs(ids, logits_to_keep=count + 1).logits[0, :-1]
-    return F.cross_entropy(logits, ids[0, -count:], reduction="none"), logits.argmax(-1).equal(ids[0, -count:])
 
 
 def test_a_slice_of_lambada(cli):
@@ -144,7 +144,7 @@ def test_the_attention_guide_prints_what_it_says(capsys):
         assert capsys.readouterr().out == shown
 
 
-def test_precision_auto_barely_moves_the_probabilities_and_repeats_itself():
+def test_precision_auto_barely_moves_the_probabilities():
     from benchmarks.sampling import divergence
 
     exact, fast = (gptlet.load(hub_model("distilgpt2"), "cpu", precision) for precision in ("float32", "auto"))

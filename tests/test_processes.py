@@ -9,14 +9,10 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from helpers import TINY, finish, flags, logits_of, rows, start, train, wait_for_step
+from helpers import RUN, TINY, finish, flags, is_finished, logits_of, rows, saved_step, start, train, wait_for_step
 from torch.testing import assert_close
 
-from gptlet.run.state import read_state
-
-pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="torchrun and its signals are untried on Windows")
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
-RUN = Path("runs/book")
 TWO = ("--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2")
 
 
@@ -39,7 +35,10 @@ def assert_same_as_one_process(**settings):
         assert rows(RUN)[-1][key] == pytest.approx(rows(alone)[-1][key], rel=1e-3)
 
 
-def test_two_processes_with_an_uneven_batch_equal_one_and_exchange_gradients_once_a_step():
+pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="torchrun and its signals are untried on Windows")
+
+
+def test_two_processes_equal_one_with_one_all_reduce_a_step():
     Path("counting.py").write_text(
         "import sys\n"
         "from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook\n"
@@ -78,7 +77,7 @@ def test_two_agents_train_as_two_nodes_even_with_one_sequence_between_them():
     assert_same_as_one_process(**settings)
 
 
-def test_a_run_survives_a_killed_worker_is_stopped_on_two_processes_and_ends_on_one():
+def test_a_run_outlives_any_of_its_processes():
     settings = {"steps": 80, "eval_every": 2, "save_every": 4, "optimizer": "adamw", "lr": 0.003}
     agent = torchrun(*TWO, "--max-restarts=1", **settings)
     try:
@@ -90,8 +89,8 @@ def test_a_run_survives_a_killed_worker_is_stopped_on_two_processes_and_ends_on_
     finally:
         agent.send_signal(signal.SIGTERM)
         result = finish(agent)
-    assert "resumed at step" in result.stderr and not read_state(RUN).finished
-    assert f"Stopped and saved at step {read_state(RUN).step}" in result.stderr
+    assert "resumed at step" in result.stderr and not is_finished(RUN)
+    assert f"Stopped and saved at step {saved_step(RUN)}" in result.stderr
     assert "micro_batch_size = 8\n" in (train(**settings) / "run.toml").read_text()  # not one process's share
     assert_same_as_one_process(**settings)
 
@@ -114,7 +113,7 @@ def test_a_disk_that_is_not_shared_is_named():
 
 
 @pytest.mark.parametrize("fault", ["torch.OutOfMemoryError('CUDA out of memory')", "KeyError('a bug')"])
-def test_when_one_rank_fails_its_error_is_printed_and_the_job_ends(fault):
+def test_when_one_rank_fails_the_job_ends_with_its_error(fault):
     """Under NCCL, leaving a group in any orderly way waits for the other ranks. Here both ways wait for ever."""
     Path("failing.py").write_text(
         "import atexit, os, sys, time, torch\n"
@@ -133,7 +132,7 @@ def test_when_one_rank_fails_its_error_is_printed_and_the_job_ends(fault):
     assert result.returncode and ("KeyError: 'a bug'" if "bug" in fault else "ran out of memory") in result.stderr
 
 
-def test_one_job_trains_again_and_again_after_an_error_and_beside_the_callers_own_group():
+def test_one_job_trains_many_runs():
     Path("again.py").write_text(
         "import gptlet, pytest, torch, torch.distributed as dist\n"
         "from gptlet.model.gpt import GPT\n"

@@ -5,7 +5,7 @@ import torch
 from helpers import corpus_of, rows, train
 from safetensors.torch import load_file
 
-from gptlet.data.order import window_starts
+from gptlet.tokens.order import window_starts
 
 transformers = pytest.importorskip("transformers")
 STEPS, BATCH, CONTEXT = 10, 7, 16

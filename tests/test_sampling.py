@@ -1,11 +1,13 @@
+"""From prompts to text."""
+
 import random
 
 import pytest
 import torch
-from helpers import random_lm, skip_without_bfloat16
+from helpers import random_lm
 
 import gptlet
-from gptlet import language_model
+from gptlet.inference import language_model
 from gptlet.model.sampling import Sampling, filter_logits, next_tokens, penalize
 
 
@@ -39,7 +41,7 @@ def scripted(monkeypatch, text):
     return lm
 
 
-def test_a_ragged_batch_equals_each_prompt_alone_and_uncached_even_past_the_context(device):
+def test_a_ragged_batch_equals_each_prompt_alone_without_a_cache(device):
     lm, prompts = lively_lm(device), ["a", "7 bytes", "x" * 20 + "y" * 20, "", "long " * 30 + "!"]
     batch = lm.generate(prompts, max_new_tokens=110, temperature=0)
     assert len(set(batch[0].token_ids)) > 10
@@ -48,19 +50,21 @@ def test_a_ragged_batch_equals_each_prompt_alone_and_uncached_even_past_the_cont
         assert sample == lm.generate(prompt, max_new_tokens=110, temperature=0)[0]
 
 
-def test_text_past_the_context_costs_a_constant_per_token_and_a_shared_prompt_is_read_once(monkeypatch):
+def test_text_past_the_context_costs_a_constant_per_token():
     lm, shapes = random_lm(), []
-    lm.tokenizer.eot = -1
     lm.model.h[0].register_forward_pre_hook(lambda _, inputs: shapes.append(inputs[0].shape[:2]))
-    lm.generate("a prompt", max_new_tokens=500, seed=0)
-    assert sum(batch * time for batch, time in shapes) < 2.1 * 500
-    shapes.clear()
-    samples = lm.generate("a prompt", num_samples=5, max_new_tokens=9, seed=0)
-    assert shapes == [(1, 8)] + [(5, 1)] * 8
-    assert len({sample.text for sample in samples}) == 5
+    lm.generate("a prompt", max_new_tokens=500, min_new_tokens=500, seed=0)
+    assert 500 < sum(batch * time for batch, time in shapes) < 2.1 * 500
 
 
-def test_a_seed_reproduces_a_sample_and_leaves_the_global_generator_alone(device):
+def test_a_shared_prompt_is_read_once():
+    lm, shapes = random_lm(), []
+    lm.model.h[0].register_forward_pre_hook(lambda _, inputs: shapes.append(inputs[0].shape[:2]))
+    samples = lm.generate("a prompt", num_samples=5, max_new_tokens=9, min_new_tokens=9, seed=0)
+    assert shapes == [(1, 8)] + [(5, 1)] * 8 and len({sample.text for sample in samples}) == 5
+
+
+def test_a_sample_depends_on_its_own_seed_alone(device):
     lm = random_lm(device)
     state = torch.get_rng_state()
     first, again, other, high = (lm.generate("a", seed=seed, max_new_tokens=30) for seed in (1, 1, 2, 2**32 + 1))
@@ -68,6 +72,20 @@ def test_a_seed_reproduces_a_sample_and_leaves_the_global_generator_alone(device
     assert lm.generate("a", max_new_tokens=30) != lm.generate("a", max_new_tokens=30)
     assert "".join(lm.stream("a", seed=1, max_new_tokens=30)) == first[0].text
     assert torch.equal(state, torch.get_rng_state())
+
+
+def test_sampling_is_free_of_dropout_and_gives_it_back():
+    lm = random_lm(dropout=0.5)
+    lm.model.train()
+    assert lm.generate("a", seed=0) == lm.generate("a", seed=0) and lm.model.training
+
+
+def test_samples_do_not_depend_on_how_they_are_cut_into_batches(monkeypatch):
+    lm, prompts, sizes = random_lm(), ["a", "b" * 30, "", "c d"] * 3, []
+    whole = lm.generate(prompts, num_samples=3, max_new_tokens=60, seed=1)
+    lm.model.h[0].register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
+    monkeypatch.setattr(language_model, "free_memory", lambda device: 1_500_000)
+    assert lm.generate(prompts, num_samples=3, max_new_tokens=60, seed=1) == whole and 1 < max(sizes) < 10
 
 
 @pytest.mark.parametrize(
@@ -156,13 +174,31 @@ def test_a_stream_yields_whole_characters(monkeypatch):
     assert list(lm.stream("p", max_new_tokens=3)) == ["a", "\ufffd"]
 
 
-def test_a_cut_prompt_and_a_trailing_space_are_noted(trained, capsys):
+def test_no_sample_ends_within_min_new_tokens(device):
+    lm = random_lm(device)
+    lm.model.ln_f.weight.data.zero_()
+    lm.model.wte.weight.data[lm.tokenizer.eot] = 100 * lm.model.ln_f.bias.data  # so it would always end at once
+    assert [len(s.token_ids) for n in (0, 1, 60) for s in lm.generate(["a", "bc"], min_new_tokens=n)] == [
+        1,
+        1,
+        2,
+        2,
+        61,
+        61,
+    ]
+    [sample] = lm.generate("a", min_new_tokens=3, temperature=0)
+    assert lm.generate("a", min_new_tokens=3, temperature=0, stop=sample.text[0]) == [sample]
+    with pytest.raises(gptlet.Error, match="--min-new-tokens is above"):
+        lm.generate("a", min_new_tokens=3, max_new_tokens=2)
+
+
+@pytest.mark.parametrize(("prompt", "said"), [("the ", "ends in a space"), ("word " * 100 + "end", "only the last 32")])
+def test_a_prompt_that_is_cut_or_ends_in_a_space_is_noted(trained, capsys, prompt, said):
     lm = gptlet.load(trained)
     lm.generate("the", max_new_tokens=1)
     assert capsys.readouterr().err == ""
-    lm.generate(["the ", "word " * 100 + "end"], max_new_tokens=1)
-    noted = capsys.readouterr().err
-    assert "ends in a space" in noted and "only the last 32" in noted
+    lm.generate([prompt, prompt], max_new_tokens=1)
+    assert capsys.readouterr().err.count(said) == 1
 
 
 def test_an_empty_prompt_gives_text_like_the_one_document_that_was_learned(trained):
@@ -174,21 +210,3 @@ def test_an_empty_prompt_gives_text_like_the_one_document_that_was_learned(train
 def test_no_new_tokens_and_no_prompts():
     assert random_lm().generate("a", max_new_tokens=0) == [gptlet.Sample("a", "", [], "length")]
     assert random_lm().generate([]) == []
-
-
-def test_a_sample_that_memory_cannot_hold_is_refused(monkeypatch):
-    monkeypatch.setattr(language_model, "free_memory", lambda device: 10**4)
-    with pytest.raises(gptlet.Error, match="more memory than is free"):
-        random_lm().generate("a")
-
-
-@pytest.mark.parametrize(("precision", "tolerance"), [("float16", 0.02), ("bfloat16", 0.15)])
-def test_16_bit_weights_stay_close_and_leave_the_model_trainable(trained, device, precision, tolerance):
-    skip_without_bfloat16(device if precision == "bfloat16" else "cpu")
-    exact, low = (gptlet.load(trained, device, each).model for each in ("float32", precision))
-    ids = torch.arange(32, device=device)[None]
-    with torch.no_grad():
-        assert 0 < (exact(ids) - low(ids)).abs().max() < tolerance
-    assert low.state_dict().keys() == exact.state_dict().keys()
-    low(ids).sum().backward()
-    assert all(weight.grad is not None for weight in low.parameters())

@@ -9,13 +9,12 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
-from helpers import before_step, finish, flags, rows, script, start, train
+from clones import Script
+from helpers import RUN, before_step, finish, flags, is_finished, rows, script, start, train
 
 from gptlet.run import wandb_log
-from gptlet.run.state import read_state
 
 wandb = pytest.importorskip("wandb")
-RUN = Path("runs/book")
 
 
 class Service(BaseHTTPRequestHandler):
@@ -72,7 +71,15 @@ def offline_records():
     return [json.loads(line) for line in lines]
 
 
-def test_with_no_key_it_logs_offline_and_says_how_to_sync(monkeypatch, capsys, service):
+def test_a_resumed_run_goes_on_in_the_same_wandb_run(service):
+    train(wandb="demo", steps=5)
+    wandb.teardown()
+    train(out=RUN, steps=9)
+    assert set(service.run_ids) == {tomllib.loads((RUN / "run.toml").read_text())["run"]["wandb_id"]}
+    assert [row["step"] for row in service.history if "train_loss" in row] == list(range(1, 10))
+
+
+def test_with_no_key_every_row_is_logged_offline(monkeypatch, capsys, service):
     monkeypatch.delenv("WANDB_API_KEY")
     Path("book.txt").write_text("<script>alert(1)</script>\n" * 400)
     train_step = script().train_step
@@ -99,16 +106,8 @@ def test_the_samples_of_pairs_are_answers_beside_the_true_ones(monkeypatch):
     assert pages and all("Question  Is it &lt;b&gt;?" in page and "True      No" in page for page in pages)
 
 
-def test_a_resumed_run_goes_on_in_the_same_wandb_run(service):
-    train(wandb="demo", steps=5)
-    wandb.teardown()
-    train(steps=9)
-    assert set(service.run_ids) == {tomllib.loads((RUN / "run.toml").read_text())["run"]["wandb_id"]}
-    assert [row["step"] for row in service.history if "train_loss" in row] == list(range(1, 10))
-
-
 @pytest.mark.parametrize("when", ["before", "while starting", "in the middle", "at the end"])
-def test_training_goes_on_and_ends_when_the_service_is_away(service, monkeypatch, when):
+def test_a_run_ends_though_the_service_is_away(service, monkeypatch, when):
     monkeypatch.setattr(wandb_log, "TIMEOUT", 2)
     step = [0]
     before_step(monkeypatch, step.append)
@@ -118,7 +117,7 @@ def test_training_goes_on_and_ends_when_the_service_is_away(service, monkeypatch
         "in the middle": lambda query: step[-1] > 3,
         "at the end": lambda query: step[-1] == 11,
     }[when]
-    assert read_state(train(wandb="demo")).finished
+    assert is_finished(train(wandb="demo"))
     assert list(RUN.glob("wandb/*run-*/*.wandb")) and len(rows(RUN)) == 12
     if when in ("before", "while starting"):
         assert any("history" in record for record in offline_records())
@@ -127,19 +126,21 @@ def test_training_goes_on_and_ends_when_the_service_is_away(service, monkeypatch
 @pytest.mark.parametrize("faulty", ["wandb.Run.log", "gptlet.run.run.sample_of"])
 def test_a_fault_inside_wandb_or_in_its_sample_does_not_stop_training(monkeypatch, capsys, faulty):
     monkeypatch.setattr(faulty, lambda *_: 1 / 0)
-    assert read_state(train(wandb="demo")).finished and "wandb failed" in capsys.readouterr().err
+    assert is_finished(train(wandb="demo")) and "wandb failed" in capsys.readouterr().err
 
 
-def test_a_sweep_turns_logging_on_and_each_trial_gets_a_folder(service):
+def test_each_trial_of_a_sweep_logs_from_its_own_folder(service, monkeypatch):
     for trial in ("one", "two"):
         env = {"WANDB_SWEEP_ID": "sweep", "WANDB_RUN_ID": trial, "WANDB_PROJECT": "demo"}
-        assert finish(start("-m", "gptlet", "train", "book.txt", *flags(steps=2, lr=0.01), env=env)).returncode == 0
-    assert sorted(path.name for path in Path("runs").iterdir()) == ["book", "book-2"]
+        for name, value in env.items():
+            monkeypatch.setenv(name, value)
+        assert Script("train.py", "book.txt", *flags(steps=2, lr=0.01)).finish().status == 0
+    assert sorted(path.name for path in Path("runs").glob("[!.]*")) == ["book", "book-2"]
     assert set(service.run_ids) == {"one", "two"}
 
 
 @pytest.mark.parametrize("starts", [True, False])
-def test_the_callers_own_wandb_run_is_left_open_and_does_not_keep_ours_offline(service, monkeypatch, capsys, starts):
+def test_the_callers_own_wandb_run_goes_on_beside_ours(service, monkeypatch, capsys, starts):
     monkeypatch.setattr(wandb_log, "TIMEOUT", 10 if starts else 2)
     with wandb.init(project="theirs", id="theirs", settings=wandb.Settings(finish_timeout=10)) as theirs:
         service.away = lambda query: not starts and "UpsertBucket" in query
@@ -157,4 +158,4 @@ def test_training_goes_on_though_wandb_exits(service, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(wandb, "teardown", lambda real=wandb.teardown: (real(), sys.exit(1)))
         patch.setattr(wandb.Run, "log", lambda *_: sys.exit(1))
-        assert read_state(train(wandb="demo")).finished
+        assert is_finished(train(wandb="demo"))

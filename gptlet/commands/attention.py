@@ -8,7 +8,6 @@ import gptlet
 from gptlet.commands.prompts import read_prompt
 from gptlet.errors import require
 from gptlet.files import user_path
-from gptlet.parsing import parse_flags
 from gptlet.settings import ModelSettings, option
 from gptlet.terminal import note, show
 
@@ -19,9 +18,9 @@ class Flags(ModelSettings):
 
     prompt: tuple[str, ...] = ()
     """The text to look at; - reads it from standard input."""
-    layer: int = option(least=0)
+    layer: int = option(minimum=0)
     """Only this layer, counted from 0. Unset: all, which the table averages."""
-    head: int = option(least=0)
+    head: int = option(minimum=0)
     """Only this head, counted from 0. Unset: all, which the table averages."""
     out: str = option()
     """Draw a map for each layer and head into this picture (.png, .svg or .pdf)."""
@@ -29,8 +28,7 @@ class Flags(ModelSettings):
     """Print tokens and weights[layer][head][query][key] as JSON."""
 
 
-def run(arguments: list[str]) -> None:
-    flags = Flags(**parse_flags(Flags, arguments, "gptlet attention", words="prompt"))
+def run(flags: Flags) -> None:
     require(len(flags.prompt) == 1, 'give one PROMPT, in quotes: gptlet attention "the dog barks".')
     require(
         flags.out is None or Path(flags.out).suffix.lower() in (".png", ".svg", ".pdf"),
@@ -38,7 +36,7 @@ def run(arguments: list[str]) -> None:
     )
     prompt = read_prompt(flags.prompt[0])
     model = gptlet.load(flags.model, flags.device, flags.precision, tokenizer=flags.tokenizer)
-    from gptlet import attention_maps
+    from gptlet.inference import attention_maps
 
     maps = attention_maps.look(model, prompt, flags.layer, flags.head)
     if flags.out:
@@ -47,4 +45,4 @@ def run(arguments: list[str]) -> None:
     if flags.json:
         show(json.dumps({"tokens": maps.tokens, "weights": maps.weights.tolist()}))
     else:
-        show(attention_maps.table(maps))
+        show(attention_maps.as_table(maps))

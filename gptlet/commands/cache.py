@@ -4,33 +4,28 @@ import re
 import shutil
 from dataclasses import dataclass
 
-from gptlet.files import cache_folder, clear_dead_drafts
-from gptlet.parsing import parse_flags
+from gptlet.files import cache_folder, locked_beside
 from gptlet.terminal import note, show, size
+
+OURS = re.compile(r"\.?([0-9a-f]{16})\b|\.documents\.")  # GPTLET_CACHE may point at a place that holds more
 
 
 @dataclass(frozen=True)
 class Flags:
-    """Print where tokens, downloaded texts and timings are cached. GPTLET_CACHE moves it."""
+    """Print where tokens and downloaded texts are cached. GPTLET_CACHE moves it."""
 
     clear: bool = False
     """Delete them. Runs and prepared folders are not touched."""
 
 
-def run(arguments: list[str]) -> None:
-    flags = Flags(**parse_flags(Flags, arguments, "gptlet cache"))
-    # Only our own folders: GPTLET_CACHE may point at a place that holds more.
-    parts = [part for name in ("tokens", "downloads") for part in (cache_folder() / name).glob("*")]
-    parts = [part for part in parts if part.is_dir() and re.match(r"\.?[0-9a-f]{16}\b", part.name)]
-    for folder in (cache_folder() / "tokens", cache_folder() / "downloads", *parts) if flags.clear else ():
-        clear_dead_drafts(folder)
-    parts = [part for part in parts if not any(part.glob(".draft-*"))]  # another process is downloading into it
-    timings = [file for file in cache_folder().glob("timings/*.json") if re.fullmatch(r"[0-9a-f]{16}", file.stem)]
-    used = sum(file.stat().st_size for part in parts for file in part.iterdir())
+def run(flags: Flags) -> None:
+    folders = [*cache_folder().glob("tokens/*"), *cache_folder().glob("downloads/*")]
+    ours = {folder: match[1] for folder in folders if folder.is_dir() and (match := OURS.match(folder.name))}
+    used = sum(file.stat().st_size for folder in ours for file in folder.rglob("*") if file.is_file())
     if flags.clear:
-        for part in parts:
-            shutil.rmtree(part)
-        for file in timings:
-            file.unlink(missing_ok=True)
+        for folder, key in ours.items():
+            with locked_beside(folder.with_name(key or "documents")):  # another process may be tokenizing into it
+                if folder.exists():
+                    shutil.rmtree(folder)
     show(str(cache_folder()))
     note(f"Freed {size(used)}." if flags.clear else f"It holds {size(used)}. --clear empties it.")

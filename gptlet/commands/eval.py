@@ -6,8 +6,6 @@ from typing import Literal
 
 import gptlet
 from gptlet.errors import require
-from gptlet.hub import newest_run
-from gptlet.parsing import parse_flags
 from gptlet.settings import ModelSettings, ReadSettings, option, values_of
 from gptlet.terminal import show
 
@@ -21,18 +19,19 @@ class Flags(ReadSettings, ModelSettings):
 
     task: Literal["text", "lambada", "hellaswag"] = "text"
     """What TEXT holds."""
-    limit: int = option(least=1, most=10**12)
+    limit: int = option(minimum=1, maximum=10**12)
     """Score only this many examples or, of a text, windows of the model's context."""
     json: bool = False
     """Print the figures as one JSON object."""
 
 
-def run(arguments: list[str]) -> None:
-    flags = Flags(**parse_flags(Flags, arguments, "gptlet eval", words="text"))
+def run(flags: Flags) -> None:
     require(flags.text or flags.task != "text", "name a TEXT to score, or a --task: lambada or hellaswag.")
     reading = ReadSettings(**values_of(ReadSettings, flags))
-    name = flags.model or newest_run()
-    from gptlet import tasks
+    from gptlet.run.folder import last_run
+
+    name = flags.model or last_run()
+    from gptlet.inference import tasks
 
     examples = [] if flags.task == "text" else tasks.read_examples(flags.task, reading, flags.limit)
     model = gptlet.load(name, flags.device, flags.precision, tokenizer=flags.tokenizer)
@@ -47,4 +46,5 @@ def run(arguments: list[str]) -> None:
         show(json.dumps(figures))
         return
     for key, value in figures.items():
-        show(f"{key.replace('_', ' '):14} {value:{',' if isinstance(value, int) else ',.4f'}}")
+        number = f"{value:,}" if isinstance(value, int) else f"{value:,.4f}"
+        show(f"{key.replace('_', ' '):14} {number}")

@@ -23,11 +23,7 @@ def read_prompt(argument: str) -> str:
 def read_prompts(flags: SampleFlags) -> list[str]:
     require(flags.prompt.count("-") < 2, "standard input holds one prompt. Give - only once.")
     require_few_enough(len(flags.prompt), flags)
-    if any("\\n" in prompt for prompt in flags.prompt):
-        note("In a prompt, \\n is a backslash and an n. For a newline, type $'\\n' in bash, or give the prompt as -.")
     prompts = [read_prompt(prompt) for prompt in flags.prompt]
-    if prompts[1:] and not any(" " in prompt for prompt in prompts) and not flags.json:
-        note(f"These are {len(prompts)} prompts. To make them one, put quotes around them.")
     if not prompts and sys.stdin and not sys.stdin.isatty():
         note("Sampling from an empty prompt. To read one from standard input, give - as the prompt.")
     return prompts

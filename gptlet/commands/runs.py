@@ -6,9 +6,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from gptlet.errors import require
-from gptlet.files import user_path
-from gptlet.hub import RUNS
-from gptlet.parsing import parse_flags
+from gptlet.files import RUNS, user_path
 from gptlet.settings import option
 from gptlet.terminal import note, show
 
@@ -33,19 +31,23 @@ def _runs_in(folder: Path) -> list[Path]:
     return sorted(children, key=lambda child: re.sub(r"\d+", lambda digits: digits[0].zfill(20), child.name))
 
 
-def run(arguments: list[str]) -> None:
-    flags = Flags(**parse_flags(Flags, arguments, "gptlet runs", words="run"))
+def run(flags: Flags) -> None:
     require(
         flags.plot is None or Path(flags.plot).suffix.lower() in (".png", ".svg", ".pdf"),
         f"--plot must end in .png, .svg or .pdf, and {flags.plot} does not.",
     )
-    folders = list(dict.fromkeys(each for name in flags.run or [RUNS] for each in _runs_in(user_path(name))))
+    named = [user_path(name) for name in flags.run] or [RUNS]
+    folders = list(dict.fromkeys(each for folder in named for each in _runs_in(folder)))
     require(folders, "there is no run under runs/. Train one, or name the folders to compare.")
-    from gptlet.run.compare import compare, table
+    from gptlet.run.compare import as_table, compare
     from gptlet.run.plot import plot_runs
 
     summaries = compare(folders)
-    show("\n".join(json.dumps(asdict(each), default=str) for each in summaries) if flags.json else table(summaries))
+    if flags.json:
+        for summary in summaries:
+            show(json.dumps(asdict(summary), default=str))
+    else:
+        show(as_table(summaries))
     if flags.plot:
         readable = [Path(each.run) for each in summaries if not each.error]
         require(readable, "there is no run to draw. Name a run folder.")

@@ -7,7 +7,6 @@ from dataclasses import asdict, dataclass
 import gptlet
 from gptlet.commands.prompts import read_prompt
 from gptlet.errors import require
-from gptlet.parsing import parse_flags
 from gptlet.settings import ModelSettings
 from gptlet.terminal import note, printable, show
 
@@ -30,7 +29,7 @@ def _show_score(score: "gptlet.Score") -> None:
 
     line = Text(f"{score.logprob:9.3f} ")
     for word, bits in score.words:
-        style = next((style for least, style in STYLES if float(bits) >= least), "none")
+        style = next((style for min_bits, style in STYLES if float(bits) >= min_bits), "none")
         line.append(" ").append(printable(str(word)), style).append(f" ({bits:.1f})", "dim")
     if sys.stdout.isatty():
         Console().print(line, soft_wrap=True)
@@ -38,18 +37,18 @@ def _show_score(score: "gptlet.Score") -> None:
         show(line.plain.rstrip())
 
 
-def run(arguments: list[str]) -> None:
-    flags = Flags(**parse_flags(Flags, arguments, "gptlet score", words="sentence"))
+def run(flags: Flags) -> None:
     require(flags.sentence, "give a SENTENCE in quotes, or - to read one from each line of standard input.")
     require(flags.sentence.count("-") < 2, "standard input can be read only once. Give - only once.")
     sentences = []
     for argument in flags.sentence:
         sentences += read_prompt(argument).split("\n") if argument == "-" else [read_prompt(argument)]
-    if flags.sentence[1:] and not any(" " in each for each in sentences) and not flags.json:
-        note(f"These are {len(sentences)} sentences. To make them one, put quotes around them.")
     lm = gptlet.load(flags.model, flags.device, flags.precision, tokenizer=flags.tokenizer)
     if not flags.json:
         note("Each line has the natural log of a sentence's probability, and then its words with their bits.")
     for at in range(0, len(sentences), 512):
         for score in lm.score(sentences[at : at + 512]):
-            show(json.dumps(asdict(score))) if flags.json else _show_score(score)
+            if flags.json:
+                show(json.dumps(asdict(score)))
+            else:
+                _show_score(score)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gptlet.files import read_json
-from gptlet.hub import optional_file
+from gptlet.formats.huggingface import StoredModel
 
 # transformers' names for what we have too. The second kind counts only with do_sample.
 ALWAYS = {"repetition_penalty": 1.0, "min_new_tokens": 0, "stop_strings": []}
@@ -48,14 +48,17 @@ class Generation:
         return Generation(self.start, (eot, *others) if others else None)
 
 
-def load_generation(name: str, config: dict[str, Any], eot: int) -> Generation:
+def load_generation(stored: StoredModel, eot: int) -> Generation:
     """generation_config.json wins over config.json as a whole, as in transformers."""
-    path = optional_file(name, "generation_config.json")
-    values = read_json(path) if path else {"bos_token_id": 50256, "eos_token_id": 50256} | config
-    start, stops = values.get("bos_token_id"), values.get("eos_token_id")
-    stops = tuple(stop for stop in (stops if isinstance(stops, list) else [stops]) if isinstance(stop, int))
+    path = stored.path / "generation_config.json"
+    values = read_json(path) if path.is_file() else {"bos_token_id": 50256, "eos_token_id": 50256} | stored.values
     settings = {key: values[key] for key, off in (ALWAYS | LACKING).items() if values.get(key) not in (None, off)}
     if values.get("do_sample"):
-        settings |= {"do_sample": True} | {key: values.get(key, default) for key, default in IF_SAMPLING.items()}
-    has_start = isinstance(start, int) and 0 <= start < config.get("vocab_size", 50257) and start != eot
+        settings["do_sample"] = True
+        settings |= {key: values.get(key, default) for key, default in IF_SAMPLING.items()}
+
+    start = values.get("bos_token_id")
+    has_start = isinstance(start, int) and 0 <= start < stored.config.vocab_size and start != eot
+    listed = values.get("eos_token_id")
+    stops = tuple(stop for stop in (listed if isinstance(listed, list) else [listed]) if isinstance(stop, int))
     return Generation(start if has_start else None, None if stops == (eot,) else stops, settings)

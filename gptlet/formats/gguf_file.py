@@ -4,20 +4,20 @@ from pathlib import Path
 
 import gguf
 
-from gptlet.data.template import CHAT_TEMPLATE
-from gptlet.data.tokenizer import Tokenizer
 from gptlet.errors import require
 from gptlet.files import replacing
-from gptlet.formats.fingerprint import gpt2_activation, tiny_logits
 from gptlet.formats.generation import Generation
+from gptlet.formats.reference import gpt2_activation
 from gptlet.formats.weights import named_weights
 from gptlet.model.gpt import GPT
 from gptlet.terminal import note
+from gptlet.text.template import CHAT_TEMPLATE
+from gptlet.tokens.tokenizer import Tokenizer
 
 
 def save_gguf(model: GPT, tokenizer: Tokenizer, generation: Generation, path: Path, half: bool) -> None:
     config = model.config
-    activation = gpt2_activation(model, tiny_logits(config))
+    activation = gpt2_activation(model)
     require(activation, "this is an edited model, and llama.cpp would run it as GPT-2. Export it to a folder instead.")
     if activation == "gelu":
         note("This model has the exact GELU, and llama.cpp computes the tanh form, so its logits will differ slightly.")
@@ -70,7 +70,7 @@ def _add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer, generation: Ge
         tokenizer.before[0] if tokenizer.before else generation.token_ids(tokenizer.eot)["bos_token_id"]
     )
     writer.add_eos_token_id(stops[0])
-    if stops[1:]:
+    if len(stops) > 1:
         writer.add_eot_token_id(stops[1])
     writer.add_add_bos_token(bool(tokenizer.before) and tokenizer.form != "pairs")
     writer.add_add_eos_token(tokenizer.after == (stops[0],) and tokenizer.form != "pairs")
@@ -79,11 +79,10 @@ def _add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer, generation: Ge
 
     unsupported = {
         "add_prefix_space": tokenizer.add_prefix_space,
-        "several start tokens": tokenizer.before[1:],
-        "a third end token": stops[2:],
-        **{
-            name: any(how.get(name) for how in tokenizer.added.values()) for name in ("lstrip", "rstrip", "single_word")
-        },
+        "several start tokens": len(tokenizer.before) > 1,
+        "a third end token": len(stops) > 2,
     }
+    for name in ("lstrip", "rstrip", "single_word"):
+        unsupported[name] = any(options.get(name) for options in tokenizer.added.values())
     if found := [name for name, is_used in unsupported.items() if is_used]:
         note(f"GGUF has no place for this tokenizer's {', '.join(found)}, so llama.cpp's ids can differ from ours.")

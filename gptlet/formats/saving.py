@@ -6,34 +6,39 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from gptlet.data.tokenizer import Tokenizer
-from gptlet.data.tokenizer_files import save_tokenizer
 from gptlet.errors import require
-from gptlet.files import draft_folder, locked_beside, naming, write_json, write_text
-from gptlet.formats.fingerprint import computes_as, fingerprint, gpt2_activation, tiny_logits
+from gptlet.files import draft_folder, locked_beside, write_json, write_text
+from gptlet.formats.card import model_card
 from gptlet.formats.generation import Generation
-from gptlet.formats.huggingface import EDITED, OUR_SHAPE, PLAIN, SHAPE, flip
+from gptlet.formats.huggingface import EDITED, PLAIN, flip
+from gptlet.formats.reference import gpt2_activation, logits_to_store
 from gptlet.formats.tensors import require_utf8, save_tensors, weights_metadata
+from gptlet.formats.tokenizer_files import save_tokenizer
 from gptlet.formats.weights import named_weights
 from gptlet.model.config import GPTConfig
 from gptlet.model.gpt import GPT
 from gptlet.settings import MODEL_OPTIONS
 from gptlet.terminal import note
+from gptlet.tokens.tokenizer import Tokenizer
 
 CARD = "README.md"
 
 
 def save_config(config: GPTConfig, activation: str | None, token_ids: dict[str, Any], folder: Path) -> None:
     """`activation` is GPT-2's kind of GELU, or None for a model that is not GPT-2."""
-    shape = [getattr(config, name) for name in OUR_SHAPE]
-    # GPT2LMHeadModel only warns of another model_type, but it stops at an activation that it does not know.
-    claim: dict[str, Any] = {"model_type": EDITED, "activation_function": EDITED}
+    values: dict[str, Any]
     if activation:
-        claim = {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}
-        claim |= {name: allowed[0] for name, allowed in PLAIN.items()} | {"activation_function": activation}
-    values = {
-        **claim,
-        **dict(zip(SHAPE, shape, strict=True)),
+        values = {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}
+        values |= {name: allowed[0] for name, allowed in PLAIN.items()}
+        values["activation_function"] = activation
+    else:  # GPT2LMHeadModel only warns of another model_type, but it stops at an activation that it does not know
+        values = {"model_type": EDITED, "activation_function": EDITED}
+    values |= {
+        "vocab_size": config.vocab_size,
+        "n_positions": config.context,
+        "n_layer": config.n_layer,
+        "n_head": config.n_head,
+        "n_embd": config.n_embd,
         "embd_pdrop": config.dropout,
         "resid_pdrop": config.dropout,
         "attn_pdrop": 0.0,
@@ -44,10 +49,14 @@ def save_config(config: GPTConfig, activation: str | None, token_ids: dict[str, 
     write_json(folder / "config.json", values)
 
 
-def save_weights(model: GPT, folder: Path, metadata: dict[str, str], half: bool = False) -> None:
+def save_weights(
+    model: GPT, activation: str | None, folder: Path, metadata: dict[str, str], half: bool = False
+) -> None:
     tensors = {f"transformer.{name}": flip(name, weight) for name, weight in named_weights(model).items()}
     if half:
         tensors = {name: weight.half() if weight.is_floating_point() else weight for name, weight in tensors.items()}
+    if not activation:
+        metadata = metadata | {"logits": logits_to_store(model)}
     save_tensors(tensors, folder / "model.safetensors", {"format": "pt", **metadata})
 
 
@@ -56,38 +65,49 @@ def save_model(
     tokenizer: Tokenizer,
     generation: Generation,
     folder: Path,
-    metadata: dict[str, str],
-    card: str = "",
-    half: bool = False,
+    metadata: dict[str, str] | None = None,
+    card_facts: dict[str, object] | None = None,  # of its training. With None it gets no card
+    half: bool = False,  # this rounds the model's own weights too
 ) -> None:
     """A whole model outside a run. The folder may be new or empty, or hold only a model that was saved in this way."""
     require_utf8(folder)
     require(not (folder / "run.toml").exists(), f"{folder} is a run, and is never written over. Choose another folder.")
-    tiny, token_ids = tiny_logits(model.config, type(model)), generation.token_ids(tokenizer.eot)
-    activation = gpt2_activation(model, tiny) if computes_as(model, model.config) else None
-    metadata = metadata | {"fingerprint": fingerprint(model, tiny), "card": _digest(card.encode())}
-    with locked_beside(folder), naming(folder), draft_folder(folder.resolve().parent) as draft:
+    if half:  # so that an edited model's stored logits are those of the stored weights
+        for weight in named_weights(model).values():
+            weight.copy_(weight.half() if weight.is_floating_point() else weight)
+    activation = gpt2_activation(model)
+    card = ""
+    if card_facts is not None:
+        card = model_card(model, tokenizer.form, bool(activation), folder.resolve().name, card_facts)
+    token_ids = generation.token_ids(tokenizer.eot)
+    with locked_beside(folder), draft_folder(folder.resolve()) as draft:
         save_tokenizer(tokenizer, draft)
         save_config(model.config, activation, token_ids, draft)
         write_json(draft / "generation_config.json", token_ids | {"pad_token_id": tokenizer.eot} | generation.settings)
-        save_weights(model, draft, metadata, half)
-        there = {path.name for path in folder.glob("[!.]*")}
-        earlier_card = weights_metadata(folder).get("card") if there <= {CARD, *os.listdir(draft)} else None
-        require(
-            (earlier_card or not there) and not folder.is_file(),
-            f"{folder} holds something else. Choose a new or empty folder.",
-        )
-        if CARD in there and _digest((folder / CARD).read_bytes()) != earlier_card:
-            note(f"{folder / CARD} has been edited, so it stays as it is.")
-        elif card:
-            write_text(draft / CARD, card)
-        else:
-            (folder / CARD).unlink(missing_ok=True)  # it told of other weights
+        save_weights(model, activation, draft, (metadata or {}) | {"card": _digest(card.encode())}, half)
+        _replace_export(draft, folder, card)
 
-        folder.mkdir(exist_ok=True)
-        (folder / "config.json").unlink(missing_ok=True)  # nothing opens a folder without it, so it goes in last
-        for name in sorted(os.listdir(draft), key=lambda name: (name == "config.json", name != "model.safetensors")):
-            shutil.move(draft / name, folder / name)
+
+def _replace_export(draft: Path, folder: Path, card: str) -> None:
+    there = {path.name for path in folder.glob("[!.]*")}
+    has_only_our_files = there <= {CARD, *os.listdir(draft)}
+    earlier_card = weights_metadata(folder).get("card") if has_only_our_files else None
+    require(
+        (earlier_card or not there) and not folder.is_file(),
+        f"{folder} holds something else. Choose a new or empty folder.",
+    )
+    if CARD in there and _digest((folder / CARD).read_bytes()) != earlier_card:
+        note(f"{folder / CARD} has been edited, so it stays as it is.")
+    elif card:
+        write_text(draft / CARD, card)
+    else:
+        (folder / CARD).unlink(missing_ok=True)  # it told of other weights
+
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").unlink(missing_ok=True)  # nothing opens a folder without it, so it goes in last
+    first_to_last = {"model.safetensors": 0, "config.json": 2}
+    for name in sorted(os.listdir(draft), key=lambda name: first_to_last.get(name, 1)):
+        shutil.move(draft / name, folder / name)
 
 
 def _digest(data: bytes) -> str:

@@ -32,6 +32,19 @@ def named_weights(model: nn.Module) -> dict[str, Tensor]:
     return dict(first.values())
 
 
+def has_gpt2_weights(model: GPT) -> bool:
+    config, d = model.config, model.config.n_embd
+    block = {"ln_1": (d,), "attn.c_attn": (3 * d, d), "attn.c_proj": (d, d)}
+    block |= {"ln_2": (d,), "mlp.c_fc": (4 * d, d), "mlp.c_proj": (d, 4 * d)}
+    layers = {f"h.{i}.{name}": shape for i in range(config.n_layer) for name, shape in block.items()}
+    layers["ln_f"] = (d,)
+    shapes: dict[str, tuple[int, ...]] = {"wte.weight": (config.vocab_size, d), "wpe.weight": (config.context, d)}
+    for name, shape in layers.items():
+        shapes[f"{name}.weight"] = shape
+        shapes[f"{name}.bias"] = shape[:1]
+    return shapes == {name: weight.shape for name, weight in named_weights(model).items()}
+
+
 def count_parameters(model: nn.Module) -> int:
     return sum(weight.numel() for weight in model.parameters())
 

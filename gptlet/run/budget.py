@@ -6,12 +6,11 @@ Every answer follows from the state, whose clock is rank 0's. So all processes a
 import math
 from dataclasses import dataclass, field
 
-from gptlet.run.clock import Clock
-from gptlet.run.signals import StopRequest
-from gptlet.run.state import State
+from gptlet.run.clock import Clock, StopRequest
+from gptlet.run.folder import State
 from gptlet.runtime import Runtime
 from gptlet.settings import Settings
-from gptlet.training.recipe import lr_scale, most_epochs
+from gptlet.training.recipe import lr_scale, max_epochs
 
 
 @dataclass
@@ -29,14 +28,15 @@ class Budget:
 
     def __post_init__(self) -> None:
         state = self.state
-        if self.settings.budget != state.budget:  # a new stretch begins here
-            state.budget, state.finished = self.settings.budget, False
-            state.stretch_step, state.stretch_seconds = state.step, state.seconds
+        if self.settings.budget != state.budget:  # the schedule begins anew
+            state.budget = self.settings.budget
+            state.finished = False
+            state.start_step, state.start_seconds = state.step, state.seconds
         self.evaluated_at = self.saved_at = state.seconds
-        # A stretch has at most this many steps: with --minutes, those that use the text up.
-        self.step_limit = math.ceil(most_epochs(self.settings) * self.text_tokens / self.step_tokens)
         if self.settings.steps:
-            self.step_limit = self.settings.steps - self.state.stretch_step
+            self.step_limit = self.settings.steps - state.start_step
+        else:  # the steps that use the text up
+            self.step_limit = math.ceil(max_epochs(self.settings) * self.text_tokens / self.step_tokens)
 
     def start(self, clock: Clock, request: StopRequest) -> None:
         self.clock, self.request = clock, request
@@ -51,11 +51,11 @@ class Budget:
 
     @property
     def steps_done(self) -> int:
-        return self.state.step - self.state.stretch_step
+        return self.state.step - self.state.start_step
 
     @property
     def step_seconds(self) -> float:
-        return (self.state.seconds - self.state.stretch_seconds) / max(1, self.steps_done)
+        return (self.state.seconds - self.state.start_seconds) / max(1, self.steps_done)
 
     @property
     def evaluation_cost(self) -> float:
@@ -63,24 +63,29 @@ class Budget:
         return self.eval_seconds or self.step_seconds * self.eval_tokens / self.step_tokens / 3.6
 
     def progress(self) -> float:
-        """From 0 to 1 over the stretch. Time is kept back for the last evaluation and save."""
+        """From 0 to 1 over the schedule. Time is kept back for the last evaluation and save."""
         by_steps = self.steps_done / self.step_limit
         if self.settings.steps:
             return by_steps
-        span = 60 * self.settings.minutes - self.state.stretch_seconds
+        span = 60 * self.settings.minutes - self.state.start_seconds
         if span <= 0:  # spent before the first step, which is taken all the same
             return float(self.steps_done > 0)
         span -= min(span / 2, self.evaluation_cost + self.save_seconds)
-        return max(by_steps, (self.state.seconds - self.state.stretch_seconds) / span)
+        return max(by_steps, (self.state.seconds - self.state.start_seconds) / span)
 
     def step_progress(self) -> float:
         """The progress that one step makes."""
         return self.progress() / self.steps_done if self.steps_done else 1 / self.step_limit
 
     def lr_scale(self) -> float:
-        progress, warmup = self.progress(), self.settings.warmup
-        done = self.steps_done + 1 if warmup >= 1 else progress + self.step_progress()  # in the warm-up's unit
-        return lr_scale(done / warmup if warmup else 1, progress)
+        warmup = self.settings.warmup
+        if warmup >= 1:  # a number of steps
+            warmed_up = (self.steps_done + 1) / warmup
+        elif warmup > 0:  # a share of the budget
+            warmed_up = (self.progress() + self.step_progress()) / warmup
+        else:
+            warmed_up = 1
+        return lr_scale(warmed_up, self.progress())
 
     def is_spent(self) -> bool:
         return self.steps_done > 0 and self.progress() + self.step_progress() / 2 >= 1
@@ -91,13 +96,14 @@ class Budget:
     def evaluation_due(self) -> bool:
         if self.settings.eval_every:
             return self.state.step % self.settings.eval_every == 0
-        tenth = min(1000, math.ceil(self.step_limit / 10))
-        cheap = math.ceil(10 * self.eval_tokens / 3 / self.step_tokens)
         if self.settings.steps:  # never by the clock, or the best model would depend on it
-            return self.steps_done % max(tenth, cheap) == 0
-        stretch = self.step_seconds / self.step_progress()
-        wait = max(min(stretch / 10, 600), 40 * self.evaluation_cost)
-        return self.state.seconds - self.evaluated_at >= wait and (1 - self.progress()) * stretch > wait / 2
+            tenth = min(1000, math.ceil(self.step_limit / 10))
+            cheap_enough = math.ceil(10 * self.eval_tokens / 3 / self.step_tokens)
+            return self.steps_done % max(tenth, cheap_enough) == 0
+        total_seconds = self.step_seconds / self.step_progress()
+        interval = max(min(total_seconds / 10, 600), 40 * self.evaluation_cost)
+        seconds_left = (1 - self.progress()) * total_seconds
+        return self.state.seconds - self.evaluated_at >= interval and seconds_left > interval / 2
 
     def save_due(self) -> bool:
         if self.settings.save_every and self.state.step % self.settings.save_every == 0:

@@ -13,10 +13,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gptlet.errors import Error, require
-from gptlet.formats.tensors import open_tensors, read_metadata, save_tensors
+from gptlet.formats.tensors import open_tensors, save_tensors
+from gptlet.formats.upgrade import FORMAT_VERSION
 from gptlet.formats.weights import named_weights
-from gptlet.run.state import CHECKPOINT, WAY_OUT, State
-from gptlet.terminal import note, plural
+from gptlet.run.folder import CHECKPOINT, WAY_OUT, State, checkpoint_metadata
+from gptlet.terminal import note
 
 CONTAINERS: dict[str, Any] = {"list": list, "tuple": tuple, "dict": dict}
 
@@ -41,13 +42,17 @@ class Checkpoint:
         trained = [(each, group, w) for each in self.optimizers for group in each.param_groups for w in group["params"]]
         return {names.get(entry[2], f"#{index}"): entry for index, entry in enumerate(trained)}
 
-    def save(self, state: State, fingerprint: str) -> None:
+    def save(self, state: State) -> None:
         tensors = {f"model/{name}": weight for name, weight in named_weights(self.model).items()}
         weights: dict[str, Any] = {}  # for each, the kind of its optimizer and its state that is not a tensor
         for name, (optimizer, _, weight) in self._owners().items():
-            its = optimizer.state.get(weight, {})
-            tensors |= {f"optimizer/{name}/{key}": value for key, value in its.items() if isinstance(value, Tensor)}
-            weights[name] = [type(optimizer).__name__, {k: v for k, v in its.items() if not isinstance(v, Tensor)}]
+            not_tensors = {}
+            for key, value in optimizer.state.get(weight, {}).items():
+                if isinstance(value, Tensor):
+                    tensors[f"optimizer/{name}/{key}"] = value
+                else:
+                    not_tensors[key] = value
+            weights[name] = [type(optimizer).__name__, not_tensors]
         # Some optimizers keep counts in their groups. What is as the code made it stays the code's to say.
         groups = [
             {key: value for key, value in now.items() if key not in ("lr", "peak_lr") and value is not made.get(key)}
@@ -58,12 +63,12 @@ class Checkpoint:
         rest = _to_json({"weights": weights, "groups": groups, "shared": shared, "others": others}, tensors)
 
         tensors = {key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items()}
-        metadata = {"checksum": str(sum(map(_crc, tensors.values()))), "fingerprint": fingerprint}
+        metadata = {"checksum": str(sum(map(_crc, tensors.values()))), "format_version": str(FORMAT_VERSION)}
         save_tensors(tensors, self.path, state.as_metadata() | metadata | {"rest": json.dumps(rest)})
 
     @torch.no_grad()
     def restore(self) -> None:
-        weights, tensors, checksum = named_weights(self.model), {}, 0
+        weights = named_weights(self.model)
         with open_tensors(self.path, WAY_OUT) as file:
             shapes = {key: tuple(file.get_slice(key).get_shape()) for key in file.keys() if key.startswith("model/")}
         require(
@@ -71,21 +76,22 @@ class Checkpoint:
             f"{self.path} has other weights than the model's code makes. Restore that code, or use a new --out.",
         )
         device = next(iter(weights.values())).device
+        tensors, checksum = {}, 0
         for key, tensor in self._read():
             checksum += _crc(tensor)
             if key in shapes:
                 weights[key.removeprefix("model/")].copy_(tensor)
             else:
                 tensors[key] = tensor.to(device, copy=True)
-        metadata = read_metadata(self.path, WAY_OUT)
+        metadata = checkpoint_metadata(self.path.parent)
         require(str(checksum) == metadata.get("checksum"), f"{self.path} is damaged (its checksum is wrong). {WAY_OUT}")
         try:
-            rest = _from_json(json.loads(metadata.get("rest", '{"dict": []}')), tensors)
+            rest = _from_json(json.loads(metadata["rest"]), tensors)
         except (ValueError, KeyError, TypeError) as error:
             raise Error(f"{self.path} is damaged (its metadata cannot be read). {WAY_OUT}") from error
         self._restore_optimizers(tensors, rest)
         for name, other in self.others.items():
-            if name in rest.get("others", {}):
+            if name in rest["others"]:
                 other.load_state_dict(rest["others"][name])
             else:
                 note(f"The checkpoint has no {name}, so that starts afresh.")
@@ -103,26 +109,24 @@ class Checkpoint:
                     yield keys.popleft(), tensor
 
     def _restore_optimizers(self, tensors: dict[str, Tensor], rest: dict[str, Any]) -> None:
-        saved = {name: dict(values) for name, (_, values) in rest.get("weights", {}).items()}
+        saved = {name: dict(values) for name, (_, values) in rest["weights"].items()}
         for key in (key for key in tensors if key.startswith("optimizer/")):
             _, name, entry = key.split("/", 2)
             saved.setdefault(name, {})[entry] = tensors[key]
 
-        afresh = []
         for name, (optimizer, group, weight) in self._owners().items():
             if not (state := saved.get(name)):
                 continue
-            # Version 0.1 had two optimizers, and did not store their names.
-            kind = rest["weights"][name][0] if rest else "Muon" if "momentum" in state else "AdamW"
-            if kind != type(optimizer).__name__:
-                afresh.append(f"{kind}, and {type(optimizer).__name__}")
-                continue
+            saved_by, ours = rest["weights"][name][0], type(optimizer).__name__
+            require(
+                saved_by == ours,
+                f"{self.path} has the state of {saved_by} for {name}, and the code now trains that with {ours}.\n"
+                f"Restore that optimizer, or train on from the model with --init {self.path.parent} and a new --out.",
+            )
             if isinstance(state.get("step"), Tensor) and not (group.get("fused") or group.get("capturable")):
                 state["step"] = state["step"].cpu()  # as torch keeps it
             optimizer.state[weight] = state
-        if afresh:
-            note(f"The optimizer state of {plural(len(afresh), 'weight')} was saved by {afresh[0]} starts without it.")
-        elif rest and (len(rest["groups"]), len(rest["shared"])) == (len(self.groups), len(self.optimizers)):
+        if (len(rest["groups"]), len(rest["shared"])) == (len(self.groups), len(self.optimizers)):
             for group, values in zip(self.groups, rest["groups"], strict=True):
                 group.update(values)
             for optimizer, values in zip(self.optimizers, rest["shared"], strict=True):

@@ -1,25 +1,24 @@
-"""Runs side by side: what differs among them, and how well each did."""
+"""How well a run did: for `gptlet runs`, with what differs among them, and for a model card."""
 
 import math
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from rich.cells import cell_len
-
 from gptlet.errors import Error, as_errors, brief, require
-from gptlet.files import read_json
+from gptlet.files import read_json, user_path
+from gptlet.formats.hub import HUB_ID, SHORT_NAMES
 from gptlet.formats.tensors import weights_metadata
-from gptlet.run.folders import DEFAULTS, DIVERGED, read_run
-from gptlet.run.metrics import read_rows
-from gptlet.run.source import Source, edited_files, read_copy
-from gptlet.run.state import CHECKPOINT, read_state
-from gptlet.settings import BUDGET, EXECUTION
-from gptlet.terminal import duration, printable
+from gptlet.run.code import Code, edited_files, read_copy
+from gptlet.run.folder import CHECKPOINT, DIVERGED, is_run, read_rows, read_run, read_state
+from gptlet.settings import BUDGET, DEFAULTS, EXECUTION
+from gptlet.terminal import count, duration, printable, table
+
+RECIPE = ("optimizer", "lr", "muon_lr", "batch_size", "context", "weight_decay", "dropout", "warmup", "seed")
 
 
 @dataclass
-class Summary:
+class RunSummary:
     """Its fields are the keys of `gptlet runs --json`."""
 
     run: str
@@ -36,60 +35,79 @@ class Summary:
     given: list[str] = field(default_factory=list)  # the settings that its command named
 
 
-def _summarize(folder: Path) -> tuple[Summary, dict[str, Any], Source]:
-    """Also its config.json, where model options stand even at their defaults, and its code."""
+def _summarize(folder: Path) -> RunSummary:
+    """With all of its settings. A text stands as its hash and its paths."""
     require(folder.is_dir(), "there is no such folder.")
-    require((folder / "run.toml").is_file(), "it is not a gptlet run, since it has no run.toml.")
-    run, best = read_run(folder), weights_metadata(folder)
-    summary = Summary(str(folder), status="unfinished", steps=0, seconds=0.0)
-    summary.settings = DEFAULTS | {"form": "text"} | run.settings | run.unknown
-    summary.settings["field"] = ",".join(summary.settings["field"]) or None
-    summary.settings |= {name: (run.metadata.get(f"{name}_hash"), summary.settings[name]) for name in ("text", "val")}
-    summary.given = [name for name in run.metadata.get("given", ()) if isinstance(name, str)]
+    require(is_run(folder), "it is not a gptlet run, since it has no run.toml.")
+    stored, metadata = read_run(folder)
+    settings = DEFAULTS | stored
+    settings["field"] = ",".join(settings["field"]) or None
+    for name in ("text", "val"):
+        settings[name] = (metadata.get(f"{name}_hash"), settings[name])
+    summary = RunSummary(str(folder), status="no checkpoint", steps=0, seconds=0.0, settings=settings)
+    summary.given = [name for name in metadata.get("given", ()) if isinstance(name, str)]
+
     if (folder / CHECKPOINT).exists():
         state = read_state(folder)
         summary.steps, summary.seconds = int(state.step), float(state.seconds)
         summary.status = "finished" if state.finished else "unfinished"
-    else:
-        summary.status = "no checkpoint"
     if summary.status != "finished":  # it has come further than its last save
         for row in read_rows(folder):
             summary.steps, summary.seconds = row["step"], float(row.get("seconds", 0))
     if (folder / DIVERGED).exists():
         summary.status = "diverged"
+    best = weights_metadata(folder)
     if "val_loss" in best:
-        loss, bits = (float(best.get(key, "nan")) for key in ("val_loss", "val_bits_per_byte"))
-        summary.val_loss, summary.val_bits_per_byte = (x if math.isfinite(x) else None for x in (loss, bits))
         summary.best_step = int(best["step"])
-    config = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
-    return summary, config, read_copy(folder)
+        summary.val_loss = _if_finite(best["val_loss"])
+        summary.val_bits_per_byte = _if_finite(best.get("val_bits_per_byte", "nan"))
+    return summary
 
 
-def compare(folders: list[Path]) -> list[Summary]:
-    summaries, configs, codes = [], {}, list[Source]()
+def _if_finite(number: str) -> float | None:
+    return float(number) if math.isfinite(float(number)) else None
+
+
+def compare(folders: list[Path]) -> list[RunSummary]:
+    summaries = []
+    configs = {}  # config.json has the model options even at their defaults
+    codes: list[Code] = []
     for folder in folders:
         try:
             with as_errors():
-                summary, configs[str(folder)], source = _summarize(folder)
-        except (Error, ValueError, TypeError, KeyError) as error:
-            why = str(error).splitlines()[0] if isinstance(error, Error) else f"it is damaged ({brief(error)})."
-            summaries.append(Summary(str(folder), error=why))
-            continue
-        if source:
-            index = next((i for i, code in enumerate(codes) if not edited_files(code, source)), len(codes))
-            if index == len(codes):
-                codes.append(source)
-            summary.code, summary.edited = chr(65 + index % 26) * (index // 26 + 1), edited_files(codes[0], source)
+                summary = _summarize(folder)
+                configs[summary.run] = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
+                _name_code(summary, read_copy(folder), codes)
+        except Error as error:
+            summary = RunSummary(str(folder), error=str(error).splitlines()[0])
+        except (ValueError, TypeError, KeyError) as error:
+            summary = RunSummary(str(folder), error=f"it is damaged ({brief(error)}).")
         summaries.append(summary)
-
-    readable = [summary for summary in summaries if not summary.error]
-    for name in dict.fromkeys(name for summary in readable for name in summary.settings):
-        values = [summary.settings.pop(name, configs[summary.run].get(name)) for summary in readable]
-        is_text = name in ("text", "val")  # which is the same wherever it lies, if its hash is
-        if len({repr(value[0] if is_text else value) for value in values}) > 1:
-            for summary, value in zip(readable, values, strict=True):
-                summary.settings[name] = list(value[1]) if is_text else value
+    _keep_what_differs([summary for summary in summaries if not summary.error], configs)
     return summaries
+
+
+def _name_code(summary: RunSummary, code: Code, codes: list[Code]) -> None:
+    """Give it the letter of the first of `codes` that is the same, or else add it to them."""
+    if not code:
+        return
+    index = next((i for i, other in enumerate(codes) if not edited_files(other, code)), len(codes))
+    if index == len(codes):
+        codes.append(code)
+    summary.code = chr(ord("A") + index % 26) * (index // 26 + 1)
+    summary.edited = edited_files(codes[0], code)
+
+
+def _keep_what_differs(summaries: list[RunSummary], configs: dict[str, dict[str, Any]]) -> None:
+    for name in dict.fromkeys(name for summary in summaries for name in summary.settings):
+        values = [summary.settings.pop(name, configs[summary.run].get(name)) for summary in summaries]
+        compared = values
+        if name in ("text", "val"):  # which is the same wherever it lies, if its hash is
+            compared = [text_hash for text_hash, _ in values]
+            values = [list(paths) for _, paths in values]
+        if len(set(map(repr, compared))) > 1:
+            for summary, value in zip(summaries, values, strict=True):
+                summary.settings[name] = value
 
 
 def _setting(name: str, value: Any) -> str:
@@ -100,35 +118,58 @@ def _setting(name: str, value: Any) -> str:
     return f"{name}={'unset' if value is None else value}"
 
 
-def table(summaries: list[Summary]) -> str:
+def as_table(summaries: list[RunSummary]) -> str:
     # Runs of different budgets differ in a dozen chosen settings, which would bury the one that was typed.
-    typed = {"text", "form", *BUDGET, *EXECUTION, *(name for each in summaries for name in each.given)} - {
-        "micro_batch_size"
-    }
-    chosen = [*dict.fromkeys(name for each in summaries for name in each.settings if name not in typed)]
+    typed = {"text", "form", *BUDGET, *EXECUTION, *(name for each in summaries for name in each.given)}
+    typed.remove("micro_batch_size")
+    chosen = list(dict.fromkeys(name for each in summaries for name in each.settings if name not in typed))
     left_out = chosen if len(chosen) > 3 else []
-
-    def cells(each: Summary) -> list[str]:
-        if each.error:
-            return [each.run, f"cannot be read: {each.error}"]
-        figures = ["-" if value is None else f"{value:.3f}" for value in (each.val_loss, each.val_bits_per_byte)]
-        steps = f"{each.steps:,}" + ("" if each.status == "finished" else f" ({each.status})")
-        settings = " ".join(_setting(name, value) for name, value in each.settings.items() if name not in left_out)
-        return [each.run, each.code or "?", steps, duration(each.seconds or 0), *figures, settings]
-
     header = ["Run", "Code", "Steps", "Time", "Held-out loss", "Bits/byte", "Settings that differ"]
-    rows = [[printable(cell).replace("\n", "\\n") for cell in row] for row in (header, *map(cells, summaries))]
-    widths = [max(cell_len(row[column]) for row in rows if column < len(row) - 1) for column in range(len(header) - 1)]
-    lines = []
-    for *padded, last in rows:
-        lines.append("".join(c + " " * (w + 2 - cell_len(c)) for c, w in zip(padded, widths, strict=False)) + last)
+    grid = table(header, [_cells(each, left_out) for each in summaries])
 
     edits = {each.code: each.edited for each in summaries if each.edited}
-    notes = [f"Code {code} differs from A in {printable(', '.join(files))}." for code, files in edits.items()]
+    notes = [f"Code {code} differs from A in {', '.join(files)}." for code, files in edits.items()]
     if left_out:
-        notes.append(
-            f"These differ too, as gptlet chose them (--json has their values): {printable(', '.join(left_out))}."
-        )
+        notes.append(f"These differ too, as gptlet chose them (--json has their values): {', '.join(left_out)}.")
     if any(not (each.code or each.error) for each in summaries):
         notes.append("Code ? is not known: that run has no copy of it.")
-    return "\n".join(line.rstrip() for line in [*lines, *([""] if notes else []), *notes])
+    return "\n".join([grid, "", *map(printable, notes)]) if notes else grid
+
+
+def _cells(run: RunSummary, left_out: list[str]) -> list[str]:
+    if run.error:
+        return [run.run, "", "", "", "", "", f"cannot be read: {run.error}"]
+    steps = f"{run.steps:,}" if run.status == "finished" else f"{run.steps:,} ({run.status})"
+    figures = ["-" if value is None else f"{value:.3f}" for value in (run.val_loss, run.val_bits_per_byte)]
+    settings = " ".join(_setting(name, value) for name, value in run.settings.items() if name not in left_out)
+    return [run.run, run.code or "?", steps, duration(run.seconds or 0), *figures, settings]
+
+
+def training_facts(model: str) -> dict[str, object]:
+    """What a model card says of a MODEL's training. It names no text and no local path."""
+    folder = user_path(model)
+    run = folder if is_run(folder) else folder.parent.parent  # of checkpoints/step-N
+    kept = weights_metadata(folder)
+    if not (is_run(run) and "step" in kept):
+        return {"base_model": _hub_id(model)}
+    settings, _ = read_run(run)
+    step, base = int(kept["step"]), _hub_id(settings.get("init", ""))
+    tokens = next((row.get("token_count", 0) for row in read_rows(run) if row["step"] == step), 0)
+    facts: dict[str, object] = {
+        "base_model": base,
+        "Started from": base or ("another model" if "init" in settings else "random weights"),
+        "Trained for": f"{step:,} steps, {count(tokens)} tokens",
+    }
+    for name in RECIPE:
+        if name in settings and (name != "muon_lr" or settings.get("optimizer") == "muon"):
+            facts[name.replace("_", " ").capitalize()] = settings[name]
+    if "val_loss" in kept:
+        facts["Held-out loss, in nats a token"] = f"{float(kept['val_loss']):.3f}"
+    if "val_bits_per_byte" in kept:
+        facts["Held-out bits per byte"] = f"{float(kept['val_bits_per_byte']):.3f}"
+    return facts
+
+
+def _hub_id(name: str) -> str | None:
+    name = SHORT_NAMES.get(name, name)
+    return name if HUB_ID.fullmatch(name) and not Path(name).exists() else None

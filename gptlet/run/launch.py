@@ -8,53 +8,55 @@ from typing import Any
 
 import torch
 
-from gptlet.data.corpus import open_corpus
 from gptlet.errors import require
-from gptlet.processes import process_group
-from gptlet.run.folders import new_folder
-from gptlet.run.plan import find_intent, fit_to_device, make_plan, training_dtype
-from gptlet.run.reports import announce
+from gptlet.run.choosing import claim_folder
+from gptlet.run.code import running_code
+from gptlet.run.plan import fit_to_device, make_plan
+from gptlet.run.processes import process_group
+from gptlet.run.reports import announce, show_sample
 from gptlet.run.run import Run
-from gptlet.run.samples import show_sample
-from gptlet.run.source import running_source
-from gptlet.runtime import Runtime, choose_device, own_torch_state, torch_defaults
+from gptlet.runtime import CPU, Runtime, choose_device, choose_dtype, own_torch_state
 from gptlet.scripts import import_script
-from gptlet.terminal import note
+from gptlet.settings import Settings
+from gptlet.tokens.corpus import open_corpus
+from gptlet.training.matmul import training_dtype
 
 
 def train_run(given: dict[str, Any], script_path: str | None = None, closing_sample: bool = False) -> Path:
     script = import_script("train.py", script_path)
-    source = running_source(Path(str(script.__file__)))
-    with torch_defaults(), process_group() as (rank, world_size, group), ExitStack() as locks:
-        runtime = Runtime(torch.device("cpu"), torch.float32, rank, world_size, group)
-        intent = runtime.on_rank0(lambda: find_intent(given, source, locks))
-        dry_run = intent.settings.dry_run
-        if intent.run and intent.is_finished:
-            note(
-                f"{intent.run.folder} is finished, and is left as it is. "
-                "To extend it, raise --minutes or --steps. To start afresh, give a new --out."
-            )
-            if not dry_run:
-                return intent.run.folder
-        runtime = replace(runtime, device=choose_device(intent.settings.device))
-        plan = runtime.on_rank0(lambda: make_plan(intent, runtime))
-        runtime = replace(runtime, dtype=training_dtype(plan.settings, runtime))
-        plan = fit_to_device(plan, runtime, "micro_batch_size" in given)
-        folder = plan.folder or runtime.on_rank0(lambda: new_folder(plan.settings, None if dry_run else locks))
+    code = running_code(Path(str(script.__file__)))
+    with own_torch_state(), process_group() as (rank, world_size, group), ExitStack() as locks:
+        runtime = Runtime(CPU, torch.float32, rank, world_size, group)
+        planned = runtime.on_rank0(lambda: make_plan(given, code, world_size, locks))
+        if isinstance(planned, Path):
+            return planned
+        runtime = _on_device(runtime, planned.settings)
+        plan = fit_to_device(planned, runtime, "micro_batch_size" in given)
+        folder = plan.folder or runtime.on_rank0(lambda: claim_folder(plan.settings, locks))
         _require_shared(runtime, plan.corpus_folder)
         corpus = open_corpus(plan.corpus_folder).within(plan.settings.context)
-        if dry_run:
+        if plan.settings.dry_run:
             announce(plan, corpus, runtime, folder)
             return folder
         _require_shared(runtime, folder)
-        run = Run(plan, corpus, runtime, folder, source)
+        run = Run(plan, corpus, runtime, folder, code)
         with own_torch_state(runtime.device, tf32=True), run.supervising():
             script.fit(run)
-    if closing_sample and runtime.rank == 0 and run.saver.can_be_loaded:
+    if closing_sample and runtime.rank == 0:
         del run
-        gc.collect()  # the fast paths are bound to the model, in cycles
+        gc.collect()  # the model's memory, before the kept one is loaded
         show_sample(folder, corpus, plan.settings)
     return folder
+
+
+def _on_device(runtime: Runtime, settings: Settings) -> Runtime:
+    """Every process calls this, and all get the same kind of loss scaling."""
+    device = choose_device(settings.device)
+    dtype = training_dtype(settings, device)
+    [all_have_bfloat16] = runtime.all_reduce([dtype == torch.bfloat16], "MIN")
+    if settings.precision == "auto" and not all_have_bfloat16:
+        dtype = choose_dtype("auto", device, bfloat16=False)
+    return replace(runtime, device=device, dtype=dtype)
 
 
 def _require_shared(runtime: Runtime, folder: Path) -> None:

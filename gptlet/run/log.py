@@ -11,9 +11,8 @@ from pathlib import Path
 from torch import Tensor
 
 from gptlet.errors import require
-from gptlet.run.metrics import METRICS, Row
+from gptlet.run.folder import METRICS, Row, State
 from gptlet.run.plot import plot_losses
-from gptlet.run.state import State
 from gptlet.run.wandb_log import WandbLog
 from gptlet.runtime import Runtime
 from gptlet.terminal import count, duration, note, notebook_line, progress_bar
@@ -40,7 +39,8 @@ class Log:
         self.recent_losses: list[float] = []
         self.wandb: WandbLog | None = None
         self.bar = progress_bar()
-        self.in_notebook, self.held_out = notebook_line(), ""
+        self.in_notebook = notebook_line()
+        self.held_out = ""  # the latest validation figures, as they are shown
         self.task = self.bar.add_task("starting", total=1)
 
     def start(self) -> None:
@@ -102,11 +102,13 @@ class Log:
                     os.fsync(file.fileno())
 
     def _tell(self, rows: list[Row], progress: float) -> None:
-        row, line, pace = rows[-1], f"step {rows[-1]['step']:,}", ""
-        self.recent_losses = [*self.recent_losses, *(r["train_loss"] for r in rows if "train_loss" in r)][-20:]
+        row = rows[-1]
+        line, pace = f"step {row['step']:,}", ""
+        self.recent_losses += [each["train_loss"] for each in rows if "train_loss" in each]
+        del self.recent_losses[:-20]
         if "train_loss" in row:
             line += f"  train loss {sum(self.recent_losses) / len(self.recent_losses):.3f}"
-            left = (self.state.seconds - self.state.stretch_seconds) * max(0, 1 / max(progress, 1e-9) - 1)
+            left = (self.state.seconds - self.state.start_seconds) * max(0, 1 / max(progress, 1e-9) - 1)
             pace = f"  {count(row['tokens_per_second'])} tokens/s  {duration(left)} left"
             self.bar.update(self.task, completed=progress, description=line + pace)
         if "val_loss" in row:

@@ -1,183 +1,264 @@
 """Decide a run before any of it is trained: its folder, its tokens and every setting."""
 
 import os
+import secrets
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from gptlet.data.identity import Text
-from gptlet.data.preparing import Request, cached_corpus
-from gptlet.data.tokenizer import Tokenizer
-from gptlet.data.tokenizer_files import load_tokenizer
-from gptlet.errors import require
+from gptlet import __version__
+from gptlet.errors import Error, require
 from gptlet.files import user_path
+from gptlet.flags import overlay
+from gptlet.formats import upgrade
 from gptlet.formats.generation import Generation, load_generation
-from gptlet.formats.huggingface import config_values, load_config, tokenizer_for, weight_files
+from gptlet.formats.huggingface import StoredModel, open_model, tokenizer_for, weight_files
+from gptlet.formats.loading import load_model
 from gptlet.formats.tensors import require_utf8, weights_metadata
+from gptlet.formats.tokenizer_files import load_tokenizer
 from gptlet.formats.weights import parameters_of
 from gptlet.model.config import GPTConfig
-from gptlet.parsing import overlay
-from gptlet.run.folders import StoredRun, locked, new_metadata, portable
-from gptlet.run.matching import find_run, model_hash
-from gptlet.run.memory import fitting_micro_batch, memory_needs
-from gptlet.run.metrics import METRICS
-from gptlet.run.source import Source
-from gptlet.run.speed import Speedometer, peak_speed, usual_matmul
-from gptlet.run.state import CHECKPOINT, WAY_OUT, State, read_state
+from gptlet.run import choosing
+from gptlet.run.code import Code
+from gptlet.run.folder import CHECKPOINT, WAY_OUT, State, is_run, locked, read_rows, read_run, read_state
 from gptlet.run.wandb_log import in_sweep
-from gptlet.runtime import Runtime, choose_dtype
-from gptlet.settings import BUDGET, EXECUTION, MODEL_OPTIONS, Settings
+from gptlet.runtime import Runtime, choose_device
+from gptlet.settings import EXECUTION, MODEL_OPTIONS, Settings
 from gptlet.terminal import count, duration, note
+from gptlet.text.sources import relocated
+from gptlet.tokens.corpus import Corpus
+from gptlet.tokens.identity import Texts, find_texts
+from gptlet.tokens.preparing import cached_corpus
+from gptlet.tokens.tokenizer import Tokenizer
 from gptlet.training import recipe
-from gptlet.training.embeddings import ROWS
-
-
-@dataclass
-class Intent:
-    """What a command asks for, as far as that is known without any tokens."""
-
-    given: dict[str, Any]
-    settings: Settings
-    text: Text
-    val: Text
-    run: StoredRun | None  # that it goes on with
-    state: State | None  # of that run, if it has been saved
-    is_finished: bool
+from gptlet.training.memory import memory_needs, sequences_that_fit, sequences_worth_having
+from gptlet.training.speed import peak_flops
 
 
 @dataclass
 class Plan:
     settings: Settings
-    folder: Path | None  # None for a new run, which takes one only when it is sure to start
-    metadata: dict[str, Any]  # for run.toml
+    metadata: dict[str, Any]  # run.toml's [run] table
     corpus_folder: Path
     config: GPTConfig
     tokenizer: Tokenizer
     generation: Generation
-    parameter_count: int
-    state: State | None  # of the run that is resumed
-    flops: float  # a second, at this shape, or 0 if the budget is in steps
-    memory: float = 0  # bytes, once the plan is fitted to the device
+    flops: float  # a second, as `peak_flops` gives them, or 0 if the budget is in steps
+    folder: Path | None = None  # a new run takes one only when it is sure to start
+    state: State | None = None  # of the run that is resumed
+    has_other_code: bool = False  # than that which trained it so far
+    parameter_count: int = 0  # these two are filled in by `fit_to_device`
+    memory: float = 0
 
 
-def find_intent(given: dict[str, Any], source: Source, locks: ExitStack) -> Intent:
-    """Only rank 0 calls this and `make_plan`. A run that is found stays locked while `locks` is open."""
+def make_plan(given: dict[str, Any], code: Code, world_size: int, locks: ExitStack) -> Plan | Path:
+    """A finished run needs no plan, and gives its folder. A run that is found stays locked while `locks` is open."""
     if "out" in given:
-        trial = os.environ.get("WANDB_RUN_ID", "") if in_sweep() else ""
-        given = given | {"out": str(user_path(given["out"]) / trial)}
-        require_utf8(Path(given["out"]))
-    run, text, val = find_run(given, source)
-    if run and not given.get("dry_run"):
-        locks.enter_context(locked(run.folder))
-    stored = run.settings if run else {}
-    state = _saved_state(run.folder) if run else None
-    edited = run.edited_files(source) if run else []
-    if run and edited and not run.has_trained():  # start afresh, with what the edited code chooses
-        kept = ("text", *BUDGET, *EXECUTION, *run.metadata.get("given", ()))
-        stored, state, edited = {name: value for name, value in stored.items() if name in kept}, None, []
+        out = user_path(given["out"])
+        if in_sweep():
+            out /= os.environ.get("WANDB_RUN_ID", "")
+        require_utf8(out)
+        given = given | {"out": str(out)}
+        if is_run(out):
+            return _plan_for_run(out, given, None, code, world_size, locks)
+        choosing.require_empty(out)
 
-    if state:  # a run keeps its form, which is text unless it says otherwise
-        given = given | {"form": stored.get("form", "text")}
-    settings = Settings(**overlay(stored, given))
-    if not settings.steps:
-        settings = replace(settings, minutes=settings.minutes or (10.0 if settings.init else 2.0))
-    finished = bool(
-        run and state and state.finished and state.budget == settings.budget and weights_metadata(run.folder)
-    )
-    if run and edited:
+    texts = find_texts(given.get("text", ()), given.get("val", ()))
+    said = choosing.describe_command(given, texts)
+    if "out" not in given and (folder := choosing.run_started_by(said, given.get("text", ()), code)):
+        free_to_differ = {name: given[name] for name in ("text", "val", "dry_run", *EXECUTION) if name in given}
+        return _plan_for_run(folder, free_to_differ, texts, code, world_size, locks)
+    metadata = {
+        "given": choosing.fixed_flags(given),
+        "wandb_id": os.environ.get("WANDB_RUN_ID") or secrets.token_hex(6),
+        "command": said,
+    }
+    return _plan_new(given, texts, metadata, world_size)
+
+
+def _plan_for_run(
+    folder: Path, given: dict[str, Any], texts: Texts | None, code: Code, world_size: int, locks: ExitStack
+) -> Plan | Path:
+    if not given.get("dry_run"):
+        locks.enter_context(locked(folder))
+    stored, metadata = read_run(folder)
+    state = _saved_state(folder)
+    choosing.require_same_settings(folder, stored, metadata, given)
+    choosing.require_no_less_budget(folder, stored, state or State(), given)
+    paths = {name: tuple(relocated(path, folder) for path in stored.get(name, ())) for name in ("text", "val")}
+    values = overlay(stored | paths, given) | {"form": stored["form"]}
+    texts = texts or _texts_of_run(folder, values, given)
+
+    edited = choosing.edited_since(folder, metadata, code)
+    if state is None or (edited and choosing.is_free(folder)):  # it has learned nothing, so it starts again
+        return replace(_plan_new(values, texts, metadata, world_size), folder=folder)
+
+    settings = Settings(**values)
+    is_finished = state.finished and state.budget == settings.budget and bool(weights_metadata(folder))
+    if edited:
         since = f"the code has been edited since: {', '.join(edited)}"
-        require(not finished, f"{run.folder} is finished, and {since}.\nTo train with the edit, choose a new --out.")
-        note(f"{run.folder} goes on from its checkpoint, though {since}.")
-    return Intent(given, settings, text, val, run, state, finished)
+        require(not is_finished, f"{folder} is finished, and {since}.\nTo train with the edit, choose a new --out.")
+        note(f"{folder} goes on from its checkpoint, though {since}.")
+        metadata.pop("command", None)  # no command alone would train this run again
+
+    has_same_files = _has_same_files(texts, stored, metadata)
+    if is_finished and has_same_files and not settings.dry_run:
+        return _leave_finished(folder)
+    plan = _plan_resumed(folder, settings, texts, metadata, world_size)
+    _require_same_tokens(folder, plan, stored, metadata, has_same_files)
+    if is_finished:
+        _leave_finished(folder)
+        if not settings.dry_run:
+            return folder
+    return replace(plan, state=state, has_other_code=bool(edited) or metadata.get("version") != __version__)
 
 
 def _saved_state(folder: Path) -> State | None:
     if (folder / CHECKPOINT).exists():
         return read_state(folder)
-    metrics = folder / METRICS
-    require(not (metrics.exists() and metrics.stat().st_size), f"{folder / CHECKPOINT} is missing. {WAY_OUT}")
+    has_trained = any(read_rows(folder)) or (folder / "model.safetensors").exists()
+    require(not has_trained, f"{folder / CHECKPOINT} is missing. {WAY_OUT}")
     return None  # it was killed before its first step
 
 
-def make_plan(intent: Intent, runtime: Runtime) -> Plan:
-    """Tokenize the text, and choose all that is unset."""
-    settings, run, state, val = intent.settings, intent.run, intent.state, intent.val
-    # A resumed run has its own tokenizer and shape, and needs nothing of the model it began from.
-    origin = str(run.folder.absolute()) if run and state else settings.init
-    base = load_config(origin) if origin else None
-    if base:
-        settings = replace(settings, **{name: intent.given.get(name, getattr(base, name)) for name in MODEL_OPTIONS})
-    tokenizer = None if origin or settings.tokenizer == "auto" else load_tokenizer(settings.tokenizer)
-    if origin:
-        tokenizer = tokenizer_for(origin, None if state or settings.tokenizer == "auto" else settings.tokenizer)
-    if settings.init and not state:
-        weight_files(settings.init)
-        settings = replace(settings, tokenizer=settings.init if settings.tokenizer == "auto" else settings.tokenizer)
-    flops = peak_speed(settings, runtime) if settings.minutes else 0
-    if not state:
-        # Before the work of tokenizing. Until then, records may yet turn out to be short examples.
-        is_text = settings.form in ("auto", "text") and all(each.kind == "text" for each in intent.text.sources)
-        _require_a_step_to_fit(intent.given, settings, (settings.context or 32) if is_text else 2, base, 257, flops)
-    most_vocab, reading = recipe.most_vocab(settings, flops), settings
-    text_bytes = sum(source.path.stat().st_size for source in intent.text.digests if source.kind == "text")
-    if not (tokenizer or settings.vocab_size) and recipe.is_brief(settings, flops, text_bytes):
-        reading = replace(settings, vocab_size=most_vocab)  # longer tokens let it read more of the text
-    corpus = cached_corpus(Request(intent.text, val, reading, tokenizer, most_vocab))
-    speed = Speedometer(runtime, corpus.tokenizer.vocab_size, flops)
-    for line in corpus.manifest.get("notes", []):
-        note(line)
-    require(len(corpus.val) > 1 or not val.sources, "--val has no text to score. Name another file.")
-    settings = replace(settings, form=corpus.form)  # type: ignore[arg-type]
-    if not state:
-        settings = recipe.resolve(settings, corpus, base, speed)
-        length = round(corpus.within(settings.context).sequence_length(settings.context))
-        _require_a_step_to_fit(intent.given, settings, length, base, corpus.tokenizer.vocab_size, flops)
-        if settings.tokenizer == "auto" and "vocab_size" in corpus.manifest:
-            settings = replace(settings, vocab_size=corpus.manifest["vocab_size"])
+def _texts_of_run(folder: Path, values: dict[str, Any], given: dict[str, Any]) -> Texts:
+    try:
+        return find_texts(values["text"], values["val"])
+    except Error as error:
+        if "text" in given:
+            raise
+        raise Error(f"{error}\nIt is the text of {folder}. If it moved, give its new path too.") from error
 
-    matmul, flops = speed.measure(settings)
-    if not state and settings.precision in ("auto", "float32"):
-        settings = replace(settings, cpu_matmul=settings.cpu_matmul or matmul)
-    if settings.bigram_steps and not state:
-        require(
-            corpus.form == "text" and corpus.tokenizer.vocab_size <= ROWS and not base,
-            f"--bigram-steps is for a new model of a plain text, with at most {ROWS:,} tokens in its vocabulary. "
-            "Leave it out.",
-        )
+
+def _has_same_files(texts: Texts, stored: dict[str, Any], metadata: dict[str, Any]) -> bool:
+    """Whether the run's text has the bytes that it had."""
+    if (texts.train.hash, texts.val.hash) == (metadata.get("text_hash"), metadata.get("val_hash")):
+        return True
+    return upgrade.has_same_files(texts, stored, metadata)
+
+
+def _require_same_tokens(
+    folder: Path, plan: Plan, stored: dict[str, Any], metadata: dict[str, Any], has_same_files: bool
+) -> None:
+    """Other bytes will do if they give the run's own tokens, and other tokens if its own bytes are now read better."""
+    if plan.metadata["tokens_hash"] == metadata.get("tokens_hash"):
+        return
+    if not has_same_files:
+        is_val = plan.metadata["text_hash"] == metadata.get("text_hash")
+        which = "held-out text (--val)" if is_val else "text"
+        raise choosing.another_run(folder, f"its {which} was another, or has been edited since")
+    if stored.get("encoding") not in (None, plan.settings.encoding):
+        raise choosing.another_run(folder, f"its --encoding is {stored['encoding']}, not {plan.settings.encoding}")
+    if "tokens_hash" in metadata:
+        note("The text now gives other tokens than when this run began. It goes on with these.")
+
+
+def _leave_finished(folder: Path) -> Path:
+    note(
+        f"{folder} is finished, and is left as it is. "
+        f"To extend it, give --out {folder} and a larger --minutes or --steps. To start afresh, give a new --out."
+    )
+    return folder
+
+
+def _plan_resumed(folder: Path, settings: Settings, texts: Texts, metadata: dict[str, Any], world_size: int) -> Plan:
+    """A run has its own tokenizer and shape, and needs nothing of the model that it began from."""
+    tokenizer = load_tokenizer(str(folder.absolute()))
+    corpus = _tokenize(texts, settings, tokenizer)
+    if (folder / "config.json").exists():
+        kept = open_model(str(folder))
+        if not kept.activation and metadata.get("version") != __version__:
+            load_model(kept, tokenizer.vocab_size)  # which refuses code that lacks its edit
+        base: StoredModel | None = kept
+    else:  # it was stopped before it first saved a model
+        base = open_model(settings.init) if settings.init else None
+    plan = _assemble(settings, metadata, texts, corpus, tokenizer, base, _measure_speed(settings, world_size))
+    return replace(plan, folder=folder)
+
+
+def _plan_new(given: dict[str, Any], texts: Texts, metadata: dict[str, Any], world_size: int) -> Plan:
+    settings = Settings(**given)
+    settings = replace(settings, **settings.budget)  # type: ignore[arg-type]
+    base = open_model(settings.init) if settings.init else None
+    tokenizer = None
+    if base:
+        tokenizer = tokenizer_for(base, None if settings.tokenizer == "auto" else settings.tokenizer)
+        weight_files(base)  # so that a download comes, or fails, before the work of tokenizing
+        settings = recipe.with_shape_of(base.config, settings)
+        inherited = {name: getattr(base.config, name) for name in MODEL_OPTIONS if name not in given}
+        tokenizer_name = settings.init if settings.tokenizer == "auto" else settings.tokenizer
+        settings = replace(settings, tokenizer=tokenizer_name, **inherited)
+        metadata = {"init_hash": metadata.get("command", {}).get("init")} | metadata
+    elif settings.tokenizer != "auto":
+        tokenizer = load_tokenizer(settings.tokenizer)
+
+    flops = _measure_speed(settings, world_size)
+    # Before the work of tokenizing. Until then, records may yet turn out to be short examples.
+    is_text = settings.form in ("auto", "text") and all(source.kind == "text" for source in texts.train.sources)
+    _require_a_step_to_fit(given, settings, (settings.context or 32) if is_text else 2, 257, flops)
+    corpus = _tokenize(texts, _with_vocab_for_budget(settings, texts, tokenizer, flops), tokenizer, flops)
+
+    settings = replace(settings, form=corpus.form)  # type: ignore[arg-type]
+    settings = recipe.resolve(settings, corpus, base.config if base else None, flops)
+    length = round(corpus.within(settings.context).sequence_length(settings.context))
+    _require_a_step_to_fit(given, settings, length, corpus.tokenizer.vocab_size, flops)
+    if settings.tokenizer == "auto" and "vocab_size" in corpus.manifest:
+        settings = replace(settings, vocab_size=corpus.manifest["vocab_size"])
+    return _assemble(settings, metadata, texts, corpus, tokenizer or corpus.tokenizer, base, flops)
+
+
+def _measure_speed(settings: Settings, world_size: int) -> float:
+    device = choose_device(settings.device)
+    return world_size * peak_flops(settings, device) if settings.minutes else 0
+
+
+def _with_vocab_for_budget(settings: Settings, texts: Texts, tokenizer: Tokenizer | None, flops: float) -> Settings:
+    """A run that is too short to read its text gets as many tokens as it can afford, since longer ones cover more."""
+    text_bytes = sum(source.path.stat().st_size for source in texts.train.digests if source.kind == "text")
+    if tokenizer or settings.vocab_size or not recipe.is_brief(settings, flops, text_bytes):
+        return settings
+    return replace(settings, vocab_size=recipe.max_vocab(settings, flops))
+
+
+def _tokenize(texts: Texts, settings: Settings, tokenizer: Tokenizer | None, flops: float = 0) -> Corpus:
+    corpus = cached_corpus(texts, settings, tokenizer, recipe.max_vocab(settings, flops))
+    for line in corpus.manifest["notes"]:
+        note(line)
+    require(len(corpus.val) > 1 or not texts.val.sources, "--val has no text to score. Name another file.")
+    return corpus
+
+
+def _assemble(
+    settings: Settings,
+    metadata: dict[str, Any],
+    texts: Texts,
+    corpus: Corpus,
+    tokenizer: Tokenizer,
+    base: StoredModel | None,
+    flops: float,
+) -> Plan:
     if too_long := corpus.too_long(settings.context):
         note(too_long)
-    config = settings.model_config(corpus.tokenizer.vocab_size)
+    config = settings.model_config(tokenizer.vocab_size)
+    generation = Generation()
     if base:  # training on shorter windows does not take the model's later positions away
-        config = replace(config, context=base.context)
-    folder, metadata = (run.folder, run.metadata) if run else (None, new_metadata(intent.given))
-    if metadata.get("tokens_hash", corpus.tokens_hash) != corpus.tokens_hash:
-        note("The text now gives other tokens than when this run began. It goes on with these.")
-    metadata = metadata | {"text_hash": intent.text.hash, "val_hash": val.hash, "tokens_hash": corpus.tokens_hash}
-    if settings.init and not state:
-        metadata["init_hash"] = model_hash(portable({"init": settings.init})["init"])
+        config = replace(config, context=base.config.context)
+        generation = load_generation(base, tokenizer.eot).after_training(tokenizer.eot, config.vocab_size)
+    hashes = {"text_hash": texts.train.hash, "val_hash": texts.val.hash, "tokens_hash": corpus.tokens_hash}
     # Cached tokens may have come with the same tokenizer under other names for its special tokens.
-    tokenizer = replace(tokenizer, form=corpus.form) if tokenizer else corpus.tokenizer
-    generation = load_generation(origin, config_values(origin), tokenizer.eot) if origin else Generation()
-    generation = generation.after_training(tokenizer.eot, config.vocab_size)
-    parameters = parameters_of(config)
-    return Plan(
-        settings, folder, metadata, corpus.folder.absolute(), config, tokenizer, generation, parameters, state, flops
-    )
+    tokenizer = replace(tokenizer, form=corpus.form)
+    return Plan(settings, metadata | hashes, corpus.folder.absolute(), config, tokenizer, generation, flops)
 
 
 def _require_a_step_to_fit(
-    given: dict[str, Any], settings: Settings, length: int, base: GPTConfig | None, vocab_size: int, flops: float
+    given: dict[str, Any], settings: Settings, length: int, vocab_size: int, flops: float
 ) -> None:
     """What is still unset counts at its smallest. The estimate is rough, so it is given a wide margin."""
     if not (flops and given.keys() & {"batch_size", "context", "n_layer", "n_embd"}):
         return
-    smallest = base or GPTConfig(vocab_size, context=32, n_layer=1, n_head=1, n_embd=64)
-    shape = {name: getattr(settings, name) or getattr(smallest, name) for name in ("n_layer", "n_embd")}
-    config = replace(smallest, **shape, context=length)
-    step_tokens = (settings.batch_size or 1) * config.context
+    config = GPTConfig(vocab_size, length, n_layer=settings.n_layer or 1, n_head=1, n_embd=settings.n_embd or 64)
+    step_tokens = (settings.batch_size or 1) * length
     seconds = step_tokens * recipe.flops_per_token(config) / flops
     if seconds > max(10, 2 * 60 * settings.minutes):
         message = (
@@ -188,23 +269,16 @@ def _require_a_step_to_fit(
         note(f"This run would be refused here: {message}")
 
 
-def training_dtype(settings: Settings, runtime: Runtime) -> torch.dtype:
-    """Every process calls this, and all get the same kind of loss scaling."""
-    dtype = choose_dtype(settings.precision, runtime.device)
-    on_cpu = runtime.device.type == "cpu" and settings.precision == "auto"
-    if on_cpu and (settings.cpu_matmul or usual_matmul(settings)) != "bfloat16":
-        dtype = torch.float32
-    if settings.precision == "auto" and runtime.all_reduce([dtype == torch.bfloat16], "MIN") == [0]:
-        return choose_dtype("auto", runtime.device, bfloat16=False)
-    return dtype
-
-
 def fit_to_device(plan: Plan, runtime: Runtime, micro_batch_is_given: bool) -> Plan:
     """Every process calls this, to settle a micro-batch that fits in all."""
     settings = plan.settings
-    fixed, each = memory_needs(plan.config, plan.parameter_count, settings, runtime)
-    fits = fitting_micro_batch(fixed, each, plan.parameter_count, settings, runtime, micro_batch_is_given)
-    fits = settings.micro_batch_size if micro_batch_is_given else int(runtime.all_reduce([fits], "MIN")[0])
-    # A resumed run keeps its micro-batch where that still fits: dropout depends on it, and it may have been given.
-    settings = replace(settings, micro_batch_size=min(fits, settings.micro_batch_size or settings.batch_size))
-    return replace(plan, settings=settings, memory=fixed + each * settings.pass_size(runtime.world_size))
+    parameter_count = parameters_of(plan.config)
+    fixed, each = memory_needs(plan.config, parameter_count, settings, runtime)
+    fits = sequences_that_fit(fixed, each, parameter_count, settings, runtime, micro_batch_is_given)
+    if not micro_batch_is_given:
+        # A resumed run keeps its micro-batch where that still fits: dropout depends on it, and it may have been given.
+        wanted = settings.micro_batch_size or min(settings.batch_size, sequences_worth_having(each, settings, runtime))
+        [fits_in_all] = runtime.all_reduce([fits], "MIN")
+        settings = replace(settings, micro_batch_size=min(wanted, int(fits_in_all)))
+    memory = fixed + each * settings.pass_size(runtime.world_size)
+    return replace(plan, settings=settings, parameter_count=parameter_count, memory=memory)

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from gptlet.files import save_figure
-from gptlet.run.metrics import read_rows
+from gptlet.run.folder import read_rows
 from gptlet.terminal import printable
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-MOST_POINTS = 300
+MAX_POINTS = 300
 
 
 class Curve:
@@ -27,8 +27,9 @@ class Curve:
     def add(self, step: int, value: float) -> None:
         self.lowest = min(self.lowest or (value, step), (value, step))
         if not self.bins or self.bins[-1][2] == self.width:
-            if len(self.bins) == MOST_POINTS:
-                self.bins, self.width = np.reshape(self.bins, (-1, 2, 3)).sum(axis=1).tolist(), 2 * self.width
+            if len(self.bins) == MAX_POINTS:
+                self.bins = np.reshape(self.bins, (-1, 2, 3)).sum(axis=1).tolist()  # neighbours are merged
+                self.width *= 2
             self.bins.append([0, 0, 0])
         self.bins[-1] = [total + new for total, new in zip(self.bins[-1], (step, value, 1), strict=True)]
 
@@ -54,7 +55,8 @@ def _figure(width: float) -> "Figure":
 
 
 def plot_losses(folder: Path) -> None:
-    figure, (train, val) = _figure(7), read_curves(folder, "train_loss", "val_loss")
+    train, val = read_curves(folder, "train_loss", "val_loss")
+    figure = _figure(7)
     axes = figure.subplots()
     if train.bins:
         axes.plot(*train.points(), linewidth=1.2, marker="." if len(train.bins) < 20 else "", label="training")

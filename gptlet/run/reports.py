@@ -1,114 +1,103 @@
 """What a run says: its plan at the start, and at the end what it kept, a sample and what to do next."""
 
 import math
-from collections import Counter
+from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
-from torch import nn
+import numpy as np
 from torch.optim import Optimizer
 
-from gptlet.data.corpus import Corpus
-from gptlet.data.preparing import describe
+from gptlet.errors import Error
 from gptlet.formats.tensors import weights_metadata
-from gptlet.model.gpt import GPT
-from gptlet.parsing import flag
+from gptlet.inference.language_model import LanguageModel
+from gptlet.inference.loading import load_language_model
 from gptlet.run.budget import Budget
 from gptlet.run.checkpoint import optimizers_in
-from gptlet.run.folders import DEFAULTS
-from gptlet.run.metrics import read_rows
+from gptlet.run.folder import read_rows
 from gptlet.run.plan import Plan
-from gptlet.run.saver import Saver
 from gptlet.runtime import Runtime
-from gptlet.settings import MODEL_OPTIONS, Settings
-from gptlet.terminal import command, count, duration, note, plural, show, size
-from gptlet.training.recipe import affordable_tokens, most_epochs
-
-
-def _recipe(settings: Settings, optimizer: Optimizer | None) -> str:
-    """Of the optimizer that train.py made, if it has been made."""
-    rates = [f"Muon at {settings.muon_lr:g}"] * (settings.optimizer == "muon") + [f"AdamW at {settings.lr:g}"]
-    decay = settings.weight_decay
-    embedding_decay: float | None = settings.embedding_decay
-    if optimizer:
-        each = optimizers_in(optimizer)[::-1]
-        rates = [f"{type(one).__name__} at {float(one.param_groups[0]['lr']):g}" for one in each]
-        decay, embedding_decay = each[0].defaults.get("weight_decay", 0), optimizer.param_groups[0].get("weight_decay")
-    on_embeddings = "" if embedding_decay in (None, decay) else f" ({embedding_decay:g} on embeddings)"
-    extras = ", embeddings frozen" if settings.freeze_embeddings else ""
-    extras += f", after {plural(settings.bigram_steps, 'bigram step')}" if settings.bigram_steps else ""
-    return f"{', '.join(rates)}, weight decay {decay:g}{on_embeddings}, dropout {settings.dropout:g}{extras}"
+from gptlet.settings import DEFAULTS, MODEL_OPTIONS, Settings
+from gptlet.terminal import command, count, duration, note, plural, show, size, some
+from gptlet.text.template import question_in
+from gptlet.tokens.corpus import Corpus
+from gptlet.tokens.examples import Examples
+from gptlet.training.matmul import uses_onednn
+from gptlet.training.recipe import affordable_tokens
 
 
 def announce(plan: Plan, corpus: Corpus, runtime: Runtime, folder: Path, optimizer: Optimizer | None = None) -> None:
-    settings, config = plan.settings, plan.config
+    settings = plan.settings
     resumed = f", {'saved' if settings.dry_run else 'resumed'} at step {plan.state.step:,}" if plan.state else ""
-    name = Path(settings.text[0]).name or settings.text[0] if settings.text else "the built-in Python reference"
-    if settings.text[1:]:
-        name += f" and {len(settings.text) - 1} more"
-    scored = ""
-    if settings.eval_tokens < len(corpus.val):
-        scored = f" ({count(settings.eval_tokens)} held-out tokens are scored)"
-    length = corpus.sequence_length(settings.context)
-    rows = (
-        f"x {settings.context} tokens" if corpus.form == "text" else f"{corpus.form} of {length:.0f} tokens on average"
-    )
-    origin = f"{settings.init}, " if settings.init else ""
-    passes = math.ceil(settings.batch_size / runtime.world_size / settings.micro_batch_size)
-    changed = [name for name in MODEL_OPTIONS if getattr(config, name) != DEFAULTS[name]]
-    options = "".join(f", {name}={getattr(config, name)}" for name in changed)
-    if settings.steps:
-        budget, tokens = f"{plural(settings.steps, 'step')}:", float(settings.steps * settings.batch_size * length)
-    else:
-        budget = f"{settings.minutes:g} minute{'' if settings.minutes == 1 else 's'}: roughly"
-        tokens = affordable_tokens(settings, len(corpus.train), config.vocab_size, plan.flops)
-    epochs, advice = tokens / len(corpus.train), "For more, raise --minutes or --steps."
-    if epochs >= most_epochs(settings):
-        advice = "More text would help; more time would not."
-        if settings.steps:
-            advice = "That can teach it the text by heart. More text would help; more steps would not."
-    elif plan.state and settings.minutes and not settings.init and plan.state.budget != settings.budget:
-        advice = "The model keeps its size: with a new --out it would be sized for this budget."
-
-    library = ", by oneDNN" if settings.cpu_matmul == "onednn" and runtime.device.type == "cpu" else ""
+    library = ", by oneDNN" if uses_onednn(settings, runtime) else ""
     lines = [
         f"Run      {folder}{resumed}",
-        f"Text     {name}: {describe(corpus)}{scored}",
-        f"Model    {origin}{count(plan.parameter_count)} parameters: {plural(config.n_layer, 'layer')}, "
-        f"{plural(config.n_head, 'head')}, width {config.n_embd}, context {config.context}{options}",
-        f"Batch    {settings.batch_size} {rows}" + (f", in {passes} passes" if passes > 1 else ""),
+        f"Text     {_text(settings, corpus)}",
+        f"Model    {_model(plan)}",
+        f"Batch    {_batch(settings, corpus, runtime)}",
         f"Recipe   {_recipe(settings, optimizer)}",
         f"Device   {runtime.describe()}{library}, about {size(plan.memory)} for tensors",
-        f"Budget   {budget} {count(tokens)} tokens, {epochs:,.2f} epochs. {advice}",
+        f"Budget   {_budget(plan, corpus)}",
     ]
     if runtime.rank == 0:
         (show if settings.dry_run else note)("\n".join(lines))
 
 
-def note_if_initialized(model: GPT) -> None:
-    """Call this before `initialize`, which would silently replace a start that __init__ chose."""
-    uses = Counter(weight for _, weight in model.named_parameters(remove_duplicate=False))  # 2 if it is tied
-    for name, layer in model.named_modules():
-        if type(layer) in (nn.Linear, nn.Embedding) and layer.weight.numel() >= 256 and uses[layer.weight] == 1:
-            torchs_own = (3 * layer.in_features) ** -0.5 if isinstance(layer, nn.Linear) else 1
-            if not 0.8 < layer.weight.std().item() / torchs_own < 1.25:
-                note(f"initialize() in gpt.py replaces the start that __init__ gives {name}. Set it there instead.")
-                return
+def _text(settings: Settings, corpus: Corpus) -> str:
+    names = [Path(text).name or text for text in settings.text] or ["the built-in Python reference"]
+    line = f"{some(names)}: {corpus.describe()}"
+    if settings.eval_tokens < len(corpus.val):
+        line += f" ({count(settings.eval_tokens)} held-out tokens are scored)"
+    return line
 
 
-def note_unused_flags(plan: Plan, optimizer: Optimizer) -> None:
-    """An optimizer that train.py makes for itself may not look at the settings."""
-    groups = optimizer.param_groups
-    for name in ("lr", "weight_decay"):
-        if name in plan.metadata.get("given", ()) and all(g.get(name) != getattr(plan.settings, name) for g in groups):
-            note(f"{flag(name)} has no effect, since the optimizer in train.py is not given settings.{name}.")
+def _model(plan: Plan) -> str:
+    config = plan.config
+    origin = f"{plan.settings.init}, " if plan.settings.init else ""
+    parts = [plural(config.n_layer, "layer"), plural(config.n_head, "head")]
+    parts += [f"width {config.n_embd}", f"context {config.context}"]
+    parts += [f"{name}={getattr(config, name)}" for name in MODEL_OPTIONS if getattr(config, name) != DEFAULTS[name]]
+    return f"{origin}{count(plan.parameter_count)} parameters: {', '.join(parts)}"
 
 
-def note_if_edited(saver: Saver) -> None:
-    if not saver.can_be_loaded:
-        note("train.py has changed what the model computes, so only such code can load it. Edit gptlet/model/ instead.")
-    elif not saver.activation:
-        note("This model is not GPT-2 any more. Its folder will say so, and only this code will run it.")
+def _batch(settings: Settings, corpus: Corpus, runtime: Runtime) -> str:
+    line = f"{settings.batch_size} x {settings.context} tokens"
+    if corpus.form != "text":
+        line = (
+            f"{settings.batch_size} {corpus.form} of {corpus.sequence_length(settings.context):.0f} tokens on average"
+        )
+    passes = math.ceil(settings.batch_size / runtime.world_size / settings.micro_batch_size)
+    return f"{line}, in {passes} passes" if passes > 1 else line
+
+
+def _recipe(settings: Settings, optimizer: Optimizer | None) -> str:
+    """Of the optimizer that train.py made, if it has been made."""
+    embedding_decay: float | None
+    if optimizer:
+        each = optimizers_in(optimizer)[::-1]
+        parts = [f"{type(one).__name__} at {float(one.param_groups[0]['lr']):g}" for one in each]
+        decay = each[0].defaults.get("weight_decay", 0)
+        embedding_decay = optimizer.param_groups[0].get("weight_decay")
+    else:
+        parts = [f"Muon at {settings.muon_lr:g}"] if settings.optimizer == "muon" else []
+        parts.append(f"AdamW at {settings.lr:g}")
+        decay, embedding_decay = settings.weight_decay, settings.embedding_decay
+    on_embeddings = "" if embedding_decay in (None, decay) else f" ({embedding_decay:g} on embeddings)"
+    parts += [f"weight decay {decay:g}{on_embeddings}", f"dropout {settings.dropout:g}"]
+    if settings.freeze_embeddings:
+        parts.append("embeddings frozen")
+    return ", ".join(parts)
+
+
+def _budget(plan: Plan, corpus: Corpus) -> str:
+    settings = plan.settings
+    if settings.steps:
+        budget = f"{plural(settings.steps, 'step')}:"
+        tokens = float(settings.steps * settings.batch_size * corpus.sequence_length(settings.context))
+    else:
+        budget = f"{settings.minutes:g} minute{'' if settings.minutes == 1 else 's'}: roughly"
+        tokens = affordable_tokens(settings, len(corpus.train), plan.config.vocab_size, plan.flops)
+    return f"{budget} {count(tokens)} tokens, {tokens / len(corpus.train):,.2f} epochs"
 
 
 def resume_command(folder: Path, runtime: Runtime) -> str:
@@ -126,14 +115,56 @@ def report(budget: Budget, folder: Path) -> None:
         epochs = round(state.step * budget.step_tokens / budget.text_tokens)
         note(f"Stopped early: after {epochs} epochs the text is used up. More text would help; more time would not.")
 
-    trained, best = f"Trained {plural(state.step, 'step')} in {duration(state.seconds)}.", weights_metadata(folder)
+    trained = f"Trained {plural(state.step, 'step')} in {duration(state.seconds)}."
+    best = weights_metadata(folder)
     if "val_loss" not in best:
         note(f"{trained} {folder} keeps the last model.")
         return
-    step, loss, bits = int(best["step"]), float(best["val_loss"]), float(best.get("val_bits_per_byte", "nan"))
+    step, loss = int(best["step"]), float(best["val_loss"])
+    bits = float(best.get("val_bits_per_byte", "nan"))
     kept = f"the best model, from step {step:,}: held-out loss {loss:.3f}, {bits:.3f} bits per byte"
     note(f"{trained}\n{folder} keeps {kept}.")
-    for before in (row["val_loss"] for row in islice(read_rows(folder), 1) if row["step"] == 0):
-        note(f"Held-out loss was {before:.3f} before fine-tuning, and is {loss:.3f} after.")
+    for first in islice(read_rows(folder), 1):
+        if first["step"] == 0 and "val_loss" in first:
+            note(f"Held-out loss was {first['val_loss']:.3f} before fine-tuning, and is {loss:.3f} after.")
     if step == 0:
         note("Nothing improved on the original: try a lower --lr, or more text.")
+
+
+def sample_of(lm: LanguageModel, corpus: Corpus, settings: Settings) -> Iterator[str]:
+    """What a run's model writes, in pieces as it is drawn: for wandb, and for the terminal at the end."""
+    data = corpus.val if len(corpus.val) else corpus.train
+    if corpus.form == "lines":
+        items = lm.generate(num_samples=10, max_new_tokens=min(settings.context, 200), seed=settings.seed)
+        yield "\n".join(item.text for item in items)
+    elif isinstance(data, Examples):
+        chosen = [data.first_exchange(number) for number in np.unique(np.arange(4) * len(data.rows) // 4)]
+        answers = lm.generate([prompt for prompt, _ in chosen], raw=True, max_new_tokens=100, temperature=0)
+        yield "\n\n".join(
+            f"Question  {question_in(prompt):.400}\n"
+            f"Model     {answer.text.removeprefix(' ')}\n"
+            f"True      {true.removeprefix(' '):.400}"
+            for (prompt, true), answer in zip(chosen, answers, strict=True)
+        )
+    else:
+        opening = ""
+        if settings.init:  # Left to itself, a fine-tuned model starts as it learned to before. So give it a few words.
+            text = corpus.tokenizer.decode(data.windows(np.array([1]), 12)[0])
+            opening = text.split(corpus.tokenizer.end_token)[0].rpartition(" ")[0].strip()
+        yield opening
+        yield from lm.stream(opening, max_new_tokens=120, seed=settings.seed, stop="\n" * 6)
+
+
+def show_sample(folder: Path, corpus: Corpus, settings: Settings) -> None:
+    try:
+        lm = load_language_model(str(folder), "cpu", "auto")
+    except Error as error:  # train.py may have changed the model after building it
+        note(f"There is no sample, since {error}")
+        return
+    questions = "Held-out questions" if len(corpus.val) else "Questions that it was trained on"
+    note("\n" + {"text": "A sample:", "lines": "Some samples:", "pairs": f"{questions}:"}[corpus.form])
+    for piece in sample_of(lm, corpus, settings):
+        show(piece, end="")
+    show("")
+    arguments = {"text": '"Your opening words"', "lines": '"" --num-samples 20', "pairs": '"Your question"'}
+    note(f"\nFor more: {command('sample', '--model', folder)} {arguments[corpus.form]}")

@@ -1,1 +1,1 @@
-"""What train.py's loop works with: batches, the optimizer, evaluation and the recipe. No files, clock or terminal."""
+"""What train.py's loop works with: batches, the optimizer, evaluation and the recipe. Internal."""

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from gptlet.data.examples import IGNORE, Examples
-from gptlet.data.order import window_starts
-from gptlet.data.shards import Tokens
 from gptlet.hashing import hashed
 from gptlet.runtime import Runtime
 from gptlet.settings import Settings
+from gptlet.tokens.examples import IGNORE, Examples
+from gptlet.tokens.order import window_starts
+from gptlet.tokens.shards import Tokens
 
 Data = Tokens | Examples  # one long text, or separate examples: pairs or lines
 
@@ -20,7 +20,8 @@ Data = Tokens | Examples  # one long text, or separate examples: pairs or lines
 @dataclass
 class MicroBatch:
     inputs: Tensor  # (sequences, time)
-    targets: Tensor  # the same tokens, shifted by one, and IGNORE where they are not scored
+    targets: Tensor  # the same tokens shifted by one or, of examples, only those at `scored`
+    scored: tuple[Tensor, Tensor] | None  # of examples: the rows and columns at which an answer's tokens are predicted
     share: float  # its weight in the step's loss
     seed: int  # for dropout
 
@@ -47,26 +48,34 @@ def get_batch(data: Data, settings: Settings, step: int, runtime: Runtime) -> li
         mine, shares = np.arange(1), 0 * shares
 
     batch = []
-    for index, part in enumerate(np.array_split(mine, math.ceil(len(mine) / settings.micro_batch_size))):
-        inputs, targets = map(runtime.to_device, read(data, rows[part], settings.context))
+    passes = math.ceil(len(mine) / settings.micro_batch_size)
+    for index, part in enumerate(np.array_split(mine, passes)):
+        inputs, targets = read(data, rows[part], settings.context)
+        places = None
+        if isinstance(data, Examples):  # found here, since a GPU would make the host wait for them
+            in_rows, in_columns = np.nonzero(targets != IGNORE)
+            targets = targets[in_rows, in_columns]
+            places = runtime.to_device(in_rows), runtime.to_device(in_columns)
+        share = float(shares[part].sum())
         seed = hashed("dropout", settings.seed, step, runtime.rank, index)
-        batch.append(MicroBatch(inputs, targets, float(shares[part].sum()), seed))
+        batch.append(MicroBatch(runtime.to_device(inputs), runtime.to_device(targets), places, share, seed))
     return batch
 
 
 def eval_batches(
-    data: Data, context: int, batch_size: int, most_tokens: int, runtime: Runtime
+    data: Data, context: int, batch_size: int, max_tokens: int, runtime: Runtime
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Each example once or, of a text, each token once, in windows that do not overlap. Processes share them.
 
-    Past `most_tokens`, evenly spaced ones stand for the whole.
+    Past `max_tokens`, evenly spaced ones stand for the whole.
     """
     if isinstance(data, Examples):
         count, stride, length = len(data.rows), 1, data.lengths.mean()
     else:
         count, stride, length = math.ceil((len(data) - 1) / context), context, context
-    used = min(count, math.ceil(most_tokens / length - 1e-6))
-    mine = (np.arange(used) * count // used * stride)[runtime.rank :: runtime.world_size]
+    used = min(count, math.ceil(max_tokens / length - 1e-6))
+    evenly_spaced = np.arange(used) * count // used * stride
+    mine = evenly_spaced[runtime.rank :: runtime.world_size]
     for at in range(0, len(mine), batch_size):
         rows = mine[at : at + batch_size]
         inputs, targets = read(data, rows, min(context, len(data) - 1))

@@ -4,16 +4,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gptlet.data.examples import Examples
-from gptlet.data.shards import Tokens
 from gptlet.model.gpt import GPT
+from gptlet.tokens.examples import Examples
+from gptlet.tokens.shards import Tokens
 
 SAMPLE = 2**20  # tokens
 # To keep the table small, only the commonest tokens have a row, and fewer still a column.
-ROWS, NEIGHBOURS = 4096, 256
+MAX_ROWS, NEIGHBOURS = 4096, 256
 
 
-def sample_of_text(tokens: Tokens) -> Tensor:
+def _sample_of_text(tokens: Tokens) -> Tensor:
     """(runs, time) ids, from all over the text."""
     runs = max(1, min(len(tokens), SAMPLE) // 1024)
     starts = np.arange(runs) * (len(tokens) // runs)
@@ -22,14 +22,14 @@ def sample_of_text(tokens: Tokens) -> Tensor:
 
 def embeddings_from_text(tokens: Tokens, vocab_size: int, n_embd: int) -> Tensor:
     """(vocab, n_embd) rows of length 1, or 0 if rare: the left singular vectors of the bigram table."""
-    ids = sample_of_text(tokens)
+    ids = _sample_of_text(tokens)
     counts, order = ids.flatten().bincount(minlength=vocab_size).double().sort(descending=True, stable=True)
     ranks = order.argsort()[ids]  # 0 is the commonest token
-    by_chance = counts[:ROWS, None] * counts[:NEIGHBOURS] / ids.numel() + 0.5  # (rows, neighbours)
+    by_chance = counts[:MAX_ROWS, None] * counts[:NEIGHBOURS] / ids.numel() + 0.5  # (rows, neighbours)
 
     sides = []
     for token, neighbour in ((ranks[:, :-1], ranks[:, 1:]), (ranks[:, 1:], ranks[:, :-1])):
-        cells = (token * NEIGHBOURS + neighbour)[(token < ROWS) & (neighbour < NEIGHBOURS)]
+        cells = (token * NEIGHBOURS + neighbour)[(token < MAX_ROWS) & (neighbour < NEIGHBOURS)]
         pairs = cells.bincount(minlength=by_chance.numel()).view_as(by_chance)
         sides.append((pairs / by_chance).log1p())  # smoothed pointwise mutual information
     table = torch.cat(sides, dim=1)  # (rows, 2 * neighbours)
@@ -38,7 +38,7 @@ def embeddings_from_text(tokens: Tokens, vocab_size: int, n_embd: int) -> Tensor
     u, s, _ = torch.svd_lowrank(table - table.mean(dim=0), q=min(n_embd, *table.shape), niter=1)
     spread = torch.linalg.qr(torch.randn(n_embd, len(s))).Q  # over all channels alike
     learned = torch.nn.functional.normalize((u * s.sqrt()).float()) @ spread.T  # (rows, n_embd)
-    return torch.zeros(vocab_size, n_embd).index_copy(0, order[:ROWS], learned)
+    return torch.zeros(vocab_size, n_embd).index_copy(0, order[:MAX_ROWS], learned)
 
 
 def sinusoids(context: int, n_embd: int) -> Tensor:

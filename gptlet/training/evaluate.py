@@ -4,27 +4,23 @@ import math
 from collections.abc import Iterable
 
 import numpy as np
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gptlet.data.examples import IGNORE
-from gptlet.data.tokenizer import Tokenizer
 from gptlet.model.gpt import GPT, evaluating
 from gptlet.runtime import Runtime
+from gptlet.tokens.examples import IGNORE
+from gptlet.tokens.tokenizer import Tokenizer
 
 Batches = Iterable[tuple[np.ndarray, np.ndarray]]  # of inputs and targets
-ROWS = 128  # of logits at a time. They are large, and new memory is slow to get.
 
 
 def batch_loss(model: GPT, inputs: Tensor, targets: Tensor, runtime: Runtime) -> Tensor:
-    """The sum over all scored targets. The logits are float32, even in mixed precision."""
-    total = torch.zeros((), device=runtime.device)
+    """The sum over all scored targets."""
+    scored = targets != IGNORE
     with runtime.autocast:
-        x = model.hidden_states(inputs)[targets != IGNORE]  # (scored targets, n_embd)
-    for x_rows, target_rows in zip(x.float().split(ROWS), targets[targets != IGNORE].split(ROWS), strict=True):
-        total += F.cross_entropy(model.logits(x_rows), target_rows, reduction="sum")
-    return total
+        logits = model(inputs, logits_at=scored)  # (scored targets, vocab)
+    return F.cross_entropy(logits.float(), targets[scored], reduction="sum")
 
 
 def total_loss(model: GPT, batches: Batches, tokenizer: Tokenizer, runtime: Runtime) -> list[float]:

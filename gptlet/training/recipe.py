@@ -1,18 +1,17 @@
 """The learning rate's curve, and the rules that choose what the user left unset. docs/training.md explains them."""
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
-from gptlet.data.corpus import Corpus
-from gptlet.data.examples import Examples
-from gptlet.data.tokenizing import LARGEST_VOCAB
 from gptlet.errors import require
 from gptlet.model.config import GPTConfig
 from gptlet.settings import Settings
-from gptlet.training.embeddings import ROWS, SAMPLE
+from gptlet.tokens.corpus import Corpus
+from gptlet.tokens.examples import Examples
+from gptlet.tokens.tokenizing import MAX_VOCAB
+from gptlet.training.embeddings import SAMPLE
 
 DECAY = 0.7  # the share of the budget over which the rate falls to zero
 SHAPES = [  # (n_layer, n_embd, context)
@@ -29,8 +28,7 @@ SHAPES = [  # (n_layer, n_embd, context)
     (10, 640, 512),
     (12, 768, 1024),
 ]
-LEAST_TOKENS = 32
-Speed = Callable[[Settings], float]  # the FLOP/s at which this machine trains a shape
+MIN_TOKENS = 32
 
 
 def lr_scale(warmed_up: float, progress: float) -> float:
@@ -38,7 +36,7 @@ def lr_scale(warmed_up: float, progress: float) -> float:
     return max(0, min(1, warmed_up, (1 - progress) / DECAY))
 
 
-def most_epochs(settings: Settings) -> int:
+def max_epochs(settings: Settings) -> int:
     """Past this, more passes over the same text no longer make a better model."""
     if settings.init:
         return 15 if settings.form == "pairs" else 5
@@ -51,10 +49,15 @@ def flops_per_token(config: GPTConfig) -> int:
     return 6 * (12 * config.n_layer * d + config.vocab_size) * d + 12 * config.n_layer * d * config.context
 
 
-def most_vocab(settings: Settings, flops_per_second: float) -> int:
+def efficiency(n_embd: int) -> float:
+    """The share of a device's peak FLOP/s that training reaches. A narrow model spends its time between products."""
+    return n_embd / (n_embd + 96)
+
+
+def max_vocab(settings: Settings, flops_per_second: float) -> int:
     """A small budget cannot afford a large head, however long the text is."""
-    if not settings.minutes:
-        return LARGEST_VOCAB
+    if not flops_per_second:  # the budget is in steps
+        return MAX_VOCAB
     return max(2560, _power_of_two(4096 * (flops_per_second * 60 * settings.minutes / 1e13) ** 0.25))
 
 
@@ -76,89 +79,101 @@ def affordable_tokens(settings: Settings, text_tokens: int, vocab_size: int, flo
     """The tokens that the budget pays for. With --steps the text alone decides, so it is repeatable."""
     if not settings.minutes:
         return 2 * text_tokens if settings.init else max(text_tokens, min(4 * text_tokens, 1e8))
-    tokens = flops_per_second * 60 * settings.minutes / flops_per_token(settings.model_config(vocab_size))
-    return min(tokens, most_epochs(settings) * text_tokens)
+    flops = flops_per_second * efficiency(settings.n_embd) * 60 * settings.minutes
+    tokens = flops / flops_per_token(settings.model_config(vocab_size))
+    return min(tokens, max_epochs(settings) * text_tokens)
 
 
-def resolve(settings: Settings, corpus: Corpus, base: GPTConfig | None, speed: Speed) -> Settings:
-    """Fill in the settings of a new run. `base` is the model to fine-tune, if any."""
+def resolve(settings: Settings, corpus: Corpus, base: GPTConfig | None, flops_per_second: float) -> Settings:
+    """Fill in the settings of a new run. `base` is the model to fine-tune, whose shape they have already."""
     if not (isinstance(corpus.train, Examples) and isinstance(corpus.val, Examples)):
-        return _resolve(settings, corpus, base, speed)
+        return _resolve(settings, corpus, base, flops_per_second)
     # Examples are sized as a text whose context is their mean length, less the work that padding wastes.
     longest = max(corpus.train.lengths.max(), corpus.val.lengths.max(initial=0))
     context = settings.context or min(16 * math.ceil(longest / 16), base.context if base else 1024)
     fitting = corpus.within(context)
     assert isinstance(fitting.train, Examples)
     require(len(fitting.train), f"no example is left. {corpus.too_long(context)}\nRaise --context, or shorten them.")
-    mean, padded = fitting.train.lengths.mean(), np.percentile(fitting.train.lengths, 95)
-    if base:
-        _shape_of(base, settings)
+    mean = fitting.train.lengths.mean()
+    padded = np.percentile(fitting.train.lengths, 95)
     as_text = replace(settings, context=max(2, round(mean)) if len(fitting.train.rows) > 1 else 2)
-    return replace(_resolve(as_text, fitting, base, lambda shaped: speed(shaped) * mean / padded), context=context)
+    return replace(_resolve(as_text, fitting, base, flops_per_second * mean / padded), context=context)
 
 
-def _resolve(settings: Settings, corpus: Corpus, base: GPTConfig | None, speed: Speed) -> Settings:
+def _resolve(settings: Settings, corpus: Corpus, base: GPTConfig | None, flops_per_second: float) -> Settings:
     text_tokens, vocab_size = len(corpus.train), corpus.tokenizer.vocab_size
     require(
-        text_tokens >= LEAST_TOKENS,
+        text_tokens >= MIN_TOKENS,
         f"the text is only {text_tokens} tokens. Training needs "
-        f"{LEAST_TOKENS} tokens, about 200 bytes, and good results take 100 kB or more.",
+        f"{MIN_TOKENS} tokens, about 200 bytes, and good results take 100 kB or more.",
     )
     require(
         (settings.context or 0) < text_tokens,
         f"--context {settings.context} needs more text than these {text_tokens:,} tokens. Lower it.",
     )
-
-    def affordable(shaped: Settings) -> float:
-        return affordable_tokens(shaped, text_tokens, vocab_size, speed(shaped))
-
     if base:
-        settings = _shape_of(base, settings)
-        roomy = affordable(_fill(settings, context=base.context)) > 2000 * base.context
-        settings = _fill(settings, context=min(base.context if roomy else 256, base.context, text_tokens // 8))
+        at_full_context = _fill(settings, context=base.context)
+        is_large = affordable_tokens(at_full_context, text_tokens, vocab_size, flops_per_second) > 2000 * base.context
+        settings = _fill(settings, context=min(base.context if is_large else 256, base.context, text_tokens // 8))
     else:
-        # The largest shape that gets enough tokens for its weights, and has enough text for them.
-        candidates = [_with_shape(settings, *shape, text_tokens) for shape in SHAPES]
-        settings = candidates[0]
-        for shaped in candidates:
-            weights = 12 * shaped.n_layer * shaped.n_embd**2
-            enough = min(3 * (weights / 4e5) ** 0.35 * weights, 20 * weights, 8 * text_tokens)
-            if weights > 10 * text_tokens or affordable(shaped) < enough:
-                break
-            settings = shaped
+        settings = _choose_shape(settings, text_tokens, vocab_size, flops_per_second)
 
-    tokens = affordable(settings)
-    least = 512 if settings.n_embd < 128 else 1024  # or Muon's own work would weigh too much
-    if base:  # in a given time, a fine-tune gains more from many steps than from large ones
-        least = 128 if settings.form == "pairs" else 256 if settings.minutes else 512
-    step_tokens = min(max(least, 0.22 * tokens**0.6), 2**19, text_tokens / 4)
-    settings = _fill(settings, batch_size=_power_of_two(step_tokens / settings.context))
+    tokens = affordable_tokens(settings, text_tokens, vocab_size, flops_per_second)
+    settings = _fill(settings, batch_size=_batch_size(settings, tokens, text_tokens))
     if settings.steps:
-        tokens = settings.steps * (settings.batch_size * settings.context)
-    new_text_model = not base and settings.form in ("auto", "text") and settings.initial_weights == "quick"
-    if settings.minutes and new_text_model and vocab_size <= ROWS and tokens < 0.6 * min(text_tokens, SAMPLE / 2):
-        settings = _fill(settings, bigram_steps=min(150, int(tokens / 900)))
+        tokens = settings.steps * settings.batch_size * settings.context
     settings = _fine_tuning_recipe(settings, tokens, text_tokens) if base else _recipe(settings, tokens, text_tokens)
-
-    # A forward pass costs under a third of a training pass, so 0.15 is at most 5% of the budget.
-    # A --val of the user's own is worth more, if that scores all of it.
-    whole = settings.val and not base and len(corpus.val) <= 0.8 * tokens
-    most = len(corpus.val) if whole else 0.15 * tokens
-    if settings.steps:
-        most = max(most, 1e13 / flops_per_token(settings.model_config(vocab_size)))
-    return _fill(settings, eval_tokens=max(1, min(len(corpus.val), max(int(most), 4 * settings.context))))
+    return _fill(settings, eval_tokens=_eval_tokens(settings, tokens, len(corpus.val), vocab_size))
 
 
-def _with_shape(settings: Settings, n_layer: int, n_embd: int, context: int, text_tokens: int) -> Settings:
+def _choose_shape(settings: Settings, text_tokens: int, vocab_size: int, flops_per_second: float) -> Settings:
+    """The largest that gets enough tokens for its weights, and has enough text for them."""
+    candidates = [
+        with_shape(settings, n_layer, n_embd, min(context, text_tokens // 8)) for n_layer, n_embd, context in SHAPES
+    ]
+    chosen = candidates[0]
+    for shaped in candidates:
+        weights = 12 * shaped.n_layer * shaped.n_embd**2
+        tokens_per_weight = min(3 * (weights / 4e5) ** 0.35, 20)
+        enough = min(tokens_per_weight * weights, 8 * text_tokens)
+        if weights > 10 * text_tokens or affordable_tokens(shaped, text_tokens, vocab_size, flops_per_second) < enough:
+            break
+        chosen = shaped
+    return chosen
+
+
+def with_shape(settings: Settings, n_layer: int, n_embd: int, context: int) -> Settings:
+    """What the user has set of the shape stays."""
     if settings.n_head:
         n_embd = math.ceil(n_embd / settings.n_head) * settings.n_head
     n_embd = settings.n_embd or n_embd
     head_size = 32 if n_embd < 256 else 64
-    n_head = min((n for n in range(1, n_embd + 1) if n_embd % n == 0), key=lambda n: abs(n_embd / n - head_size))
-    return _fill(settings, n_layer=n_layer, n_embd=n_embd, n_head=n_head, context=min(context, text_tokens // 8))
+    divisors = [n for n in range(1, n_embd + 1) if n_embd % n == 0]
+    n_head = min(divisors, key=lambda n: abs(n_embd / n - head_size))
+    return _fill(settings, n_layer=n_layer, n_embd=n_embd, n_head=n_head, context=context)
 
 
-def _shape_of(base: GPTConfig, settings: Settings) -> Settings:
+def _batch_size(settings: Settings, tokens: float, text_tokens: int) -> int:
+    if not settings.init:
+        min_tokens = 512 if settings.n_embd < 128 else 1024  # or Muon's own work would weigh too much
+    elif settings.form == "pairs":
+        min_tokens = 128
+    else:  # in a given time, a fine-tune gains more from many steps than from large ones
+        min_tokens = 256 if settings.minutes else 512
+    step_tokens = min(max(min_tokens, 0.22 * tokens**0.6), 2**19, text_tokens / 4)
+    return _power_of_two(step_tokens / settings.context)
+
+
+def _eval_tokens(settings: Settings, tokens: float, val_tokens: int, vocab_size: int) -> int:
+    if settings.val and not settings.init and val_tokens <= 0.8 * tokens:  # the user's own is worth scoring whole
+        return max(1, val_tokens)
+    affordable = 0.15 * tokens  # a forward pass costs under a third of a training pass, so this is 5% of the budget
+    if settings.steps:
+        affordable = max(affordable, 1e13 / flops_per_token(settings.model_config(vocab_size)))
+    return max(1, min(val_tokens, max(int(affordable), 4 * settings.context)))
+
+
+def with_shape_of(base: GPTConfig, settings: Settings) -> Settings:
     shape = {name: getattr(base, name) for name in ("n_layer", "n_head", "n_embd")}
     for name, value in shape.items():
         require(
@@ -173,17 +188,19 @@ def _shape_of(base: GPTConfig, settings: Settings) -> Settings:
 
 
 def _recipe(settings: Settings, tokens: float, text_tokens: int) -> Settings:
-    steps, epochs = tokens / (settings.batch_size * settings.context), tokens / text_tokens
-    short, muon = steps < 4000, settings.optimizer != "adamw"
+    steps = tokens / (settings.batch_size * settings.context)
+    epochs = tokens / text_tokens
+    short = steps < 4000
+    muon = settings.optimizer != "adamw"
     lr = 0.015 * (64 / settings.n_embd) ** 0.8 if muon else 0.5 / settings.n_embd
-    settings = _fill(settings, lr=_rounded(lr / 4 if settings.bigram_steps else lr))  # those have done the coarse work
+    settings = _fill(settings, lr=_rounded(lr))
     if settings.initial_weights == "quick":  # its sinusoids are nearly right already
         settings = _fill(settings, position_lr=_rounded(settings.lr / 5))
     # The more often the text repeats, the more it takes to keep a model from learning it by heart.
     weight_decay = _rounded(min(0.3, max(0.01, 0.025 * epochs))) if muon else 0.1
     if muon and settings.weight_decay is None:
-        most = min(3, 2 * epochs / steps / (settings.lr or 1))  # an embedding should last half an epoch at least
-        settings = _fill(settings, embedding_decay=max(weight_decay, _rounded(min(most, 0.14 * (epochs - 1)))))
+        max_decay = min(3, 2 * epochs / steps / (settings.lr or 1))  # so that an embedding lasts half an epoch
+        settings = _fill(settings, embedding_decay=max(weight_decay, _rounded(min(max_decay, 0.14 * (epochs - 1)))))
     return _fill(
         settings,
         optimizer="muon",

@@ -17,9 +17,9 @@ if __name__ == "__main__":
     sys.exit(main(["train", *sys.argv[1:]], script=__file__))
 
 import torch
+from gptlet.fast.accelerate import accelerate
 from torch import Tensor, nn
 
-from gptlet.fast.accelerate import accelerate
 from gptlet.model.gpt import GPT
 from gptlet.run.run import Run
 from gptlet.runtime import Runtime

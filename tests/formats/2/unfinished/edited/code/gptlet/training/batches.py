@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
-from torch import Tensor
-
 from gptlet.data.examples import IGNORE, Examples
 from gptlet.data.order import window_starts
 from gptlet.data.shards import Tokens
+from torch import Tensor
+
 from gptlet.hashing import hashed
 from gptlet.runtime import Runtime
 from gptlet.settings import Settings

@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
-
 from gptlet.data.shards import Tokens
+
 from gptlet.model.gpt import GPT
 from gptlet.settings import Settings
 from gptlet.training.embeddings import ROWS, sample_of_text

@@ -2,10 +2,10 @@
 
 import numpy as np
 import torch
-from torch import Tensor
-
 from gptlet.data.examples import Examples
 from gptlet.data.shards import Tokens
+from torch import Tensor
+
 from gptlet.model.gpt import GPT
 
 SAMPLE = 2**20  # tokens

@@ -6,10 +6,10 @@ from collections.abc import Iterable
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
-
 from gptlet.data.examples import IGNORE
 from gptlet.data.tokenizer import Tokenizer
+from torch import Tensor
+
 from gptlet.model.gpt import GPT, evaluating
 from gptlet.runtime import Runtime
 

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
-
 from gptlet.data.corpus import Corpus
 from gptlet.data.examples import Examples
 from gptlet.data.tokenizing import LARGEST_VOCAB
+
 from gptlet.errors import require
 from gptlet.model.config import GPTConfig
 from gptlet.settings import Settings

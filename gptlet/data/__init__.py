@@ -1,1 +1,0 @@
-"""From text to tokens: sources, the tokenizer, token shards and their order. Internal."""

@@ -1,0 +1,1 @@
+"""Using a trained model: sampling, scoring, evaluation tasks and attention maps. Internal."""

@@ -1,0 +1,161 @@
+"""What `gptlet eval` measures: a text, LAMBADA or HellaSwag."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from itertools import islice
+from typing import Any
+
+from gptlet.errors import Error, require
+from gptlet.inference.language_model import LanguageModel
+from gptlet.inference.scoring import batch_tokens, require_rows, score_windows
+from gptlet.runtime import Runtime, device_of
+from gptlet.settings import ReadSettings, TextSettings
+from gptlet.terminal import note, working
+from gptlet.text.documents import is_records, of_split, read_records
+from gptlet.text.forms import ALL_LAYOUTS, find_form
+from gptlet.text.report import ReadReport
+from gptlet.text.sources import find_sources
+from gptlet.tokens.examples import Examples
+from gptlet.tokens.identity import Text, find_texts
+from gptlet.tokens.preparing import cached_corpus
+from gptlet.training.batches import eval_batches
+from gptlet.training.evaluate import Batches, total_loss
+
+# Where each task is on the hub, and the split that has its answers.
+ON_THE_HUB = {"lambada": ("hf:EleutherAI/lambada_openai:en", "test"), "hellaswag": ("hf:Rowan/hellaswag", "validation")}
+Pair = tuple[list[int], list[int]]  # a context, and the ending that is scored after it
+
+
+def _ids(lm: LanguageModel, text: str) -> list[int]:
+    ids = lm.tokenizer.encode_array(text).tolist()
+    require_rows(lm.model, lm.tokenizer, ids)
+    return ids
+
+
+def _exp(loss: float) -> float:
+    return math.exp(min(loss, 700))
+
+
+def _with_progress(lm: LanguageModel, batches: Batches, token_count: int) -> Batches:
+    with working("Scoring", token_count) as bar:
+        for inputs, targets in batches:
+            require_rows(lm.model, lm.tokenizer, [inputs.max(), targets.max()])
+            yield inputs, targets
+            bar(advance=targets.size)
+
+
+def _how_to_read(lm: LanguageModel, text: Text, reading: ReadSettings, limit: int | None) -> dict[str, Any]:
+    options = asdict(reading)
+    if text.is_prepared:
+        return options
+    options["val_fraction"] = 0.0
+    if limit:
+        options["max_tokens"] = min(limit * lm.model.config.context + 1, reading.max_tokens or math.inf)
+    if any(source.kind == "hub" or source.split for source in text.sources):
+        options["split"] = reading.split or "test"
+    # As the model was trained, where the text allows.
+    if reading.form == "auto" and lm.tokenizer.form == "lines":
+        options["form"] = "lines"
+    elif reading.form == "auto" and lm.tokenizer.form == "pairs":
+        options["form"] = find_form(text.sources, replace(reading, split=options["split"]), ALL_LAYOUTS)
+    return options
+
+
+def evaluate_text(lm: LanguageModel, name: str, reading: ReadSettings, limit: int | None) -> dict[str, Any]:
+    """Score all of a text, or the validation part of a prepared folder. `limit` counts windows."""
+    context = lm.model.config.context
+    texts = find_texts(reading.text)
+    settings = TextSettings(tokenizer=name, **_how_to_read(lm, texts.train, reading, limit))
+    corpus = cached_corpus(texts, settings, lm.tokenizer)
+    for line in corpus.manifest["notes"]:
+        note(line)
+    if too_long := corpus.too_long(context):
+        note(too_long)
+    is_held_out = len(corpus.val) > 0
+    corpus = corpus.within(context)
+    tokens = corpus.val if is_held_out else corpus.train
+    require(len(tokens) > 1, "there is no token to score. Give more text.")
+
+    if isinstance(tokens, Examples):
+        tokens = replace(tokens, rows=tokens.rows[:limit])
+        context = max(2, int(tokens.lengths.max()))
+        max_tokens = len(tokens)
+    else:
+        max_tokens = min(len(tokens), limit * context if limit else len(tokens))
+    runtime = Runtime(device_of(lm.model))
+    batch_size = max(1, batch_tokens(lm.model) // context)
+    batches = _with_progress(lm, eval_batches(tokens, context, batch_size, max_tokens, runtime), max_tokens)
+    nats, token_count, byte_count = total_loss(lm.model, batches, lm.tokenizer, runtime)
+    require(token_count, "there is no token to score. Give more text.")
+    return {
+        "loss": nats / token_count,
+        "perplexity": _exp(nats / token_count),
+        "bits_per_byte": nats / math.log(2) / max(1, byte_count),
+        "token_count": token_count,
+        "byte_count": byte_count,
+    }
+
+
+def score_endings(lm: LanguageModel, pairs: list[Pair]) -> list[tuple[float, int, bool]]:
+    """For each ending: its summed loss, its length, and whether greedy decoding would write it."""
+    windows = []
+    for context, ending in pairs:
+        before = [*lm.tokenizer.before, *context] or [lm.tokenizer.eot]
+        text = (before + ending)[-lm.model.config.context - 1 :]  # what does not fit loses its beginning
+        windows.append((text, min(len(ending), len(text) - 1)))
+    texts = [text for text, _ in windows]
+    results = {}
+    with working("Scoring", sum(map(len, texts))) as bar:
+        for i, logprobs, greedy in score_windows(lm.model, windows):
+            results[i] = (-sum(logprobs), len(logprobs), greedy)
+            bar(advance=len(texts[i]))
+    return [results[i] for i in range(len(pairs))]
+
+
+def read_examples(task: str, reading: ReadSettings, limit: int | None) -> list[Any]:
+    dataset, split = ON_THE_HUB[task]
+
+    def examples() -> Iterator[Any]:
+        for source in of_split(find_sources(reading.text or (dataset,)), [reading.split or split]):
+            require(is_records(source), f"{source.name} does not hold records. Give {task} as a .jsonl file.")
+            yield from read_records(source, reading, [reading.split or split], ReadReport())
+
+    found = list(islice(examples(), limit))
+    require(found, f"there are no examples in {', '.join(reading.text or (dataset,))}. Check the file.")
+    return found
+
+
+def evaluate_lambada(lm: LanguageModel, examples: list[Any], field: str | None) -> dict[str, Any]:
+    """Predict each passage's last word. Perplexity is per word, as in lm-evaluation-harness."""
+    pairs, field = [], field or "text"
+    for number, example in enumerate(examples, start=1):
+        passage = example.get(field) if isinstance(example, dict) else example
+        if not isinstance(passage, str) or " " not in passage.strip():
+            raise Error(f"example {number} is not LAMBADA's kind: it needs a {field!r} of two words or more.")
+        context = passage.rstrip().rpartition(" ")[0].rstrip()
+        pairs.append((_ids(lm, context), _ids(lm, passage.rstrip()[len(context) :])))
+    losses, _, greedy = zip(*score_endings(lm, pairs), strict=True)
+    count = len(pairs)
+    return {"accuracy": sum(greedy) / count, "perplexity": _exp(sum(losses) / count), "examples": count}
+
+
+def evaluate_hellaswag(lm: LanguageModel, examples: list[Any]) -> dict[str, Any]:
+    """Choose the ending with the lowest mean loss per token."""
+    pairs = []
+    for number, example in enumerate(examples, start=1):
+        endings = example.get("endings") if isinstance(example, dict) else None
+        require(
+            isinstance(endings, list)
+            and all(isinstance(text, str) for text in [example.get("ctx"), *endings])
+            and str(example.get("label")) in map(str, range(len(endings))),
+            f"example {number} is not HellaSwag's kind: it needs ctx, endings and the right one's label.",
+        )
+        context = _ids(lm, example["ctx"])
+        pairs += [(context, _ids(lm, " " + ending)) for ending in example["endings"]]
+    means = (loss / length for loss, length, _ in score_endings(lm, pairs))
+    right = 0
+    for example in examples:
+        its_means = list(islice(means, len(example["endings"])))
+        right += its_means.index(min(its_means)) == int(example["label"])
+    return {"accuracy": right / len(examples), "examples": len(examples)}

@@ -1,0 +1,1 @@
+"""From files to documents and examples, however they were saved. Internal."""

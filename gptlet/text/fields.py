@@ -1,0 +1,81 @@
+"""Which field of a record holds its text."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from gptlet.text.characters import UnusableFile
+from gptlet.text.sources import Source
+from gptlet.text.tables import NUMBER
+
+MAX_DEPTH = 20
+# Two words, or some Chinese, Japanese or Korean.
+WORDS = re.compile(r"[^\W\d]\S? [^\W\d]|[^\x00-\x7f]{8}|[\u2e80-\ud7af]{2}")
+
+
+def _strings(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, str]]:
+    """Every string in a record, under a name like messages.content."""
+    if isinstance(value, str):
+        yield path, value
+    elif isinstance(value, list) and depth < MAX_DEPTH:
+        for item in value:
+            yield from _strings(item, path, depth + 1)
+    elif isinstance(value, dict) and depth < MAX_DEPTH:
+        for key, item in value.items():
+            name = "*" if depth and len(key) >= 32 else key  # such a key is an id
+            yield from _strings(item, f"{path}.{name}" if path else name, depth + 1)
+
+
+def _pick(value: Any, keys: list[str], depth: int = 0) -> list[str]:
+    if isinstance(value, list) and depth < MAX_DEPTH:
+        texts = [text for item in value for text in _pick(item, keys, depth + 1)]
+        # One message may be a list of parts, such as ["a ", {"type": "bold", "text": "word"}].
+        in_parts = not keys and {str, dict} <= set(map(type, value))
+        return ["".join(texts)] if in_parts else texts
+    if isinstance(value, dict) and depth < MAX_DEPTH:
+        key, *rest = keys or ["text"]
+        chosen = (item for name, item in value.items() if key in ("*", name.lower()))
+        return [text for item in chosen for text in _pick(item, rest, depth + 1)]
+    return [value] if isinstance(value, str) and value and not keys else []
+
+
+def text_of(record: Any, field: str) -> str:
+    """Several strings under one name, as the turns of a chat are, get a line each."""
+    if isinstance(record, dict) and isinstance(record.get(field), str):
+        return record[field]
+    return "\n".join(_pick(record, field.lower().split(".") if isinstance(record, dict) else []))
+
+
+def choose_field(records: list[Any], given: str | None, source: Source) -> str:
+    values = defaultdict(list)
+    for record in records:
+        for path, text in _strings(record):
+            values[path].append(text)
+    keys = [*values, *(key for record in records if isinstance(record, dict) for key in record)]
+    wanted = given or "text"
+    for key in sorted(keys, key=lambda key: key != wanted):
+        if key.strip().lower() == wanted.strip().lower():
+            return key
+
+    if any(text_of(record, wanted) for record in records):
+        return wanted
+
+    strings = [key for key, texts in values.items() if not all(NUMBER.fullmatch(text) for text in texts if text)]
+    prose = [key for key in strings if any(WORDS.search(text[:1000]) for text in values[key])]
+    may_choose = source.named or len(records) > 1  # a lone object in a folder is more likely a package.json
+    if may_choose and not given:
+        for candidates in (prose, strings, list(values)):
+            if len(candidates) == 1:
+                return candidates[0]
+
+    listed = list(dict.fromkeys([*prose, *keys]))[:12]
+    fields = ", ".join(key[:60] or "(unnamed)" for key in listed) or "none"
+    why = f"no field {wanted!r}"
+    if len(prose) > 1:
+        why += f"; --field can choose among {', '.join(prose[:4])}"
+    raise UnusableFile(
+        f"{source.name} has no field {wanted!r}. Its fields are: {fields}. Choose one with --field.\n"
+        "For questions and answers, or chats, add --form pairs.",
+        why,
+    )

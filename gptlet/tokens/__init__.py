@@ -1,0 +1,1 @@
+"""From documents to token ids: the tokenizer, the validation split, shards and their order. Internal."""

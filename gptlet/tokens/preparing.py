@@ -1,0 +1,162 @@
+"""Get a corpus for some text: from a prepared folder, from the token cache, or by tokenizing."""
+
+import shutil
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from gptlet.errors import Error, require
+from gptlet.files import cache_folder, draft_folder, locked_beside, numbered, read_json, user_path, write_json
+from gptlet.flags import flag
+from gptlet.formats.tokenizer_files import save_tokenizer
+from gptlet.formats.upgrade import FORMAT_VERSION
+from gptlet.hashing import hashed
+from gptlet.settings import TextSettings
+from gptlet.terminal import plural
+from gptlet.text.forms import find_form
+from gptlet.text.sources import MANIFEST, absolute, is_prepared, short_name
+from gptlet.tokens.corpus import Corpus, open_corpus
+from gptlet.tokens.id_files import only_ids
+from gptlet.tokens.identity import Texts
+from gptlet.tokens.shards import hash_tokens, id_type
+from gptlet.tokens.tokenizer import Tokenizer
+from gptlet.tokens.tokenizing import MAX_VOCAB, learn_tokenizer, write_tokens
+
+READING = ("val_fraction", "encoding", "field", "split", "max_tokens")
+READER_VERSION = 3  # goes up when the same files would give other tokens, to leave old caches behind
+
+
+def cached_corpus(
+    texts: Texts, settings: TextSettings, tokenizer: Tokenizer | None, max_vocab: int = MAX_VOCAB
+) -> Corpus:
+    """With no tokenizer a prepared folder has its own, and other texts learn one, of at most `max_vocab` tokens."""
+    if texts.train.is_prepared:
+        return _prepared_corpus(texts.train.sources[0].path, settings, tokenizer)
+    key = _key(texts, settings)
+    folder = cache_folder() / "tokens"
+    with locked_beside(folder / key):
+        for path in sorted(folder.glob(f"{key}-*/{MANIFEST}")):
+            try:
+                if _describes(read_json(path), key, settings, tokenizer, max_vocab):
+                    return open_corpus(path.parent)
+            except Error:  # it is only a cache
+                shutil.rmtree(path.parent)
+        vocabulary = f"{tokenizer.hash}-{tokenizer.eot}" if tokenizer else settings.vocab_size or f"auto{max_vocab}"
+        out = folder / f"{key}-{settings.form}-{vocabulary}"
+        with draft_folder(folder / key) as draft:
+            _tokenize_into(draft, texts, settings, tokenizer, max_vocab)
+            _move_tokens(draft, out)
+        return open_corpus(out)
+
+
+def prepare(texts: Texts, settings: TextSettings, tokenizer: Tokenizer | None, out: str | None) -> Corpus:
+    """Tokenize into a folder of the user's. An `out` that was made from the same TEXTs is replaced."""
+    require(not texts.train.is_prepared, f"{texts.train.sources[0].name} is prepared already. Train on it.")
+    key = _key(texts, settings)
+    for folder in [user_path(out)] if out else numbered(Path("data") / short_name(settings.text)):
+        with locked_beside(folder):  # first, or two commands could both find it free
+            has_manifest = is_prepared(folder) and (folder / MANIFEST).exists()
+            manifest = read_json(folder / MANIFEST) if has_manifest else {}
+            if _describes(manifest, key, settings, tokenizer, MAX_VOCAB):
+                return open_corpus(folder)
+            is_empty = not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
+            is_earlier = out and manifest.get("text") == [absolute(each) for each in settings.text]
+            if is_empty or is_earlier:
+                with draft_folder(folder.resolve()) as draft:
+                    _tokenize_into(draft, texts, settings, tokenizer, MAX_VOCAB)
+                    _move_tokens(draft, folder.resolve())
+                return open_corpus(folder)
+    raise Error(f"{folder} holds something else. Choose a new --out.")
+
+
+def _options(settings: TextSettings) -> dict[str, Any]:
+    """As a manifest has them."""
+    return {name: getattr(settings, name) for name in READING} | {"field": list(settings.field)}
+
+
+def _key(texts: Texts, settings: TextSettings) -> str:
+    """A hash of the content that is used, its role, and how it is read."""
+    roles = []
+    for text, sources in ((texts.train, texts.training_sources()), (texts.val, texts.val.sources)):
+        roles.append([(each.kind, each.split, text.digests[each]) for each in sources if each in text.digests])
+    return f"{hashed(READER_VERSION, roles, _options(settings)):016x}"
+
+
+def _describes(
+    manifest: dict[str, Any], key: str, settings: TextSettings, tokenizer: Tokenizer | None, max_vocab: int
+) -> bool:
+    """Whether a manifest is that of the tokens which would be made now."""
+    if manifest.get("key") != key or settings.form not in (manifest.get("form"), manifest.get("form_given")):
+        return False
+    if tokenizer:
+        return manifest.get("tokenizer_hash") == tokenizer.hash and manifest.get("end_token") == tokenizer.end_token
+    vocab_size = settings.vocab_size or min(manifest.get("vocab_size_for_text", 0), max_vocab)
+    return manifest.get("vocab_size") == vocab_size
+
+
+def _prepared_corpus(folder: Path, settings: TextSettings, tokenizer: Tokenizer | None) -> Corpus:
+    corpus = open_corpus(folder)
+    made_with = corpus.manifest["options"] | {"vocab_size": corpus.manifest.get("vocab_size"), "form": corpus.form}
+    asked = _options(settings) | {"vocab_size": settings.vocab_size, "form": settings.form, "val": settings.val}
+    for name, value in asked.items():
+        is_unset = getattr(settings, name) == getattr(TextSettings, name)
+        require(
+            is_unset or value == made_with.get(name),
+            f"{folder} is prepared already, so {flag(name)} comes too late. Give it to gptlet prepare.",
+        )
+    require(
+        tokenizer is None or (tokenizer.hash, tokenizer.eot) == (corpus.tokenizer.hash, corpus.tokenizer.eot),
+        f"{folder} was prepared with another tokenizer than that of {settings.tokenizer}. "
+        f"Give the text itself, or prepare it again with --tokenizer {settings.tokenizer}.",
+    )
+    return corpus
+
+
+def _tokenize_into(
+    folder: Path, texts: Texts, settings: TextSettings, tokenizer: Tokenizer | None, max_vocab: int
+) -> None:
+    sources = texts.training_sources()
+    if only_ids(sources) or only_ids(texts.val.sources):
+        require(
+            tokenizer and tokenizer.vocab_size > 50_000,
+            "a .bin file holds the ids of OpenAI's tokenizer. Add --tokenizer gpt2, or give the text itself.",
+        )
+    if texts.train.digests:
+        require(texts.train.digests.keys() & sources, "--val takes in all of the training text. Name other files.")
+
+    form = find_form(sources, settings)
+    reading = replace(settings, form=form)  # type: ignore[arg-type]
+    vocab_sizes: dict[str, int] = {}
+    if tokenizer is None:
+        tokenizer, vocab_sizes = learn_tokenizer(sources, reading, max_vocab)
+    manifest: dict[str, Any] = {
+        "format_version": FORMAT_VERSION,
+        "form": form,
+        "form_given": settings.form,
+        "id_type": id_type(tokenizer),
+        "text": [absolute(each) for each in settings.text],
+        "text_hash": texts.train.hash,
+        "tokenizer_hash": tokenizer.hash,
+        "end_token": tokenizer.end_token,
+        **vocab_sizes,
+        "options": _options(settings),
+        "key": _key(texts, settings),
+        **write_tokens(sources, texts.val.sources, reading, tokenizer, folder),
+    }
+    require(manifest["train"], f"found no text in {sources[0].name}. Give a few pages at least.")
+    manifest["tokens_hash"] = hash_tokens(folder, manifest)
+    if left_out := len(texts.train.sources) - len(sources):
+        manifest["notes"].append(
+            f"Left {plural(left_out, 'file')} out of the training text, since --val holds the same."
+        )
+    save_tokenizer(replace(tokenizer, form=form), folder)
+    write_json(folder / MANIFEST, manifest)
+
+
+def _move_tokens(draft: Path, folder: Path) -> None:
+    """The manifest goes last, so that a half-made folder is never taken for whole."""
+    folder.mkdir(exist_ok=True)
+    for old in [folder / MANIFEST, *folder.glob("train-*.bin"), *folder.glob("val-*.bin")]:
+        old.unlink(missing_ok=True)
+    for file in sorted(draft.iterdir(), key=lambda file: file.name == MANIFEST):
+        shutil.move(file, folder / file.name)

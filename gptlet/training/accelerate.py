@@ -1,0 +1,62 @@
+"""Set a model up for the training step: its matrix products, activation checkpointing, torch.compile and DDP."""
+
+from types import MethodType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
+
+from gptlet.formats.weights import has_gpt2_weights
+from gptlet.model.gpt import GPT
+from gptlet.runtime import Runtime, can_compile, note_no_compiler
+from gptlet.settings import Settings
+from gptlet.terminal import note
+from gptlet.training.matmul import choose_products
+
+
+def accelerate(model: GPT, settings: Settings, runtime: Runtime) -> nn.Module:
+    """Return what the training step should call. It shares its weights with `model`."""
+    choose_products(model, settings, runtime)
+    if settings.activation_checkpointing:
+        for block in model.h:
+            block.forward = MethodType(_checkpointed_forward, block)
+
+    network: Any = model
+    if compiles(settings, runtime):
+        note("The first step compiles the model, which can take minutes.")
+        network = torch.compile(model, dynamic=settings.form in ("lines", "pairs"))  # whose batches differ in width
+    elif _wants_compile(settings, runtime):
+        note_no_compiler(runtime.device)
+
+    if runtime.world_size > 1:
+        backend = "nccl" if runtime.device.type == "cuda" and dist.is_nccl_available() else "gloo"
+        network = DistributedDataParallel(
+            network,
+            process_group=dist.new_group(backend=backend),
+            gradient_as_bucket_view=True,
+            # GPT-2 uses all of its weights in every pass. Make this True if your edit leaves one of those out.
+            find_unused_parameters=not has_gpt2_weights(model),
+        )
+    return network
+
+
+def compiles(settings: Settings, runtime: Runtime) -> bool:
+    return _wants_compile(settings, runtime) and can_compile(runtime.device)
+
+
+def _wants_compile(settings: Settings, runtime: Runtime) -> bool:
+    if settings.compile is not None:
+        return settings.compile
+    is_long = (settings.minutes or 0) >= 10 or (settings.steps or 0) >= 2000
+    return runtime.device.type == "cuda" and is_long and settings.form == "text"
+
+
+def _checkpointed_forward(block: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
+    """Activation checkpointing: to save memory, run the block's own forward again in the backward pass."""
+    forward = type(block).forward
+    if block.training:
+        return checkpoint(forward, block, *args, use_reentrant=False, **kwargs)
+    return forward(block, *args, **kwargs)

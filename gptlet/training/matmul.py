@@ -1,0 +1,136 @@
+"""Other ways to do a linear layer's matrix product in training: by oneDNN, or in 16 bits. The results are the same."""
+
+import functools
+import platform
+from pathlib import Path
+from types import MethodType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from gptlet.model.gpt import GPT
+from gptlet.runtime import CPU, Runtime, choose_dtype, native_bfloat16
+from gptlet.settings import Settings
+
+
+@functools.cache
+def is_onednn_faster() -> bool:
+    """On AMD processors with AVX-512, oneDNN's float32 product is over twice as fast as MKL's, which torch calls."""
+    cpuinfo = Path("/proc/cpuinfo")
+    vendor = cpuinfo.read_text() if cpuinfo.exists() else platform.processor()
+    has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return "AuthenticAMD" in vendor and has_avx512 and torch.backends.mkldnn.is_available()
+
+
+def cpu_matmul(settings: Settings) -> str:
+    if settings.cpu_matmul:
+        return settings.cpu_matmul
+    # A narrow model's products are too small a part of its work to repay the casts.
+    if settings.precision == "auto" and settings.n_embd >= 256 and native_bfloat16(CPU):
+        return "bfloat16"
+    return "onednn" if is_onednn_faster() else "blas"
+
+
+def training_dtype(settings: Settings, device: torch.device) -> torch.dtype:
+    if device.type == "cpu" and settings.precision == "auto" and cpu_matmul(settings) != "bfloat16":
+        return torch.float32
+    return choose_dtype(settings.precision, device)
+
+
+def uses_onednn(settings: Settings, runtime: Runtime) -> bool:
+    is_float32_on_a_cpu = runtime.device.type == "cpu" and runtime.dtype == torch.float32
+    is_possible = is_float32_on_a_cpu and torch.backends.mkldnn.is_available() and not settings.compile
+    return is_possible and cpu_matmul(settings) == "onednn"
+
+
+def choose_products(model: GPT, settings: Settings, runtime: Runtime) -> None:
+    if runtime.dtype != torch.float32:
+        model.head_linear = CentredHead(runtime.dtype)
+    elif uses_onednn(settings, runtime):
+        model.head_linear = onednn_linear
+        for layer in model.modules():
+            if type(layer) is nn.Linear:  # a subclass may compute something else
+                layer.forward = MethodType(_onednn_forward, layer)  # type: ignore[method-assign]
+
+
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if x.ndim < 2 or not x.numel() or x.dtype != torch.float32:  # as an edited model may give
+        return F.linear(x, weight, bias)
+    return _OneDNNLinear.apply(x, weight, bias)
+
+
+def _onednn_forward(layer: nn.Linear, x: Tensor) -> Tensor:
+    return onednn_linear(x, layer.weight, layer.bias)
+
+
+def _onednn_product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """x @ weight.T + bias. A 1x1 F.conv2d reaches oneDNN too, but takes three times as long on a large vocabulary."""
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+
+
+class _OneDNNLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return _onednn_product(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+        x, weight = ctx.saved_tensors
+        n_out, n_in = weight.shape
+        grad, x_rows = grad.reshape(-1, n_out), x.reshape(-1, n_in)
+        x_grad = weight_grad = bias_grad = None
+        if ctx.needs_input_grad[0]:
+            x_grad = _onednn_product(grad, weight.T).view(x.shape)
+        if ctx.needs_input_grad[1]:  # grad.T @ x. oneDNN copies a transposed first factor, so take the smaller copy
+            if len(grad) * n_out <= (len(grad) + n_out) * n_in:
+                weight_grad = _onednn_product(grad.T, x_rows.T)
+            else:
+                weight_grad = _onednn_product(x_rows.T, grad.T).T.contiguous()
+        if ctx.needs_input_grad[2]:
+            bias_grad = grad.sum(dim=0)
+        return x_grad, weight_grad, bias_grad
+
+
+def checksum(weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """A layer's output for one fixed input. It shows any change to the weights, at the cost of reading them once."""
+    with torch.no_grad(), torch.autocast(weight.device.type, enabled=False):
+        x = torch.arange(1, weight.shape[1] + 1, device=weight.device).float().sin()
+        y = F.linear(x.to(weight.dtype), weight).float()
+        return y if bias is None else y + bias
+
+
+class CentredHead:
+    """The head's product in mixed precision. OpenAI's logits sit near -100, where 16 bits are too coarse.
+
+    So the mean embedding is taken out of the 16-bit product, and its part of the logits is added back in float32.
+    """
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.dtype = dtype
+        self.kept: tuple[Tensor, Tensor, Tensor] | None = None  # a frozen head's checksum, mean and centred weights
+
+    def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        if not torch.is_autocast_enabled(x.device.type):
+            return F.linear(x, weight, bias)
+        is_frozen_on_a_cpu = weight.is_cpu and not weight.requires_grad and not torch.compiler.is_compiling()
+        mean, centred = self._centre_once(weight) if is_frozen_on_a_cpu else self._centre(weight)
+        logits = F.linear(x, centred)[..., : len(weight)] if len(centred) > len(weight) else F.linear(x, centred)
+        logits = logits + (x.float() * mean).sum(dim=-1, keepdim=True)
+        return logits if bias is None else logits + bias
+
+    def _centre(self, weight: Tensor) -> tuple[Tensor, Tensor]:
+        mean = weight.detach().mean(dim=0)
+        centred = (weight - mean).to(self.dtype)
+        if weight.is_cuda:  # tensor cores are fastest on multiples of 64
+            centred = F.pad(centred, (0, 0, 0, -len(weight) % 64))
+        return mean, centred
+
+    def _centre_once(self, weight: Tensor) -> tuple[Tensor, Tensor]:
+        """Centring would be half of a small fine-tuning step."""
+        now = checksum(weight)
+        if self.kept is None or not self.kept[0].equal(now):
+            self.kept = (now, *self._centre(weight))
+        return self.kept[1:]

@@ -1,0 +1,34 @@
+"""gptlet attention"""
+
+import json
+from pathlib import Path
+
+import pytest
+
+PROMPT = "the $x_{ 🙂\x1b [b]$"
+
+
+@pytest.mark.parametrize("columns", ["200", "20"])
+def test_the_table_shows_any_prompt_as_text_at_any_width(cli, trained, monkeypatch, columns):
+    monkeypatch.setenv("COLUMNS", columns)
+    status, out, _ = cli("attention", PROMPT, "--model", trained)
+    assert status == 0 and "1.00" in out and "\x1b" not in out and ("Strongest" in out) == (columns == "20")
+
+
+def test_a_picture_is_drawn_of_any_prompt(cli, trained):
+    cli("attention", PROMPT, "--model", trained, "--out", "maps/all.png")
+    assert Path("maps/all.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_one_head_is_that_part_of_the_whole(cli, trained):
+    whole = json.loads(cli("attention", PROMPT, "--model", trained, "--json")[1])
+    one = json.loads(cli("attention", PROMPT, "--model", trained, "--json", "--layer=1", "--head=0")[1])
+    assert "".join(whole["tokens"]) == PROMPT and one["weights"] == [[whole["weights"][1][0]]]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"), [(["a", "--head=2"], "0 to 1"), (["word " * 99], "give 1 to 32"), ([""], "0 tokens")]
+)
+def test_what_is_out_of_range_is_refused(cli, trained, arguments, message):
+    status, _, err = cli("attention", *arguments, "--model", trained)
+    assert status == 2 and message in err

@@ -1,0 +1,80 @@
+"""Budgets in minutes, and the clock that they go by."""
+
+import json
+import os
+import signal
+import time
+from pathlib import Path
+
+import pytest
+from clones import Script
+from helpers import POSIX, RUN, TEXT, flags, is_finished, rows, saved_step, script, train, wait_for_step
+
+from gptlet.run.clock import Clock
+
+
+def test_a_budget_in_minutes_is_kept_by_the_clock_evaluation_included(monkeypatch):
+    now, train_step, evaluate = [0.0], script().train_step, script().evaluate
+
+    def taking(seconds, work):
+        return lambda *arguments: (now.append(now[-1] + seconds), work(*arguments))[1]
+
+    monkeypatch.setattr("gptlet.run.clock.Clock.now", lambda self: now[-1])
+    monkeypatch.setattr(script(), "train_step", taking(1, train_step))
+    monkeypatch.setattr(script(), "evaluate", taking(5, evaluate))
+    log = rows(train(minutes=1, eval_every=20, initial_weights="classic"))
+    assert log[-1]["seconds"] == now[-1] == pytest.approx(60, abs=1)
+    assert log[-1]["lr"] < 0.1 * max(row["lr"] for row in log)
+
+
+def test_a_budget_that_is_spent_before_the_first_step_takes_one_step(monkeypatch):
+    monkeypatch.setattr("gptlet.run.clock.Clock.now", lambda self: 100)
+    assert len(rows(train(minutes=1))) == 1
+
+
+def test_a_text_that_is_used_up_ends_the_run_early(capsys):
+    Path("few.txt").write_text(TEXT[:600])
+    run = train("few.txt", minutes=60)
+    assert "the text is used up" in capsys.readouterr().err and is_finished(run)
+
+
+def test_a_larger_budget_runs_the_schedule_again():
+    first = [row["lr"] for row in rows(train(steps=20, warmup=0.2))]
+    assert [row["lr"] for row in rows(train(out=RUN, steps=40))] == pytest.approx(first + first)
+
+
+def test_a_budget_in_minutes_extends_one_in_steps():
+    total = rows(train())[-1]["seconds"] / 60 + 0.003
+    steps = [row["step"] for row in rows(train(out=RUN, minutes=total))]
+    assert steps == list(range(1, saved_step(RUN) + 1)) and len(steps) > 12 and is_finished(RUN)
+
+
+@POSIX
+def test_time_in_which_the_process_is_suspended_is_not_charged():
+    process = Script("train.py", "book.txt", *flags(minutes=5, eval_every=1))
+    try:
+        wait_for_step(process, RUN, 3)
+        process.send_signal(signal.SIGSTOP)
+        time.sleep(3)
+        process.send_signal(signal.SIGCONT)
+        wait_for_step(process, RUN, len(rows(RUN)) + 3)
+    finally:
+        process.finish(0)
+    seconds = [json.loads(line)["seconds"] for line in (RUN / "metrics.jsonl").read_text().split("\n")[:-1]]
+    assert max(after - before for before, after in zip(seconds, seconds[1:], strict=False)) < 3
+
+
+def test_waiting_is_charged_like_any_other_time():
+    with Clock() as clock:
+        time.sleep(0.8)
+    assert clock.now() > 0.3
+
+
+def test_a_step_that_cannot_fit_in_the_budget_is_refused_before_any_work(cli):
+    status, _, err = cli("train", "book.txt", "--batch-size=1000000", "--minutes=0.05", "--n-embd=256")
+    assert status == 2 and "one step of 32M tokens would take" in err
+    assert os.listdir() == ["book.txt"] and not os.listdir(os.environ["GPTLET_CACHE"])
+
+
+def test_a_budget_in_minutes_is_kept_on_a_card(gpu):
+    assert is_finished(train(out="timed", minutes=0.01, device=gpu))

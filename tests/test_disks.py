@@ -1,0 +1,122 @@
+"""Full disks, reluctant renames and several writers at once."""
+
+import errno
+import os
+import signal
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+from clones import Script
+from helpers import RUN, assert_same_weights, before_step, is_finished, logits_of, saved_step, train, write
+
+import gptlet
+from gptlet import files
+from gptlet.run import checkpoint, saver
+from gptlet.text.sources import find_sources
+
+
+def fill_disk(patch):
+    def half_written(tensors, path, metadata):
+        Path(path).write_bytes(b"half")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    patch.setattr("safetensors.torch.save_file", half_written)
+
+
+def at_step(patch, step, action):
+    before_step(patch, lambda now: now == step and action())
+
+
+def test_a_full_disk_spares_the_old_files_until_a_save_works(monkeypatch, capsys):
+    with pytest.MonkeyPatch.context() as disk:
+        at_step(monkeypatch, 4, lambda: fill_disk(disk))
+        at_step(monkeypatch, 8, lambda: (saved.append(saved_step(RUN)), logits_of(RUN), disk.undo()))
+        saved = []
+        train(save_every=2, eval_every=2)
+    assert saved == [4] and "No space left" in capsys.readouterr().err
+    assert is_finished(RUN) and not list(RUN.glob(".*partial"))
+
+
+def test_a_disk_that_stays_full_ends_resumably(monkeypatch):
+    monkeypatch.setattr(saver, "RETRY_WAITS", (0,))
+    with pytest.MonkeyPatch.context() as disk, pytest.raises(gptlet.Error, match="Make room"):
+        at_step(disk, 5, lambda: fill_disk(disk))
+        train(save_every=4)
+    assert saved_step(RUN) == 4
+    assert_same_weights(train(), train(out="unbroken"))
+
+
+def test_a_signal_in_a_save_that_fails_is_not_reported_as_saved(monkeypatch, capsys):
+    def failing(*arguments):
+        signal.raise_signal(signal.SIGTERM)
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(saver, "RETRY_WAITS", (0,))
+    at_step(monkeypatch, 2, lambda: monkeypatch.setattr(checkpoint, "save_tensors", failing))
+    with pytest.raises(gptlet.Error, match="Make room"):
+        train(save_every=4)
+    assert "Stopped and saved" not in capsys.readouterr().err
+
+
+def test_a_rename_refused_for_a_while_is_tried_again(monkeypatch):
+    replace, refusals = os.replace, [PermissionError(), PermissionError()]
+
+    def reluctant(*paths):
+        if refusals:
+            raise refusals.pop()
+        replace(*paths)
+
+    monkeypatch.setattr(os, "replace", reluctant)
+    files.write_text(Path("book.txt"), "new")
+    assert Path("book.txt").read_text() == "new" and not refusals
+
+
+@pytest.mark.parametrize("cached", [False, True])
+def test_a_full_disk_at_start_up_is_named_with_its_path(cached, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    train(dry_run=True) if cached else None
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(gptlet.Error, match=f"{'run.toml' if cached else 'tokens'}.*: No space left"):
+        train()
+
+
+def test_writers_of_one_file_share_no_draft():
+    with files.replacing(Path("a")) as first, files.replacing(Path("a")) as second:
+        first.write_text("first"), second.write_text("second")
+    assert Path("a").read_text() == "first" and sorted(os.listdir()) == ["a", "book.txt"]
+
+
+def test_two_downloads_of_one_url_both_get_the_whole_file():
+    body, half_sent = b"some words " * 300_000, [threading.Event(), threading.Event()]
+    arrivals = iter(half_sent)
+
+    class Slow(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200), self.end_headers(), self.wfile.write(body[: 2**21])
+            time.sleep(0.2)
+            next(arrivals).set()
+            half_sent[1].wait(30)
+            self.wfile.write(body[2**21 :])
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Slow) as server, ThreadPoolExecutor(3) as pool:
+        pool.submit(server.serve_forever)
+        try:
+            url = f"http://127.0.0.1:{server.server_port}/a.txt"
+            first = pool.submit(lambda: find_sources([url])[0].path.read_bytes())
+            half_sent[0].wait(30)
+            assert find_sources([url])[0].path.read_bytes() == first.result() == body
+        finally:
+            server.shutdown()
+
+
+def test_of_two_texts_prepared_into_one_folder_at_once_the_second_is_refused():
+    names = [write(f"{n}.txt", f"text {n} " * 200_000) for n in range(2)]
+    scripts = [Script("data/prepare.py", name, "--out=same", "--tokenizer=bytes") for name in names]
+    first, second = sorted((each.finish() for each in scripts), key=lambda result: result.status)
+    assert (first.status, second.status) == (0, 2) and "same holds something else" in second.err

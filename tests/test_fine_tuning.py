@@ -1,0 +1,45 @@
+"""--init"""
+
+import math
+
+import pytest
+import torch
+from helpers import RUN, logits_of, rows, stopped, write
+from safetensors.torch import load_file
+
+import gptlet
+
+NEW = "Hey diddle diddle, the cat and the fiddle.\n" * 200
+
+
+def test_fine_tuning_improves_on_the_original_and_says_by_how_much(trained, capsys):
+    run = gptlet.train(write("new.txt", NEW), init=trained, context=8, steps=30, device="cpu")
+    first, best = rows(run)[0], min(rows(run), key=lambda row: row.get("val_loss", math.inf))
+    assert first["step"] == 0 and best["val_loss"] < first["val_loss"] - 0.5
+    assert f"was {first['val_loss']:.3f} before fine-tuning, and is {best['val_loss']:.3f}" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("val_fraction", [0, 0.05])
+def test_a_fine_tune_on_short_windows_keeps_the_originals_context_when_it_resumes(trained, val_fraction):
+    stopped(0, init=trained, context=8, val_fraction=val_fraction)
+    assert gptlet.load(gptlet.train(out=RUN)).model.config.context == 32
+
+
+def test_fine_tuning_that_only_harms_keeps_the_original(trained, capsys):
+    run = gptlet.train("book.txt", init=trained, lr=0.3, steps=3, device="cpu")
+    assert torch.equal(logits_of(run), logits_of(trained)) and "Nothing improved" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("clash", [{"n_layer": 5}, {"context": 64}, {"tokenizer": "bytes"}, {"vocab_size": 300}])
+def test_fine_tuning_cannot_change_shape_or_tokenizer(trained, clash):
+    with pytest.raises(gptlet.Error, match=next(iter(clash)).replace("_", ".")):
+        gptlet.train("book.txt", init=trained, **clash)
+
+
+def test_a_short_fine_tune_leaves_the_embeddings_unless_told_otherwise(trained):
+    def moved(**settings):
+        run = gptlet.train("book.txt", init=trained, steps=5, val_fraction=0, **settings)
+        name = "transformer.wte.weight"
+        return not load_file(run / "model.safetensors")[name].equal(load_file(trained / "model.safetensors")[name])
+
+    assert not moved() and moved(freeze_embeddings=False) and moved(lr=1e-4)

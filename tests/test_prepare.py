@@ -1,0 +1,107 @@
+"""Prepared folders and the token cache."""
+
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+from clones import Clone
+from helpers import EOT, POSIX, TEXT, assert_same_weights, corpus_of, files_of, ids_of, train, write
+
+import gptlet
+from gptlet.tokens import shards
+
+
+def cached():
+    return sorted(Path(os.environ["GPTLET_CACHE"]).glob("tokens/[!.]*"))
+
+
+def test_shards_read_as_one_array_of_max_tokens(monkeypatch):
+    monkeypatch.setattr(shards, "SHARD_TOKENS", 5000)
+    corpus = corpus_of("book.txt", max_tokens=30_001)
+    whole = corpus.tokenizer.encode(EOT + TEXT)[:30_001]
+    assert len(corpus.manifest["train"]) > 3 and ids_of(corpus.train) == whole
+    assert corpus.train.windows(np.array([29_999]), 4).tolist() == [whole[-2:] + whole[:2]]
+
+
+def test_tokens_are_cached_by_content():
+    train(dry_run=True)
+    [first] = cached()
+    before = files_of(first)
+    Path("book.txt").rename("renamed.txt")
+    train("renamed.txt", dry_run=True), train("renamed.txt", tokenizer=first, dry_run=True)
+    assert cached() == [first] and files_of(first) == before
+
+
+def test_an_edited_text_gets_fresh_tokens():
+    train(dry_run=True)
+    assert "Ġteh" in gptlet.load(train(write("book.txt", TEXT.replace("the", "teh")), steps=1)).tokenizer.vocab
+
+
+def test_a_damaged_cache_is_rebuilt():
+    first = train(out="first")
+    (cached()[0] / "train-0000.bin").write_bytes(b"")
+    assert_same_weights(train(), first)
+
+
+def test_the_cache_is_cleared_of_our_tokens_alone(cli):
+    train(dry_run=True)
+    mine = Path(cli("cache")[1].strip(), "tokens", "mine")
+    mine.mkdir()
+    assert len(cached()) == 2 and cli("cache", "--clear")[0] == 0 and cached() == [mine]
+
+
+@POSIX
+def test_what_a_killed_prepare_left_is_cleared_by_the_next(cli):
+    clone = Clone().edit("preparing.py", "    save_tokenizer(", "    __import__('os')._exit(9)\n    save_tokenizer(")
+    clone.run("data/prepare.py", "book.txt", status=9)
+    assert not Path("data/book").exists() and list(Path("data").glob(".*partial"))
+    assert cli("prepare", "book.txt")[:2] == (0, "data/book\n") and not list(Path("data").glob(".*partial"))
+
+
+def test_a_half_made_folder_is_never_taken_for_whole(cli):
+    cli("prepare", "book.txt")
+    Path("data/book/manifest.json").unlink()
+    with pytest.raises(gptlet.Error, match="half prepared"):
+        train("data/book")
+
+
+def test_a_prepared_folder_trains_like_its_text(cli):
+    cli("prepare", "book.txt", "--vocab-size", 400)
+    assert_same_weights(train("data/book"), train(vocab_size=400))
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"tokenizer": "bytes"}, "another tokenizer"),
+        ({"max_tokens": 100}, "--max-tokens comes too late"),
+        ({"form": "lines"}, "--form comes too late"),
+    ],
+)
+def test_a_prepared_folder_cannot_be_read_in_another_way(cli, settings, message):
+    cli("prepare", "book.txt")
+    with pytest.raises(gptlet.Error, match=message):
+        train("data/book", **settings)
+
+
+def test_a_folder_of_a_later_format_is_refused(cli):
+    cli("prepare", "book.txt")
+    manifest = json.loads(Path("data/book/manifest.json").read_text())
+    assert (manifest["format_version"], manifest["id_type"]) == (3, "uint16")
+    write("data/book/manifest.json", json.dumps(manifest | {"format_version": 4}))
+    with pytest.raises(gptlet.Error, match="newer gptlet"):
+        train("data/book")
+
+
+def test_prepare_refreshes_a_folder_that_it_made_from_the_same_path(cli):
+    cli("prepare", "book.txt", "--out=tokens", "--tokenizer=bytes")
+    write("book.txt", "edited " * 500)
+    assert "3.5 kB" in cli("prepare", "book.txt", "--out=tokens", "--tokenizer=bytes", "--val-fraction=0")[2]
+
+
+def test_prepare_spares_any_other_folder(cli):
+    write("data/book/mine.txt", "mine")
+    assert cli("prepare", "book.txt", "--out", "data/book")[0] == 2
+    assert cli("prepare", "book.txt")[1].strip() == str(Path("data/book-2"))

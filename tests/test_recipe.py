@@ -1,0 +1,87 @@
+"""The rules for what the user leaves unset, and the weights that training starts from."""
+
+import random
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from helpers import corpus_of, random_model
+from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
+
+from gptlet.settings import Settings
+from gptlet.tokens import tokenizing
+from gptlet.training import recipe
+from gptlet.training.embeddings import embeddings_from_text, sinusoids
+from gptlet.training.recipe import flops_per_token
+
+
+def sized(text_tokens, flops, **given):
+    corpus = SimpleNamespace(train=range(text_tokens), val=range(9), tokenizer=SimpleNamespace(vocab_size=2048))
+    return recipe.resolve(Settings(**given), corpus, None, flops)
+
+
+def test_the_model_grows_with_the_budget():
+    widths = [sized(10**10, 10.0**power, minutes=2).n_embd for power in range(8, 18)]
+    assert widths == sorted(widths) and widths[0] <= 64 and widths[-1] == 768
+
+
+def test_a_short_text_keeps_the_model_small_whatever_the_budget():
+    assert sized(10**5, 1e15, minutes=60).n_embd <= 192
+
+
+def test_with_steps_the_text_alone_decides_the_shape():
+    assert sized(10**6, 1e9, steps=9000) == sized(10**6, 1e15, steps=9000)
+    assert sized(10**5, 0, steps=50).n_embd == sized(10**5, 0, steps=5000).n_embd
+
+
+@pytest.mark.parametrize("given", [{"n_head": 5}, {"n_embd": 70}, {"n_embd": 7}], ids=str)
+def test_the_heads_divide_any_width(given):
+    settings = sized(10**6, 1e11, minutes=1, **given)
+    assert settings.n_embd % settings.n_head == 0
+
+
+@pytest.mark.parametrize(("epochs", "dropout"), [(4, 0), (10, 0), (15, 0.05), (30, 0.1), (40, 0.13)])
+def test_dropout_grows_with_the_epochs(epochs, dropout):
+    assert sized(51_200, 0, steps=50 * epochs, context=64, batch_size=16).dropout == dropout
+
+
+def test_weight_decay_grows_with_the_epochs():
+    assert sized(10**5, 0, steps=50).weight_decay < sized(10**5, 0, steps=5000).weight_decay
+
+
+def test_the_embeddings_decay_faster_on_a_text_that_repeats_unless_a_decay_is_given():
+    chosen, given = sized(10**5, 0, steps=5000), sized(10**5, 0, steps=5000, weight_decay=0)
+    assert chosen.embedding_decay > chosen.weight_decay and given.embedding_decay is None
+
+
+def test_the_vocabulary_grows_with_the_text():
+    assert [tokenizing.vocab_size_for(length) for length in (300, 10**6, 10**10)] == [512, 1536, 32768]
+
+
+def test_only_a_budget_in_minutes_bounds_the_vocabulary():
+    assert [recipe.max_vocab(Settings(minutes=1), flops) for flops in (1e9, 1e15)] == [2560, 32768]
+    assert recipe.max_vocab(Settings(steps=1), 0) == 32768
+
+
+def test_tokens_that_keep_the_same_company_start_close_together():
+    rng = random.Random(0)
+    Path("pairs.txt").write_text("".join(rng.choice(["<a>", "<b>", "[x]", "[y]"]) for _ in range(3000)))
+    corpus = corpus_of("pairs.txt")
+    a, b, x = embeddings_from_text(corpus.train, 257, 16)[corpus.tokenizer.encode("abx")]
+    assert a @ b > 0.9 and a @ x < 0.5 and a.norm() == pytest.approx(1, abs=1e-5)
+
+
+def test_positions_start_so_that_one_linear_map_gives_the_position_before():
+    rows = sinusoids(200, 32).double()
+    assert_close(rows.norm(dim=1), torch.ones(200, dtype=torch.float64), atol=1e-6, rtol=0)
+    step_back = torch.linalg.lstsq(rows[1:], rows[:-1]).solution
+    assert_close(rows[1:] @ step_back, rows[:-1], atol=1e-4, rtol=0)
+
+
+def test_flops_per_token_is_what_torch_counts():
+    model, ids = random_model(), torch.zeros(1, 48, dtype=torch.long)
+    with FlopCounterMode(display=False) as counter:
+        model(ids).sum().backward()
+    assert counter.get_total_flops() == 48 * flops_per_token(model.config)

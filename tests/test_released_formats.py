@@ -1,0 +1,170 @@
+"""Folders written by earlier releases must open, whole, for ever. Never regenerate tests/formats/."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from clones import Clone
+from helpers import ROOT, TEXT, is_finished, rows, saved_step, settings_of, write
+from safetensors import safe_open
+from safetensors.torch import load_file
+from torch.testing import assert_close
+
+import gptlet
+
+RELEASED_IDS = [
+    [258, 77, 77, 13, 257, 198, 257, 268, 77, 77],
+    [13, 64, 112, 210, 30, 141, 24, 92, 205, 233],
+    [77, 261, 217, 182, 195, 97, 9, 96, 218, 28],
+    [265, 263, 198, 198, 13, 220, 77, 263, 13, 77],
+]
+FORMATS = ROOT / "tests" / "formats"
+# The edit that the edited models of format 2 were trained with.
+RELU_SQUARED = ("gpt.py", 'F.gelu(x, approximate="none" if self.config.exact_gelu else "tanh")', "F.relu(x).square()")
+UNFINISHED = [f"1/{name}" for name in ("muon", "adamw", "fine-tune")]
+UNFINISHED += [f"2/{name}" for name in ("bigrams-onednn", "pairs", "chats", "lines", "fields", "guessed-encoding")]
+UNFINISHED += ["2/prepared", "2/fine-tune"]
+
+
+@pytest.fixture
+def released(monkeypatch):
+    """Go into a copy of one folder under tests/formats/."""
+    return lambda name: monkeypatch.chdir(shutil.copytree(FORMATS / name, "old"))
+
+
+def assert_ends_as_recorded(run, name):
+    with safe_open(f"unfinished/{name}-end.safetensors", "pt") as end:
+        for row, expected in zip(rows(run), json.loads(end.metadata()["losses"]), strict=True):
+            ours = [row.get(key, 0) for key in ("step", "train_loss", "val_loss")]
+            assert ours == pytest.approx([value or 0 for value in expected], rel=1e-4)
+        weights = load_file(Path(run, "state.safetensors"))
+        for key in end.keys():
+            if not key.endswith("c_attn.bias"):  # the keys' bias follows rounding errors, and changes no result
+                assert_close(weights[key], end.get_tensor(key), atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("version", "12")
+def test_a_run_writes_what_it_wrote(version):
+    expected = json.loads((FORMATS / version / "expected.json").read_text())
+    [sample] = gptlet.load(FORMATS / version / "run", "cpu").generate(
+        expected["prompt"], max_new_tokens=8, temperature=0
+    )
+    assert sample.text == expected["text"]
+
+
+@pytest.mark.parametrize("name", ["lines", "unfinished/fine-tune"])
+def test_a_model_of_lines_or_with_added_tokens_gives_its_recorded_figures(name):
+    expected, lm = json.loads((FORMATS / "2/samples.json").read_text())[name], gptlet.load(FORMATS / "2" / name, "cpu")
+    assert lm.generate(expected["prompt"], max_new_tokens=8, temperature=0)[0].token_ids == expected["token_ids"]
+    assert lm.score("the cat sat <m> down")[0].logprob == pytest.approx(expected["logprob"], rel=1e-5)
+
+
+def test_a_seed_gives_the_text_that_it_gave_in_the_first_release():
+    lm = gptlet.load(ROOT / "tests" / "formats" / "1" / "run", "cpu")
+    samples = lm.generate(["the cat", "a"], num_samples=2, max_new_tokens=10, temperature=1.5, seed=7)
+    assert [sample.token_ids for sample in samples] == RELEASED_IDS
+
+
+@pytest.mark.parametrize(
+    ("run", "tokens"), [("1/run", "1/tokens"), ("2/run", "2/tokens"), ("2/lines", "2/line-tokens")]
+)
+def test_a_prepared_folder_gives_its_runs_validation_loss(run, tokens, cli):
+    figures = json.loads(cli("eval", FORMATS / tokens, "--model", FORMATS / run, "--json")[1])
+    assert figures["loss"] == pytest.approx(min(row.get("val_loss", 99) for row in rows(FORMATS / run)), rel=1e-4)
+
+
+@pytest.mark.parametrize("version", "12")
+def test_a_finished_run_is_extended_on_its_own_batches(version, released):
+    released(version)
+    before = rows("run")
+    after = rows(gptlet.train("tokens", out="run", steps=len(before) + 3))
+    expected = json.loads(Path("expected.json").read_text())["next_losses"]
+    assert after[:-3] == before and [row["train_loss"] for row in after[-3:]] == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.parametrize("which", UNFINISHED)
+def test_an_unfinished_run_resumes_to_its_recorded_end(which, released):
+    version, name = which.split("/")
+    released(version)
+    assert 0 < saved_step(f"unfinished/{name}") < 12
+    run = gptlet.train("unfinished/text.txt" if version == "1" else (), out=f"unfinished/{name}")
+    assert_ends_as_recorded(run, name)
+    assert settings_of(run)["run"]["format_version"] == 3
+
+
+@pytest.mark.parametrize("version", "12")
+def test_an_unfinished_run_with_a_budget_in_minutes_finishes(version, released):
+    released(version)
+    before = rows("unfinished/minutes")
+    run = gptlet.train("unfinished/text.txt" if version == "1" else (), out="unfinished/minutes")
+    assert rows(run)[: len(before)] == before and "val_loss" in rows(run)[-1] and is_finished(run)
+
+
+def test_its_run_toml_as_a_config_trains_the_same_run(released):
+    released("2")
+    assert_ends_as_recorded(gptlet.train("texts/pairs.jsonl", config="unfinished/pairs/run.toml"), "pairs")
+
+
+def test_a_run_toml_with_bigram_steps_is_still_a_config(released):
+    released("2")
+    assert is_finished(gptlet.train("texts/text.txt", config="unfinished/bigrams-onednn/run.toml"))
+
+
+def test_without_out_a_released_run_is_named_but_not_taken(released, capsys):
+    released("2")
+    shutil.copytree("unfinished/pairs", "runs/pairs")
+    assert gptlet.train("texts/pairs.jsonl", steps=1).name == "pairs-2"
+    assert f"train --out {Path('runs/pairs')}" in capsys.readouterr().err
+
+
+def test_a_text_that_is_now_guessed_otherwise_resumes_to_its_end_with_encoding(released):
+    released("2")
+    assert_ends_as_recorded(gptlet.train(out="unfinished/damaged-utf8", encoding="utf-8"), "damaged-utf8")
+
+
+def test_a_text_that_is_now_guessed_otherwise_resumes_with_a_note(released, capsys):
+    released("2")
+    assert is_finished(gptlet.train(out="unfinished/damaged-utf8")) and "other tokens" in capsys.readouterr().err
+
+
+def test_a_released_run_refuses_another_text(released):
+    released("1")
+    with pytest.raises(gptlet.Error, match="(?s)its text was another.*--init"):
+        gptlet.train(write("other.txt", TEXT), out="unfinished/muon")
+
+
+@pytest.mark.parametrize(("run", "text"), [("on-folder", "texts"), ("on-prepared", "data/texts")])
+def test_a_run_on_a_table_that_was_misread_resumes_on_the_corrected_reading(run, text, released, cli):
+    released("1/corrected")
+    manifest = json.loads(Path("data/texts/manifest.json").read_text())
+    write("data/texts/manifest.json", json.dumps(manifest | {"text": [os.path.abspath("texts")]}))
+    assert cli("prepare", "texts", "--tokenizer=bytes", "--out=data/texts")[0] == 0
+    for steps in (3, 4):
+        assert len(rows(gptlet.train(text, out=run, steps=steps))) == steps
+
+
+def test_a_run_on_records_that_are_now_pairs_stays_text(released):
+    released("1/corrected")
+    assert gptlet.load(gptlet.train("sums.jsonl", out="on-sums", steps=3)).tokenizer.form == "text"
+
+
+@pytest.mark.parametrize("use", [gptlet.load, lambda run: gptlet.train(out=run)], ids=["load", "resume"])
+def test_an_edited_model_is_refused_without_its_edit(released, use):
+    released("2")
+    with pytest.raises(gptlet.Error, match="Make its edit in model/"):
+        use("unfinished/edited")
+
+
+def test_an_edited_model_opens_once_its_edit_is_made_again(released):
+    released("2")
+    out = Clone().edit(*RELU_SQUARED).gptlet("score", "the cat sat <m> down", "--model=edited", "--json").out
+    expected = json.loads(Path("samples.json").read_text())["edited"]["logprob"]
+    assert json.loads(out)["logprob"] == pytest.approx(expected, rel=1e-5)
+
+
+def test_an_edited_run_resumes_to_its_end_once_its_edit_is_made_again(released):
+    released("2")
+    Clone().edit(*RELU_SQUARED).run("train.py", "--out=unfinished/edited")
+    assert_ends_as_recorded("unfinished/edited", "edited")
