@@ -15,7 +15,11 @@ ROOT = Path(__file__).parents[1]
 # Forking a process that has torch already saves each command several seconds.
 PROCESSES = multiprocessing.get_context("spawn" if sys.platform != "linux" else "forkserver")
 if sys.platform == "linux":
-    PROCESSES.set_forkserver_preload(["torch", "torch._dynamo", "matplotlib.figure", "pytest"])
+    LIBRARIES = (
+        "torch torch._dynamo matplotlib.figure matplotlib.backends.backend_agg pytest tiktoken tokenizers chardet"
+    )
+    LIBRARIES += " rich.progress safetensors.torch filelock psutil xopen"
+    PROCESSES.set_forkserver_preload(LIBRARIES.split())
 
 
 @dataclass
@@ -29,7 +33,7 @@ def _python(root, arguments, environment, output):
     os.environ.clear()
     os.environ.update(environment)
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    sys.dont_write_bytecode = True  # or an edit within the same second could go unseen
+    sys.dont_write_bytecode = True  # or an edit within the same second as the last could go unseen
     sys.path.insert(0, str(root))
     assert "gptlet" not in sys.modules
     with (
@@ -71,8 +75,8 @@ class Clone:
 
     def __init__(self, name="clone"):
         self.root = Path(name).absolute()
-        shutil.copytree(ROOT / "gptlet", self.root / "gptlet", ignore=shutil.ignore_patterns("__pycache__", "model"))
-        shutil.copytree(ROOT / "model", self.root / "gptlet/model", ignore=shutil.ignore_patterns("__pycache__"))
+        shutil.copytree(ROOT / "gptlet", self.root / "gptlet", ignore=shutil.ignore_patterns("model"))
+        shutil.copytree(ROOT / "model", self.root / "gptlet/model")
         (self.root / "data").mkdir()
         for script in ("train.py", "sample.py", "data/prepare.py"):
             shutil.copy(ROOT / script, self.root / script)

@@ -22,6 +22,8 @@ def workplace(tmp_path_factory, monkeypatch, request):
     monkeypatch.chdir(tmp_path_factory.mktemp("work"))
     monkeypatch.setenv("GPTLET_CACHE", str(tmp_path_factory.mktemp("cache")))
     Path("book.txt").write_text(TEXT, encoding="utf-8")
+    if not request.node.get_closest_marker("plots"):  # drawing loss.png is half of a tiny run's time
+        monkeypatch.setattr("gptlet.run.log.plot_losses", lambda folder: None)
     if torch.backends.mps.is_available():
         monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
     if not request.node.get_closest_marker("cuda") and torch.cuda.is_available():  # so --device auto is the CPU

@@ -57,10 +57,10 @@ def test_training_compiles_one_graph_that_gives_the_eager_result(counting, setti
     assert counting.frame_count == 1
 
 
-def test_pairs_of_any_length_compile_once(counting):
+def test_pairs_are_not_compiled_anew_for_each_length(counting):
     pairs = [{"question": "a" * (n % 7 + 1), "answer": "b" * (n % 5 + 1)} for n in range(40)]
     train((), documents=pairs, compile=True, context=None, tokenizer="bytes", n_layer=1, batch_size=3)
-    assert counting.frame_count == 1
+    assert counting.frame_count <= 2  # torch first assumes that two sizes which are equal stay so
 
 
 def test_compiling_is_not_charged_to_the_budget(counting, monkeypatch):

@@ -194,6 +194,11 @@ def test_another_architecture_runs_with_its_own_code_alone(clone, edits, trained
             loader.from_pretrained(RUN)
 
 
+def test_attention_maps_never_show_weights_that_the_model_does_not_use(clone):
+    fit(clone.edit("model/attention.py", "is_causal=True)", "is_causal=True, scale=3.0)"), steps=1)
+    assert "would not be the model's weights" in clone.gptlet("attention", "a few words", status=2).err
+
+
 def test_an_edit_that_acts_only_at_the_end_of_the_context_is_not_gpt2(clone):
     fit(clone.edit(*EQUATIONS).edit("model/attention.py", "(j > i,", "((j > i) | (j < i - 200),"), context=256, steps=2)
     assert config_of(RUN)["model_type"] == "gptlet-edited"

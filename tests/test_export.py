@@ -16,6 +16,7 @@ import gptlet
 
 TEXTS = ["The class", "naïve café 🙂", "a   b    c", "It's 2024:\n\n  x = 1"]
 PUBLISHED = {"README.md", "config.json", "generation_config.json", "model.safetensors"}
+PUBLISHED |= {"tokenizer.json", "tokenizer_config.json", "vocab.json", "merges.txt"}
 PAIRS = [{"question": f"Is {n} odd?", "answer": ["No", "Yes"][n % 2]} for n in range(60)]
 
 

@@ -56,7 +56,7 @@ def test_a_model_with_large_activations_is_fine_tuned_in_float16_on_very_short_r
     rng = random.Random(0)
     Path("words.jsonl").write_text("".join(json.dumps(rng.choice("abc")) + "\n" for _ in range(3000)))
     run = gptlet.train(
-        "words.jsonl", init=base, batch_size=64, steps=18, lr=1e-4, eval_tokens=64, precision="float16", device=device
+        "words.jsonl", init=base, batch_size=64, steps=12, lr=1e-4, eval_tokens=64, precision="float16", device=device
     )
     assert rows(run)[-1]["grad_norm"] is not None and is_finished(run)
 

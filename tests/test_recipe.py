@@ -82,6 +82,7 @@ def test_positions_start_so_that_one_linear_map_gives_the_position_before():
 
 def test_flops_per_token_is_what_torch_counts():
     model, ids = random_model(), torch.zeros(1, 48, dtype=torch.long)
-    with FlopCounterMode(display=False) as counter:
+    unfused = torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH)  # the counter knows no CPU kernel
+    with unfused, FlopCounterMode(display=False) as counter:
         model(ids).sum().backward()
     assert counter.get_total_flops() == 48 * flops_per_token(model.config)

@@ -22,6 +22,7 @@ RUN_FILES = {
 }
 
 
+@pytest.mark.plots
 def test_one_text_file_is_enough_for_a_trained_model(device):
     run = gptlet.train("book.txt", steps=60 if device == "cpu" else 25, device=device)
     assert run == Path("runs/book") and {file.name for file in run.glob("[!.]*")} == RUN_FILES

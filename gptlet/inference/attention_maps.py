@@ -5,10 +5,10 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 from unittest.mock import patch
 
 import torch
+from torch import Tensor
 
 from gptlet.errors import require
 from gptlet.files import save_figure
@@ -28,18 +28,23 @@ class Maps:
     tokens: list[str]
     layers: list[int]
     heads: list[int]
-    weights: torch.Tensor  # (layer, head, query, key)
+    weights: Tensor  # (layer, head, query, key)
 
 
 @torch.no_grad()
-def attention_weights(model: GPT, ids: torch.Tensor) -> torch.Tensor:
-    """(batch, layer, head, query, key). Given one-hot values `attend` returns its weights, however it is edited."""
+def attention_weights(model: GPT, ids: Tensor) -> Tensor:
+    """(batch, layer, head, query, key). The fused kernel keeps no weights, so they come from the equations."""
     layers = []
 
-    def attend(layer: CausalSelfAttention, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *rest: Any) -> Any:
-        one_hot = torch.eye(v.shape[2], dtype=v.dtype, device=v.device).expand(*v.shape[:2], -1, -1)
-        layers.append(type(layer).attend(layer, q, k, one_hot, *rest))
-        return type(layer).attend(layer, q, k, v, *rest)
+    def attend(layer: CausalSelfAttention, q: Tensor, k: Tensor, v: Tensor, positions: Tensor) -> Tensor:
+        heads = type(layer).attend(layer, q, k, v, positions)
+        layers.append(layer.attention_weights(q, k, positions))
+        require(
+            (layers[-1] @ v - heads).norm() <= 1e-3 * heads.norm(),
+            "attend and attention_weights in model/attention.py differ, so these would not be the model's weights.\n"
+            "Make your edit in attention_weights, and have attend call that.",
+        )
+        return heads
 
     with ExitStack() as stack:
         for layer in model.modules():

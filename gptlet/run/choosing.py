@@ -144,8 +144,8 @@ def require_same_settings(
     """Of a run that --out names. Its text, and how that is decoded, are judged by their tokens instead."""
     if (folder / DIVERGED).exists():
         raise another_run(folder, "its loss diverged")
-    for name in stored.keys() - DEFAULTS.keys():
-        raise another_run(folder, f"it has {flag(name)}, which this code lacks")
+    if unknown := [name for name in stored if name not in DEFAULTS]:
+        raise another_run(folder, f"it has {flag(unknown[0])}, which this code lacks")
     for name in fixed_flags(given):
         ours, theirs = given[name], stored.get(name, DEFAULTS[name])
         if name in ("val", "encoding") or (name, ours) == ("form", "auto"):

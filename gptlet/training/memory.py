@@ -18,14 +18,18 @@ def memory_needs(config: GPTConfig, parameters: int, settings: Settings, runtime
     # From here on, bytes for one token.
     is_float32 = runtime.dtype == torch.float32
     block = (68 if is_float32 else 44) * config.n_embd  # activations that are kept for the backward pass
-    working = block + 12 * config.vocab_size  # the loss's log-softmax, its gradient, and that of the logits
+    if settings.dropout:
+        block += 8 * config.n_embd  # its masks
+    block_gradients = block / 4
     if runtime.device.type == "mps":  # whose fused attention has no backward pass, so it keeps the weights
         block += (4 if is_float32 else 6) * config.n_head * settings.context
-        working += 8 * config.n_head * settings.context
-    kept = config.n_layer * block
-    if settings.activation_checkpointing:
-        kept = config.n_layer * 4 * config.n_embd + block
-    return fixed, (kept + working) * settings.context
+        block_gradients += 8 * config.n_head * settings.context
+    loss = 12 * config.vocab_size  # the log-softmax, its gradient, and that of the logits
+    if settings.activation_checkpointing:  # only each block's input is kept, and one block at a time is run again
+        token = config.n_layer * 4 * config.n_embd + max(loss, block) + block_gradients
+    else:
+        token = config.n_layer * block + loss + block_gradients
+    return fixed, token * settings.context
 
 
 def sequences_that_fit(
