@@ -1,6 +1,6 @@
 """Tokenize a text once, into a folder that train.py takes as its text. `gptlet prepare` runs this file too.
 
-python data/prepare.py book.txt                       into data/book, with a tokenizer learned from the text
+python data/prepare.py book.txt                        into data/book, with a tokenizer learned from the text
 python data/prepare.py hf:OWNER/NAME --tokenizer gpt2  a hub dataset, with OpenAI's tokenizer
 python data/prepare.py --help
 """

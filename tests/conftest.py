@@ -1,3 +1,4 @@
+import compileall
 import os
 import signal
 from pathlib import Path
@@ -9,8 +10,11 @@ for name in [name for name in os.environ if name.startswith("WANDB_")]:
 
 import pytest  # noqa: E402
 import torch  # noqa: E402
-from helpers import CANNOT_COMPILE, TEXT, train  # noqa: E402
+from helpers import CANNOT_COMPILE, ROOT, TEXT, train  # noqa: E402
 from simulated_gpu import PROFILES, simulated_gpu  # noqa: E402
+
+# Or, where Python is told to write no bytecode, each of the tests' many processes would compile the package again.
+compileall.compile_dir(ROOT / "gptlet", quiet=2), compileall.compile_dir(ROOT / "model", quiet=2)
 
 GPUS = ["cuda"] if torch.cuda.is_available() else [f"simulated {profile}" for profile in PROFILES]
 GPUS = [pytest.param(name, marks=pytest.mark.cuda) for name in GPUS]

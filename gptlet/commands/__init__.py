@@ -3,44 +3,50 @@
 import io
 import os
 import sys
-from typing import Any
+from importlib import import_module
 
 from gptlet import __version__
 from gptlet.errors import Error, as_errors, require
 from gptlet.run.processes import exit_at_once, several_processes
+from gptlet.settings import PrepareFlags, SampleFlags, Settings
 from gptlet.terminal import note
 
+COMMANDS = {
+    "train": "train a GPT-2 on your text, or resume or fine-tune one",
+    "sample": "continue prompts with a model",
+    "runs": "compare runs side by side",
+    "eval": "score a model on a text, LAMBADA or HellaSwag",
+    "score": "give the probability of sentences and of their words",
+    "attention": "show what each token of a prompt attends to",
+    "export": "write a model to publish, or a GGUF file for llama.cpp",
+    "prepare": "tokenize a text once, into a folder",
+    "cache": "show or clear the token cache",
+}
 
-def _run(arguments: list[str], script: str | None) -> None:
-    from gptlet.commands import attention, cache, export, runs, score, scripted
-    from gptlet.commands import eval as evaluate
-    from gptlet.commands.arguments import Parser, add_command, parse
-    from gptlet.settings import PrepareFlags, SampleFlags, Settings
+
+def _run(name: str, arguments: list[str], script: str | None) -> None:
+    from gptlet.commands import scripted
+    from gptlet.commands.arguments import Parser, parse
 
     parser = Parser(prog="gptlet", epilog="gptlet COMMAND --help lists its flags.")
     parser.add_argument("--version", action="store_true", help="show the version")
-    commands: Any = parser.add_subparsers(title="commands", metavar="COMMAND")
-    add_command(commands, "train", "train a GPT-2 on your text, or resume or fine-tune one", Settings, "text")
-    add_command(commands, "sample", "continue prompts with a model", SampleFlags, "prompt")
-    add_command(commands, "runs", "compare runs side by side", runs.Flags, "run")
-    add_command(commands, "eval", "score a model on a text, LAMBADA or HellaSwag", evaluate.Flags, "text")
-    add_command(commands, "score", "give the probability of sentences and of their words", score.Flags, "sentence")
-    add_command(commands, "attention", "show what each token of a prompt attends to", attention.Flags, "prompt")
-    add_command(commands, "export", "write a model to publish, or a GGUF file for llama.cpp", export.Flags, "model")
-    add_command(commands, "prepare", "tokenize a text once, into a folder", PrepareFlags, "text")
-    add_command(commands, "cache", "show or clear the token cache", cache.Flags)
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND")
+    parsers = {each: subparsers.add_parser(each, help=what, allow_abbrev=False) for each, what in COMMANDS.items()}
 
-    name = arguments[0]
-    if name in ("-h", "--help", "--version"):
-        print(f"gptlet {__version__}" if name == "--version" else parser.format_help().rstrip())
-        return
-    require(name in commands.choices, f"there is no command {name!r}. The commands are {', '.join(commands.choices)}.")
-    given = parse(parser, commands, arguments)
-    if name in ("train", "sample", "prepare"):
-        getattr(scripted, name)(given, script)
+    if name in ("-h", "--help"):
+        parser.print_help()
+    elif name == "--version":
+        print(f"gptlet {__version__}")
+    elif name == "train":
+        scripted.train(parse(parsers[name], arguments, Settings, words="text"), script)
+    elif name == "sample":
+        scripted.sample(parse(parsers[name], arguments, SampleFlags, words="prompt"), script)
+    elif name == "prepare":
+        scripted.prepare(parse(parsers[name], arguments, PrepareFlags, words="text"), script)
     else:
-        module = sys.modules[f"{__name__}.{name}"]
-        module.run(module.Flags(**given))
+        require(name in COMMANDS, f"there is no command {name!r}. The commands are {', '.join(COMMANDS)}.")
+        module = import_module(f"{__name__}.{name}")
+        module.run(module.Flags(**parse(parsers[name], arguments, module.Flags, module.WORDS)))
 
 
 def _failed(name: str, status: int) -> int:
@@ -53,19 +59,19 @@ def main(arguments: list[str] | None = None, script: str | None = None) -> int:
     """Run a command, and return its exit status. `script` is the script that was started, if one was."""
     if arguments is None:
         arguments = sys.argv[1:]
-    arguments = arguments or ["--help"]
+    name, *rest = arguments or ["--help"]
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # whatever the locale, no character may crash us
             stream.reconfigure(encoding=stream.encoding if stream.isatty() else "utf-8", errors="replace")
     try:
         with as_errors():
-            _run(arguments, script)
+            _run(name, rest, script)
             sys.stdout.flush()
     except Error as error:
         note(f"error: {error}", every_process=True)
-        return _failed(arguments[0], 2)
+        return _failed(name, 2)
     except KeyboardInterrupt:
-        return _failed(arguments[0], 130)
+        return _failed(name, 130)
     except BrokenPipeError:  # the reader has had enough; keep Python's last flush quiet too
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return 0

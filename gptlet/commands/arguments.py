@@ -1,7 +1,6 @@
 """A command's flags and their help, built from its dataclass for argparse."""
 
 import argparse
-import functools
 import inspect
 import re
 from dataclasses import MISSING, fields, is_dataclass
@@ -21,22 +20,15 @@ class Parser(argparse.ArgumentParser):
         raise Error(f"{message}.")
 
 
-def add_command(commands: Any, name: str, summary: str, kind: type, words: str = "") -> None:
-    """Each field of the dataclass `kind` is a flag, but for `words`, which takes the bare words."""
+def _add_flags(parser: argparse.ArgumentParser, kind: type, words: str) -> None:
     types, described = field_types(kind), _descriptions(kind)
     defaults = {each.name: each.default for each in fields(kind)}
-    parser = commands.add_parser(
-        name,
-        help=summary,
-        usage=f"gptlet {name} [{words.upper()} ...] [FLAG ...]" if words else f"gptlet {name} [FLAG ...]",
-        description=inspect.getdoc(kind),
-        epilog=f"{words.upper()}: {described[words]}" if words else None,
-        add_help=False,  # whose -h would claim any word that begins so
-        allow_abbrev=False,
-        argument_default=argparse.SUPPRESS,
-    )
-    parser.set_defaults(_kind=kind, _words=words)
-    parser.add_argument("--help", action="help", help="Show this, and stop.")
+    parser.description = inspect.getdoc(kind)
+    parser.usage = "%(prog)s [FLAG ...]"
+    parser.argument_default = argparse.SUPPRESS
+    if words:
+        parser.usage = f"%(prog)s [{words.upper()} ...] [FLAG ...]"
+        parser.add_argument_group(words.upper(), described[words])
     for field in described | types:
         if field not in types or field == words:
             continue
@@ -46,7 +38,7 @@ def add_command(commands: Any, name: str, summary: str, kind: type, words: str =
         _add_flag(parser, field, types[field], text.replace("%", "%%"))
 
 
-def _add_flag(parser: Parser, name: str, kind: Any, text: str) -> None:
+def _add_flag(parser: argparse.ArgumentParser, name: str, kind: Any, text: str) -> None:
     """Values are collected as typed. `checked` converts them, as it does those of a TOML file."""
     if kind is bool:
         parser.add_argument(flag(name), action=argparse.BooleanOptionalAction, help=text)
@@ -61,25 +53,21 @@ def _add_flag(parser: Parser, name: str, kind: Any, text: str) -> None:
     parser.add_argument(flag(name), action="append", metavar=metavar, help=text)
 
 
-_source_of = functools.cache(inspect.getsource)
-
-
 def _descriptions(kind: type) -> dict[str, str]:
     described: dict[str, str] = {}
     for base in filter(is_dataclass, reversed(kind.__mro__)):
-        for above, name, beside, docstring in DESCRIBED.findall(_source_of(base)):
+        for above, name, beside, docstring in DESCRIBED.findall(inspect.getsource(base)):
             described.pop(name, None)  # so that it stands where it was last declared
             described[name] = docstring or beside or above
     return described
 
 
-def parse(parser: Parser, commands: Any, arguments: list[str]) -> dict[str, Any]:
-    """The settings that a command line gives, checked. Its first word is the command."""
-    command = commands.choices[arguments[0]]
-    kind, words = command.get_default("_kind"), command.get_default("_words")
+def parse(parser: argparse.ArgumentParser, arguments: list[str], kind: type, words: str) -> dict[str, Any]:
+    """The settings that were given, checked. Each field of `kind` is a flag, but for `words`: the bare words."""
+    _add_flags(parser, kind, words)
     types = {name: its_type for name, its_type in field_types(kind).items() if name != words}
-    flags, bare = _spelt_for_argparse(arguments[1:], types)
-    parsed, unknown = parser.parse_known_args([arguments[0], *flags])
+    flags, bare = _spelt_for_argparse(arguments, types)
+    parsed, unknown = parser.parse_known_args(flags)
     if unknown:
         names = [_field_name(each) for each in unknown]
         negations = [f"no_{name}" for name in types if types[name] is bool]
@@ -109,9 +97,11 @@ def _spelt_for_argparse(arguments: list[str], types: dict[str, Any]) -> tuple[li
     for argument in rest:
         written, equals, value = argument.partition("=")
         name = _field_name(written)
-        written = "--help" if written == "-h" else written.replace("_", "-")
+        written = written.replace("_", "-")
         if argument == "--":
             bare += rest
+        elif re.fullmatch(r"-h\w+", written):  # which argparse would take for -h
+            raise Error(f"there is no flag {written}. --help lists them.")
         elif not FLAG.fullmatch(written):
             bare.append(argument)
         elif name in opposites:  # a wandb sweep writes --flag=False

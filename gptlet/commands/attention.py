@@ -11,6 +11,8 @@ from gptlet.files import user_path
 from gptlet.settings import ModelSettings, option
 from gptlet.terminal import note, show
 
+WORDS = "prompt"  # the field that takes the bare words
+
 
 @dataclass(frozen=True)
 class Flags(ModelSettings):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from gptlet.files import cache_folder, locked_beside
 from gptlet.terminal import note, show, size
 
+WORDS = ""  # it takes no bare words
 OURS = re.compile(r"\.?([0-9a-f]{16})\b|\.documents\.")  # GPTLET_CACHE may point at a place that holds more
 
 

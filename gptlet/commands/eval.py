@@ -9,6 +9,8 @@ from gptlet.errors import require
 from gptlet.settings import ModelSettings, ReadSettings, option, values_of
 from gptlet.terminal import show
 
+WORDS = "text"  # the field that takes the bare words
+
 
 @dataclass(frozen=True)
 class Flags(ReadSettings, ModelSettings):

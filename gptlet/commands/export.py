@@ -9,6 +9,8 @@ from gptlet.files import user_path
 from gptlet.settings import option
 from gptlet.terminal import note, show
 
+WORDS = "model"  # the field that takes the bare words
+
 
 @dataclass(frozen=True)
 class Flags:

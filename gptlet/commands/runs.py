@@ -10,6 +10,8 @@ from gptlet.files import RUNS, user_path
 from gptlet.settings import option
 from gptlet.terminal import note, show
 
+WORDS = "run"  # the field that takes the bare words
+
 
 @dataclass(frozen=True)
 class Flags:

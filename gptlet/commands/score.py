@@ -11,6 +11,7 @@ from gptlet.settings import ModelSettings
 from gptlet.terminal import note, printable, show
 
 STYLES = ((16, "bold reverse red"), (10, "bold yellow"), (0, "none"))  # from this many bits
+WORDS = "sentence"  # the field that takes the bare words
 
 
 @dataclass(frozen=True)
