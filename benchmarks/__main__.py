@@ -13,13 +13,14 @@ parser.add_argument("which", nargs="*", help=f"any of {', '.join(NAMES)}. Unset:
 parser.add_argument("--device", default="auto")
 parser.add_argument("--rounds", type=int, default=3, help="turns for each rival, or seeds for a budget under 10 s")
 parser.add_argument("--text", type=Path, help="a text file: quality needs one, and the others have a default")
-parser.add_argument("--seconds", type=float, nargs="+", help="quality: these budgets, and no baseline")
+parser.add_argument("--seconds", type=float, nargs="+", default=[15, 30, 60, 120], help="quality: the budgets")
+parser.add_argument("--baseline", action="store_true", help="quality: also train with nanoGPT's CPU quick-start recipe")
 parser.add_argument("--plot", type=Path, help="quality: draw the results here")
 arguments = parser.parse_args()
 which = arguments.which or NAMES[:2]
 if set(which) - set(NAMES) or ("quality" in which and not arguments.text):
     parser.error(f"choose among {', '.join(NAMES)}, and give quality a --text")
-if arguments.rounds < 1 or min(arguments.seconds or [1]) < 0.1:
+if arguments.rounds < 1 or min(arguments.seconds) < 0.1:
     parser.error("--rounds must be at least 1, and --seconds at least 0.1")
 if arguments.text and not (arguments.text.is_file() and arguments.text.stat().st_size >= 5000):
     parser.error(f"--text must be a file of at least 5 kB, and {arguments.text} is not")
@@ -43,6 +44,8 @@ with tempfile.TemporaryDirectory() as name:
     if "prepare" in which:
         prepare.report(arguments.rounds, scratch, arguments.text)
     if "quality" in which:
-        quality.report(device, arguments.rounds, scratch, arguments.text, arguments.seconds, arguments.plot)
+        quality.report(
+            device, arguments.rounds, scratch, arguments.text, arguments.seconds, arguments.baseline, arguments.plot
+        )
     if "precision" in which:
         precision.report(device, arguments.rounds, scratch, arguments.text)

@@ -15,8 +15,6 @@ import gptlet
 from benchmarks.common import print_table, text_of
 from gptlet.run.folder import read_rows
 
-SHARES = (1 / 8, 1 / 4, 1 / 2, 1, 7)  # of the baseline's time
-
 
 class BaselineBlock(nn.Module):
     """No biases, and the exact GELU. torch's TransformerEncoderLayer is slower, which would lengthen T."""
@@ -79,16 +77,21 @@ def ppmd(train: str, val: str) -> tuple[float, float]:
 
 
 def report(
-    device: torch.device, rounds: int, scratch: Path, source: Path, budgets: list[float] | None, plot: Path | None
+    device: torch.device,
+    rounds: int,
+    scratch: Path,
+    source: Path,
+    budgets: list[float],
+    with_baseline: bool,
+    plot: Path | None,
 ) -> None:
     text = text_of(source)
     train, val = text[: int(0.9 * len(text))], text[int(0.9 * len(text)) :]
     (scratch / "train.txt").write_bytes(train.encode())
     (scratch / "val.txt").write_bytes(val.encode())
     rows, points, mark = [], [], None
-    if not budgets:
+    if with_baseline:
         mark = baseline(train, val, device)
-        budgets = [share * mark[0] for share in SHARES]
         rows.append(["baseline", "", f"{mark[0]:.1f}", f"{mark[1]:.3f}"])
     if compressor := find_spec("pyppmd") and ppmd(train, val):
         rows.append(["PPMd", "", f"{compressor[0]:.1f}", f"{compressor[1]:.3f}"])
