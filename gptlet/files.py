@@ -141,6 +141,11 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
+def is_empty(folder: Path) -> bool:
+    """Or absent. Hidden files do not count."""
+    return not folder.exists() or (folder.is_dir() and not any(folder.glob("[!.]*")))
+
+
 def numbered(path: Path) -> Iterator[Path]:
     """NAME, NAME-2, NAME-3, ..."""
     yield path

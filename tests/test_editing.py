@@ -342,7 +342,7 @@ def test_with_out_edited_code_resumes_a_run_that_keeps_both_copies(clone, monkey
     assert "edited since: train.py" in err and "is dropped" not in err
     assert (RUN / "code-until-step-6" / "train.py").read_text("utf-8") == before
     assert '"mark"' in (RUN / "code" / "train.py").read_text("utf-8")
-    assert "more than one version of the code" in fit(clone).err
+    assert "by another version of the code" in fit(clone).err
 
 
 def test_a_run_that_resumes_with_another_model_keeps_no_weights_of_the_old_one(clone, monkeypatch):

@@ -100,8 +100,6 @@ def _spelt_for_argparse(arguments: list[str], types: dict[str, Any]) -> tuple[li
         written = written.replace("_", "-")
         if argument == "--":
             bare += rest
-        elif re.fullmatch(r"-h\w+", written):  # which argparse would take for -h
-            raise Error(f"there is no flag {written}. --help lists them.")
         elif not FLAG.fullmatch(written):
             bare.append(argument)
         elif name in opposites:  # a wandb sweep writes --flag=False

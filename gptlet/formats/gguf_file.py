@@ -73,7 +73,7 @@ def _add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer, generation: Ge
     if len(stops) > 1:
         writer.add_eot_token_id(stops[1])
     writer.add_add_bos_token(bool(tokenizer.before) and tokenizer.form != "pairs")
-    writer.add_add_eos_token(tokenizer.after == (stops[0],) and tokenizer.form != "pairs")
+    writer.add_add_eos_token(tokenizer.after == stops[:1] and tokenizer.form != "pairs")
     if tokenizer.form == "pairs":
         writer.add_chat_template(CHAT_TEMPLATE)
 

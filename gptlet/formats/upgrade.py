@@ -67,13 +67,14 @@ def tokenizer(folder: Path, config: dict[str, Any]) -> tuple[Any, dict[str, Any]
     """That of a run or a prepared folder, whose config had no mark of ours. 0.1 wrote no tokenizer.json."""
     import tokenizers
 
+    from gptlet.tokens.tokenizer import byte_level
+
     if not ((folder / "run.toml").exists() or (folder / "manifest.json").exists()):
         return None
     if (folder / "tokenizer.json").exists():
         return tokenizers.Tokenizer.from_str((folder / "tokenizer.json").read_text("utf-8")), config
     bpe = tokenizers.models.BPE.from_file(str(folder / "vocab.json"), str(folder / "merges.txt"))
-    backend = tokenizers.Tokenizer(bpe)
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=config["add_prefix_space"])
+    backend = byte_level(bpe, config["add_prefix_space"])
     for token in config["added_tokens_decoder"].values():
         backend.add_tokens([tokenizers.AddedToken(**token)])
     return backend, config

@@ -3,6 +3,7 @@
 import ast
 import functools
 from pathlib import Path
+from typing import Any
 
 import gptlet.model
 from gptlet.files import draft_folder, numbered, write_text
@@ -62,6 +63,12 @@ def edited_files(before: Code, after: Code) -> list[str]:
 def read_copy(folder: Path) -> Code:
     copy = folder / "code"
     return {path.relative_to(copy).as_posix(): _text(path) for path in sorted(copy.glob("**/*.py"))}
+
+
+def edited_since(folder: Path, metadata: dict[str, Any], code: Code) -> list[str]:
+    """Another version's code differs without anyone's edit, so it is not compared."""
+    copy = read_copy(folder) if metadata.get("version") == gptlet.__version__ else {}
+    return edited_files(copy, code) if copy else []
 
 
 def write_copy(code: Code, folder: Path, step: int) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from gptlet import __version__
 from gptlet.errors import Error, require
-from gptlet.files import user_path
+from gptlet.files import is_empty, user_path
 from gptlet.flags import overlay
 from gptlet.formats import upgrade
 from gptlet.formats.generation import Generation, load_generation
@@ -20,13 +20,13 @@ from gptlet.formats.tokenizer_files import load_tokenizer
 from gptlet.formats.weights import parameters_of
 from gptlet.model.config import GPTConfig
 from gptlet.run import choosing
-from gptlet.run.code import Code
+from gptlet.run.code import Code, edited_since
 from gptlet.run.folder import CHECKPOINT, WAY_OUT, State, is_run, locked, read_rows, read_run, read_state
 from gptlet.run.wandb_log import in_sweep
 from gptlet.runtime import Runtime, choose_device
 from gptlet.settings import EXECUTION, MODEL_OPTIONS, Settings
 from gptlet.terminal import count, duration, note
-from gptlet.text.sources import relocated
+from gptlet.text.sources import relocated, short_name
 from gptlet.tokens.corpus import Corpus
 from gptlet.tokens.identity import Texts, find_texts
 from gptlet.tokens.preparing import cached_corpus
@@ -62,17 +62,18 @@ def make_plan(given: dict[str, Any], code: Code, world_size: int, locks: ExitSta
         given = given | {"out": str(out)}
         if is_run(out):
             return _plan_for_run(out, given, None, code, world_size, locks)
-        choosing.require_empty(out)
+        require(is_empty(out), f"{out} holds other files, and no run.toml. Choose a new or empty --out.")
 
     texts = find_texts(given.get("text", ()), given.get("val", ()))
     said = choosing.describe_command(given, texts)
-    if "out" not in given and (folder := choosing.run_started_by(said, given.get("text", ()), code)):
+    if "out" not in given and (folder := choosing.run_started_by(said, short_name(given.get("text", ())), code)):
         free_to_differ = {name: given[name] for name in ("text", "val", "dry_run", *EXECUTION) if name in given}
         return _plan_for_run(folder, free_to_differ, texts, code, world_size, locks)
     metadata = {
         "given": choosing.fixed_flags(given),
         "wandb_id": os.environ.get("WANDB_RUN_ID") or secrets.token_hex(6),
         "command": said,
+        "init_hash": said.get("init", ""),
     }
     return _plan_new(given, texts, metadata, world_size)
 
@@ -90,7 +91,7 @@ def _plan_for_run(
     values = overlay(stored | paths, given) | {"form": stored["form"]}
     texts = texts or _texts_of_run(folder, values, given)
 
-    edited = choosing.edited_since(folder, metadata, code)
+    edited = edited_since(folder, metadata, code)
     if state is None or (edited and choosing.is_free(folder)):  # it has learned nothing, so it starts again
         return replace(_plan_new(values, texts, metadata, world_size), folder=folder)
 
@@ -102,16 +103,20 @@ def _plan_for_run(
         note(f"{folder} goes on from its checkpoint, though {since}.")
         metadata.pop("command", None)  # no command alone would train this run again
 
-    has_same_files = _has_same_files(texts, stored, metadata)
-    if is_finished and has_same_files and not settings.dry_run:
-        return _leave_finished(folder)
-    plan = _plan_resumed(folder, settings, texts, metadata, world_size)
-    _require_same_tokens(folder, plan, stored, metadata, has_same_files)
+    hashes = (metadata.get("text_hash"), metadata.get("val_hash"))
+    has_same_files = hashes == (texts.train.hash, texts.val.hash) or upgrade.has_same_files(texts, stored, metadata)
+    if not is_finished or not has_same_files or settings.dry_run:
+        plan = _plan_resumed(folder, settings, texts, metadata, world_size)
+        _require_same_tokens(folder, plan, stored, metadata, has_same_files)
     if is_finished:
-        _leave_finished(folder)
+        note(
+            f"{folder} is finished, and is left as it is. "
+            f"To extend it, give --out {folder} and a larger --minutes or --steps. To start afresh, give a new --out."
+        )
         if not settings.dry_run:
             return folder
-    return replace(plan, state=state, has_other_code=bool(edited) or metadata.get("version") != __version__)
+    has_other_code = bool(edited) or metadata.get("version") != __version__
+    return replace(plan, folder=folder, state=state, has_other_code=has_other_code)
 
 
 def _saved_state(folder: Path) -> State | None:
@@ -131,13 +136,6 @@ def _texts_of_run(folder: Path, values: dict[str, Any], given: dict[str, Any]) -
         raise Error(f"{error}\nIt is the text of {folder}. If it moved, give its new path too.") from error
 
 
-def _has_same_files(texts: Texts, stored: dict[str, Any], metadata: dict[str, Any]) -> bool:
-    """Whether the run's text has the bytes that it had."""
-    if (texts.train.hash, texts.val.hash) == (metadata.get("text_hash"), metadata.get("val_hash")):
-        return True
-    return upgrade.has_same_files(texts, stored, metadata)
-
-
 def _require_same_tokens(
     folder: Path, plan: Plan, stored: dict[str, Any], metadata: dict[str, Any], has_same_files: bool
 ) -> None:
@@ -147,34 +145,22 @@ def _require_same_tokens(
     if not has_same_files:
         is_val = plan.metadata["text_hash"] == metadata.get("text_hash")
         which = "held-out text (--val)" if is_val else "text"
-        raise choosing.another_run(folder, f"its {which} was another, or has been edited since")
+        raise choosing.refusal(folder, f"its {which} was another, or has been edited since")
     if stored.get("encoding") not in (None, plan.settings.encoding):
-        raise choosing.another_run(folder, f"its --encoding is {stored['encoding']}, not {plan.settings.encoding}")
+        raise choosing.refusal(folder, f"its --encoding is {stored['encoding']}, not {plan.settings.encoding}")
     if "tokens_hash" in metadata:
         note("The text now gives other tokens than when this run began. It goes on with these.")
-
-
-def _leave_finished(folder: Path) -> Path:
-    note(
-        f"{folder} is finished, and is left as it is. "
-        f"To extend it, give --out {folder} and a larger --minutes or --steps. To start afresh, give a new --out."
-    )
-    return folder
 
 
 def _plan_resumed(folder: Path, settings: Settings, texts: Texts, metadata: dict[str, Any], world_size: int) -> Plan:
     """A run has its own tokenizer and shape, and needs nothing of the model that it began from."""
     tokenizer = load_tokenizer(str(folder.absolute()))
     corpus = _tokenize(texts, settings, tokenizer)
-    if (folder / "config.json").exists():
-        kept = open_model(str(folder))
-        if not kept.activation and metadata.get("version") != __version__:
-            load_model(kept, tokenizer.vocab_size)  # which refuses code that lacks its edit
-        base: StoredModel | None = kept
-    else:  # it was stopped before it first saved a model
-        base = open_model(settings.init) if settings.init else None
-    plan = _assemble(settings, metadata, texts, corpus, tokenizer, base, _measure_speed(settings, world_size))
-    return replace(plan, folder=folder)
+    origin = str(folder) if (folder / "config.json").exists() else settings.init  # it may not yet have saved a model
+    base = open_model(origin) if origin else None
+    if base and not base.activation and metadata.get("version") != __version__:
+        load_model(base, tokenizer.vocab_size)  # which refuses code that lacks its edit
+    return _assemble(settings, metadata, texts, corpus, tokenizer, base, _measure_speed(settings, world_size))
 
 
 def _plan_new(given: dict[str, Any], texts: Texts, metadata: dict[str, Any], world_size: int) -> Plan:
@@ -189,20 +175,15 @@ def _plan_new(given: dict[str, Any], texts: Texts, metadata: dict[str, Any], wor
         inherited = {name: getattr(base.config, name) for name in MODEL_OPTIONS if name not in given}
         tokenizer_name = settings.init if settings.tokenizer == "auto" else settings.tokenizer
         settings = replace(settings, tokenizer=tokenizer_name, **inherited)
-        metadata = {"init_hash": metadata.get("command", {}).get("init")} | metadata
     elif settings.tokenizer != "auto":
         tokenizer = load_tokenizer(settings.tokenizer)
 
     flops = _measure_speed(settings, world_size)
-    # Before the work of tokenizing. Until then, records may yet turn out to be short examples.
-    is_text = settings.form in ("auto", "text") and all(source.kind == "text" for source in texts.train.sources)
-    _require_a_step_to_fit(given, settings, (settings.context or 32) if is_text else 2, 257, flops)
-    corpus = _tokenize(texts, _with_vocab_for_budget(settings, texts, tokenizer, flops), tokenizer, flops)
-
+    if flops and given.keys() & {"batch_size", "context", "n_layer", "n_embd"}:
+        _require_a_step_to_fit(settings, texts, flops)
+    corpus = _tokenize(texts, settings, tokenizer, flops)
     settings = replace(settings, form=corpus.form)  # type: ignore[arg-type]
     settings = recipe.resolve(settings, corpus, base.config if base else None, flops)
-    length = round(corpus.within(settings.context).sequence_length(settings.context))
-    _require_a_step_to_fit(given, settings, length, corpus.tokenizer.vocab_size, flops)
     if settings.tokenizer == "auto" and "vocab_size" in corpus.manifest:
         settings = replace(settings, vocab_size=corpus.manifest["vocab_size"])
     return _assemble(settings, metadata, texts, corpus, tokenizer or corpus.tokenizer, base, flops)
@@ -211,14 +192,6 @@ def _plan_new(given: dict[str, Any], texts: Texts, metadata: dict[str, Any], wor
 def _measure_speed(settings: Settings, world_size: int) -> float:
     device = choose_device(settings.device)
     return world_size * peak_flops(settings, device) if settings.minutes else 0
-
-
-def _with_vocab_for_budget(settings: Settings, texts: Texts, tokenizer: Tokenizer | None, flops: float) -> Settings:
-    """A run that is too short to read its text gets as many tokens as it can afford, since longer ones cover more."""
-    text_bytes = sum(source.path.stat().st_size for source in texts.train.digests if source.kind == "text")
-    if tokenizer or settings.vocab_size or not recipe.is_brief(settings, flops, text_bytes):
-        return settings
-    return replace(settings, vocab_size=recipe.max_vocab(settings, flops))
 
 
 def _tokenize(texts: Texts, settings: Settings, tokenizer: Tokenizer | None, flops: float = 0) -> Corpus:
@@ -251,13 +224,11 @@ def _assemble(
     return Plan(settings, metadata | hashes, corpus.folder.absolute(), config, tokenizer, generation, flops)
 
 
-def _require_a_step_to_fit(
-    given: dict[str, Any], settings: Settings, length: int, vocab_size: int, flops: float
-) -> None:
-    """What is still unset counts at its smallest. The estimate is rough, so it is given a wide margin."""
-    if not (flops and given.keys() & {"batch_size", "context", "n_layer", "n_embd"}):
-        return
-    config = GPTConfig(vocab_size, length, n_layer=settings.n_layer or 1, n_head=1, n_embd=settings.n_embd or 64)
+def _require_a_step_to_fit(settings: Settings, texts: Texts, flops: float) -> None:
+    """What is still unset counts at its smallest, and records may be short examples. So the margin is wide."""
+    is_text = settings.form in ("auto", "text") and all(source.kind == "text" for source in texts.train.sources)
+    length = (settings.context or 32) if is_text else 2
+    config = GPTConfig(257, length, n_layer=settings.n_layer or 1, n_head=1, n_embd=settings.n_embd or 64)
     step_tokens = (settings.batch_size or 1) * length
     seconds = step_tokens * recipe.flops_per_token(config) / flops
     if seconds > max(10, 2 * 60 * settings.minutes):

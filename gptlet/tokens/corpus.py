@@ -7,7 +7,7 @@ from typing import Any
 from gptlet.errors import Error, require
 from gptlet.files import read_json
 from gptlet.formats import upgrade
-from gptlet.formats.tokenizer_files import read_tokenizer
+from gptlet.formats.tokenizer_files import load_tokenizer
 from gptlet.terminal import count, plural, size
 from gptlet.text.sources import MANIFEST
 from gptlet.tokens.examples import Examples, open_examples
@@ -76,7 +76,7 @@ def open_corpus(folder: Path) -> Corpus:
             manifest["format_version"] <= upgrade.FORMAT_VERSION,
             f"{folder} was prepared by a newer gptlet. Upgrade, or prepare the text again.",
         )
-        tokenizer = read_tokenizer(folder, str(folder))
+        tokenizer = load_tokenizer(str(folder.absolute()))
         require(tokenizer.hash == manifest["tokenizer_hash"], f"{folder} has the wrong tokenizer files. {again}")
         dtype = ID_TYPES[manifest["id_type"]]
         train = Tokens(folder, manifest["train"], dtype, tokenizer)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from gptlet.errors import Error, require
-from gptlet.files import cache_folder, draft_folder, locked_beside, numbered, read_json, user_path, write_json
+from gptlet.files import cache_folder, draft_folder, is_empty, locked_beside, numbered, read_json, user_path, write_json
 from gptlet.flags import flag
 from gptlet.formats.tokenizer_files import save_tokenizer
 from gptlet.formats.upgrade import FORMAT_VERSION
@@ -59,9 +59,8 @@ def prepare(texts: Texts, settings: TextSettings, tokenizer: Tokenizer | None, o
             manifest = read_json(folder / MANIFEST) if has_manifest else {}
             if _describes(manifest, key, settings, tokenizer, MAX_VOCAB):
                 return open_corpus(folder)
-            is_empty = not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
             is_earlier = out and manifest.get("text") == [absolute(each) for each in settings.text]
-            if is_empty or is_earlier:
+            if is_empty(folder) or is_earlier:
                 with draft_folder(folder.resolve()) as draft:
                     _tokenize_into(draft, texts, settings, tokenizer, MAX_VOCAB)
                     _move_tokens(draft, folder.resolve())

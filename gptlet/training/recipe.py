@@ -11,7 +11,6 @@ from gptlet.settings import Settings
 from gptlet.tokens.corpus import Corpus
 from gptlet.tokens.examples import Examples
 from gptlet.tokens.tokenizing import MAX_VOCAB
-from gptlet.training.embeddings import SAMPLE
 
 DECAY = 0.7  # the share of the budget over which the rate falls to zero
 SHAPES = [  # (n_layer, n_embd, context)
@@ -59,11 +58,6 @@ def max_vocab(settings: Settings, flops_per_second: float) -> int:
     if not flops_per_second:  # the budget is in steps
         return MAX_VOCAB
     return max(2560, _power_of_two(4096 * (flops_per_second * 60 * settings.minutes / 1e13) ** 0.25))
-
-
-def is_brief(settings: Settings, flops_per_second: float, text_bytes: int) -> bool:
-    """Whether the budget is too small for even the smallest model to read half of the text."""
-    return bool(settings.minutes) and flops_per_second * 60 * settings.minutes < 7e5 * min(text_bytes, 4 * SAMPLE)
 
 
 def _power_of_two(value: float) -> int:
