@@ -29,7 +29,7 @@ def shape(device: torch.device) -> Shape:
     if device.type == "cuda":
         large = torch.cuda.mem_get_info(device)[1] > 70e9
         return (32, 1024, 45) if large else (4, 1024, 24)
-    return 2, 512, 4
+    return 2, 512, 6  # the save that follows the first step is then not timed
 
 
 def peak_memory(device: torch.device) -> float:

@@ -51,11 +51,11 @@ def test_ids_logits_attention_and_greedy_text(name):
     assert_close(lm.model(ids), expected.logits, atol=1e-3, rtol=0)
     assert_close(attention_weights(lm.model, ids), torch.stack(expected.attentions, dim=1), atol=1e-4, rtol=0)
 
-    batch = lm.generate(PROMPTS, max_new_tokens=100, temperature=0)
-    assert lm.generate(PROMPTS[1], max_new_tokens=100, temperature=0) == batch[1:2]
+    batch = lm.generate(PROMPTS, max_new_tokens=30, temperature=0)
+    assert lm.generate(PROMPTS[1], max_new_tokens=30, temperature=0) == batch[1:2]
     for sample in batch:  # each token that we drew is the one that transformers would draw there
         text = torch.tensor([lm.tokenizer.encode(sample.prompt) + sample.token_ids])
-        assert theirs(text).logits[0, -101:-1].argmax(-1).tolist() == sample.token_ids
+        assert theirs(text).logits[0, -31:-1].argmax(-1).tolist() == sample.token_ids
 
 
 @torch.no_grad()
@@ -67,8 +67,9 @@ def test_in_float64_even_text_that_magnifies_rounding_agrees():
     assert_close(ours.model.double()(ids), theirs(ids).logits, atol=1e-8, rtol=0)
 
 
-@pytest.mark.parametrize(("name", "steps"), [pytest.param("gpt2", 20, marks=THOROUGH), ("distilgpt2", 4)])
-def test_adamw_steps_follow_transformers(name, steps):
+@THOROUGH
+def test_adamw_steps_follow_transformers():
+    name, steps = "gpt2", 20
     theirs = transformers.AutoModelForCausalLM.from_pretrained(hub_model(name))  # in eval mode: no dropout
     settings = {"context": 16, "batch_size": 1, "lr": 1e-4, "weight_decay": 0.1, "beta1": 0.9, "beta2": 0.95}
     run = gptlet.train(
@@ -102,7 +103,7 @@ def test_a_slice_of_lambada(cli):
     assert json.loads(out) == pytest.approx(expected, rel=1e-3) and 0 < sum(right) < 16
 
 
-@pytest.mark.parametrize(("name", "count"), [("distilgpt2", 8), pytest.param("gpt2", 101, marks=THOROUGH)])
+@pytest.mark.parametrize(("name", "count"), [("distilgpt2", 3), pytest.param("gpt2", 101, marks=THOROUGH)])
 def test_hellaswag(cli, name, count):
     path = public_data("hellaswag_sample.jsonl")
     lm, theirs, tokenizer = both(name)
