@@ -24,7 +24,7 @@ from gptlet.tokens.preparing import prepare
 
 def run(flags: PrepareFlags) -> None:
     tokenizer = None if flags.tokenizer == "auto" else load_tokenizer(flags.tokenizer)  # with None, one is learned
-    texts = find_texts(flags.text, flags.val)
+    texts = find_texts(flags.text, flags.val, flags.allow_overlap)
     corpus = prepare(texts, flags, tokenizer, flags.out)
     for line in corpus.manifest["notes"]:
         note(line)

@@ -8,6 +8,7 @@ Only the names in `__all__` are public. Every module inside the package is inter
 
 import os
 from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -32,13 +33,14 @@ def train(
     """
     from gptlet.flags import given_settings
 
-    with as_errors():
+    with as_errors(), ExitStack() as cleanup:
         given = given_settings({"text": text, **settings})  # before the slow import of torch
         if documents is not None:
-            from gptlet.text.in_memory import save_documents
+            from gptlet.settings import Settings
+            from gptlet.text.in_memory import as_file
 
             require(not text, "give a text or documents, not both.")
-            given["text"] = (str(save_documents(documents, given.get("max_tokens"))),)
+            given["text"] = (str(cleanup.enter_context(as_file(documents, Settings(**given)))),)
         from gptlet.run.launch import train_run
 
         return train_run(given)

@@ -1,5 +1,6 @@
 """Write files that are either whole or absent, whenever the process dies, read small ones, and find room."""
 
+import errno
 import glob
 import hashlib
 import json
@@ -35,8 +36,8 @@ def draft_folder(target: Path) -> Iterator[Path]:
             yield Path(name)
     except OSError as error:
         # A full disk's error names no file, and a draft's name would mean nothing to the user.
-        if error.errno and (not error.filename or DRAFT in str(error.filename)):
-            raise OSError(error.errno, error.strerror, str(target)) from error
+        if not error.filename or DRAFT in str(error.filename):
+            raise OSError(error.errno, error.strerror or brief(error), str(target)) from error
         raise
 
 
@@ -85,9 +86,21 @@ def user_path(name: str | os.PathLike[str]) -> Path:
     """A path as it was typed, with ~ expanded."""
     require("\0" not in str(name), f"{str(name)!r} is not a path, since it holds a NUL character.")
     try:
-        return Path(name).expanduser()
+        path = Path(name).expanduser()
     except RuntimeError:
         raise Error(f"{name} names the home of a user who does not exist. Give the full path.") from None
+    try:
+        path.stat()
+    except OSError as error:
+        require(
+            error.errno != errno.ELOOP, f"{name} is a loop of symbolic links. Remove the link, or give another path."
+        )
+    return path
+
+
+def slug(name: str) -> str:
+    """Fit to be a file's name."""
+    return "".join(c if c.isalnum() or c in "._-" else "-" for c in name).strip(".-")[:60]
 
 
 def write_text(path: Path, text: str) -> None:

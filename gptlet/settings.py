@@ -39,10 +39,12 @@ class ReadSettings:
     """The files' encoding, such as latin-1. Unset: UTF-8, or else a guess that is named."""
     field: tuple[str, ...] = ()
     """The column or key that holds a record's text, such as messages.content. Of pairs, the last is the answer."""
+    ignore_other_fields: bool = False
+    """Of pairs, leave out fields of unusual names, even if they hold sentences."""
     form: Literal["auto", "text", "lines", "pairs"] = "auto"
     """lines: each line is an item to write whole. pairs: learn to answer. auto: pairs if they plainly are, or text."""
     split: str = option()
-    """The split of a hub dataset. Unset: train for training, test for evaluation."""
+    """The split of a dataset. Unset: train for training, test for evaluation."""
     max_tokens: int = option(minimum=1)
     """Stop reading after this many tokens."""
 
@@ -51,8 +53,10 @@ class ReadSettings:
 class TextSettings(ReadSettings):
     val: tuple[str, ...] = ()
     """Held-out text. Unset: blocks from all over TEXT are held out."""
-    val_fraction: float = option(0.05, minimum=0, maximum=0.5)
-    """The share of TEXT to hold out, up to 10 MB. With 0, all is trained on."""
+    val_fraction: float = option(minimum=0, maximum=0.5)
+    """The share of TEXT to hold out, up to 10 MB. Unset: a folder's valid files, or 0.05, or none of a few examples."""
+    allow_overlap: bool = False
+    """Train on text that the validation text has too, and on a folder's valid and test files."""
     tokenizer: str = "auto"
     """auto (learned from the text), bytes, gpt2, or any model whose tokenizer to use."""
     vocab_size: int = option(minimum=257, maximum=2**18)
@@ -128,6 +132,8 @@ class Settings(TextSettings, GPTConfig):
     seed: int = option(0, minimum=0, maximum=2**63 - 1)
     """Decides the initial weights, the order of the text and dropout."""
 
+    keep: Literal["best", "last"] = option()
+    """The model to keep. Unset: the best by validation loss, or the last if only a few examples are held out."""
     eval_tokens: int = option(minimum=1)
     """Score at most this many held-out tokens. Unset: all, unless that would eat the budget."""
     eval_every: int = option(minimum=1)

@@ -1,6 +1,10 @@
 import compileall
+import gzip
 import os
 import signal
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 # One thread each: tests run side by side, and results are bit-equal only at one thread count.
@@ -10,7 +14,7 @@ for name in [name for name in os.environ if name.startswith("WANDB_")]:
 
 import pytest  # noqa: E402
 import torch  # noqa: E402
-from helpers import CANNOT_COMPILE, ROOT, TEXT, train  # noqa: E402
+from helpers import CANNOT_COMPILE, ROOT, TEXT, train, write  # noqa: E402
 from simulated_gpu import PROFILES, simulated_gpu  # noqa: E402
 
 # Or, where Python is told to write no bytecode, each of the tests' many processes would compile the package again.
@@ -102,3 +106,23 @@ def cli(capsys):
         return status, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def site():
+    """The folder site/, served on loopback."""
+
+    class Quiet(SimpleHTTPRequestHandler):
+        def log_message(self, *_):
+            pass
+
+        def copyfile(self, source, target):
+            target.write(source.read(server.breaks_off_at))
+
+    write("site/a.jsonl.gz", gzip.compress(b'{"text": "first"}'))
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Quiet, directory="site")) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        server.breaks_off_at = None  # bytes
+        yield server
+        server.shutdown()

@@ -26,6 +26,7 @@ from gptlet.model.gpt import GPT
 from gptlet.scripts import import_script
 from gptlet.text.sources import built_in_text
 from gptlet.tokens.corpus import open_corpus
+from gptlet.tokens.examples import IGNORE
 
 ROOT = Path(__file__).parents[1]
 RUN = Path("runs/book")
@@ -115,6 +116,20 @@ def documents(*texts, **options):
     """The documents that training would see."""
     corpus = corpus_of(*texts, **options)
     return corpus.tokenizer.decode(ids_of(corpus.train)).split(EOT)[1:]
+
+
+def marked(*texts, **options):
+    """Each example, with what is scored in [brackets]."""
+    examples, shown = corpus_of(*texts, **options).train, []
+    for number in range(len(examples.rows)):
+        [inputs], [targets] = examples.padded(torch.tensor([number]).numpy())
+        ids, scored = [*inputs, examples.tokenizer.eot], [False, *(targets != IGNORE)]
+        assert all(target in (IGNORE, token) for target, token in zip(targets, ids[1:], strict=True))
+        parts = [examples.tokenizer.token_bytes[i].decode("latin-1") if i != 256 else "$" for i in ids]
+        shown.append(
+            "".join(f"[{part}]" if on else part for part, on in zip(parts, scored, strict=True)).replace("][", "")
+        )
+    return shown
 
 
 def notes(*texts, **options):

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 from clones import Script
-from helpers import RUN, assert_same_weights, before_step, is_finished, logits_of, saved_step, train, write
+from helpers import POSIX, RUN, assert_same_weights, before_step, is_finished, logits_of, saved_step, train, write
 
 import gptlet
 from gptlet import files
@@ -120,3 +120,40 @@ def test_of_two_texts_prepared_into_one_folder_at_once_the_second_is_refused():
     scripts = [Script("data/prepare.py", name, "--out=same", "--tokenizer=bytes") for name in names]
     first, second = sorted((each.finish() for each in scripts), key=lambda result: result.status)
     assert (first.status, second.status) == (0, 2) and "same holds something else" in second.err
+
+
+@pytest.mark.parametrize("failures", [1, 99])
+def test_a_step_to_keep_is_saved_or_said_to_be_lost(failures, monkeypatch, capsys):
+    monkeypatch.setattr(saver, "RETRY_WAITS", (0,))
+    replace, left = os.replace, iter(range(failures))
+
+    def failing(draft, target):
+        if Path(target).name == "step-6" and next(left, None) is not None:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        replace(draft, target)
+
+    monkeypatch.setattr(os, "replace", failing)
+    train(keep_every=6)
+    is_saved, is_lost = (RUN / "checkpoints/step-6").exists(), "step 6 is lost" in capsys.readouterr().err
+    assert (is_saved, is_lost) == (failures == 1, failures > 1)
+
+
+@POSIX
+def test_a_gguf_file_that_finds_no_room_is_named(trained, cli):
+    import resource
+
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, before[1]))
+    try:
+        status, _, err = cli("export", trained, "--out=a.gguf")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert status == 2 and "error: a.gguf: " in err and "disk space" in err and not Path("a.gguf").exists()
+
+
+@POSIX
+@pytest.mark.parametrize("command", ["train", "prepare", "export"])
+def test_a_loop_of_links_is_named(command, trained, cli):
+    os.symlink("loop", "loop")
+    status, _, err = cli(command, trained if command == "export" else "book.txt", "--out=loop/a")
+    assert status == 2 and "loop/a is a loop" in err

@@ -136,3 +136,9 @@ def test_end_of_text_in_a_file_separates_documents():
 def test_bad_files_are_refused_with_their_cause(name, content, message):
     with pytest.raises(gptlet.Error, match=message):
         documents(write(name, content))
+
+
+def test_utf_16_with_no_mark_is_answered_with_the_two_that_it_can_be():
+    with pytest.raises(gptlet.Error, match="a.txt has no byte-order mark.*utf-16-le or utf-16-be"):
+        documents(write("a.txt", "Rain again", "utf-16-le"), encoding="utf-16")
+    assert documents("a.txt", encoding="utf-16-le") == ["Rain again"]

@@ -9,7 +9,7 @@ from pathlib import Path
 import gguf
 import pytest
 import torch
-from helpers import POSIX, TEXT, UNICODE, files_of, hub_model, logits_of, rows, train
+from helpers import POSIX, TEXT, UNICODE, config_of, files_of, finish, hub_model, logits_of, rows, start, train, write
 from torch.testing import assert_close
 
 import gptlet
@@ -73,7 +73,7 @@ def test_the_cards_own_example_runs(form, cli, capsys):
     train((), documents=PAIRS if form == "pairs" else ["one", "two"] * 30, form=form, tokenizer="bytes", context=64)
     cli("export", "--out=MODEL")
     exec(re.search(r"```python\n(.*?)```", Path("MODEL/README.md").read_text("utf-8"), re.DOTALL)[1], {})
-    assert {"text": "Once upon", "lines": "<|endoftext|>", "pairs": "'assistant'"}[form] in capsys.readouterr().out
+    assert re.search({"text": "Once upon", "lines": r"^(?!<\|)", "pairs": "'assistant'"}[form], capsys.readouterr().out)
 
 
 @POSIX
@@ -93,18 +93,118 @@ def test_nothing_but_an_earlier_export_is_written_over(trained, cli):
         (trained, "is a run"),
         ("theirs", "something else"),
         (".", "something else"),
-        ("notes.gguf", "no GGUF"),
+        ("notes.gguf", "not an export"),
     ):
         status, _, err = cli("export", trained, "--out", out)
         assert status == 2 and message in err
     assert before == (files_of(trained), files_of("."))
 
 
-def test_an_edited_card_stays(trained, cli):
+@pytest.mark.parametrize("name", ["README.md", "generation_config.json"])
+def test_what_was_edited_stays_when_the_model_is_exported_again(name, cli):
+    cli("export", run := train(), "--out=out")
+    write(f"out/{name}", "{}"), write("out/LICENSE", "mine")
+    assert "stays as it is" in cli("export", train(out=run, steps=40), "--out=out")[2]
+    assert (
+        logits_of("out").equal(logits_of(run))
+        and Path("out", name).read_text() == "{}"
+        and Path("out/LICENSE").exists()
+    )
+
+
+@pytest.mark.parametrize("out", ["out", "out.gguf"])
+@pytest.mark.parametrize("there", ["another model", "a changed export", "someone else's"])
+def test_anything_but_this_models_own_export_takes_force(out, there, trained, cli):
+    file = Path(out if out.endswith(".gguf") else "out/config.json")
+    if there == "someone else's":
+        write(file, "GGUF of a Llama")
+    else:
+        assert cli("export", train() if there == "another model" else trained, "--out", out)[0] == 0
+        if there == "a changed export":
+            write(file, file.read_bytes() + b" ")
+    before = files_of(".")
+    status, _, err = cli("export", trained, "--out", out)
+    assert status == 2 and "--force" in err and files_of(".") == before
+    assert cli("export", trained, "--out", out, "--force")[0] == 0 and files_of(".") != before
+    assert cli("export", trained, "--out", out)[0] == 0
+
+
+def test_a_model_is_not_exported_onto_itself(trained, cli):
     cli("export", trained, "--out=out")
-    Path("out/README.md").write_text("My own card")
-    assert "stays as it is" in cli("export", run := train(), "--out=out")[2]
-    assert logits_of("out").equal(logits_of(run)) and Path("out/README.md").read_text() == "My own card"
+    before = files_of("out")
+    assert cli("export", "out", "--out=out", "--precision=float16")[0] == 2 and files_of("out") == before
+
+
+@pytest.mark.parametrize("part", ["", "checkpoints/step-6", "code"])
+def test_force_never_touches_a_run(part, cli):
+    run = train(keep_every=6)
+    before = files_of(run)
+    status, _, err = cli("export", run, "--out", run / part, "--force")
+    assert status == 2 and "is a run" in err and files_of(run) == before
+
+
+def test_of_two_exports_at_once_one_is_refused(trained):
+    models = [trained, train()]
+    statuses = [finish(each).returncode for each in [start("-m", "gptlet", "export", m, "--out=out") for m in models]]
+    assert sorted(statuses) == [0, 2] and logits_of("out").equal(logits_of(models[statuses.index(0)]))
+
+
+@pytest.mark.parametrize(
+    "change", [torch.compile, torch.nn.Module.bfloat16, torch.nn.Module.half, torch.nn.Module.double]
+)
+def test_a_model_that_was_compiled_or_converted_is_saved_so_that_it_loads(change, trained):
+    lm = gptlet.load(trained, precision="float32")
+    lm.model = change(lm.model)
+    assert config_of(lm.save("mine"))["model_type"] == "gpt2"
+    assert_close(logits_of("mine"), logits_of(trained), atol=0.2, rtol=0)
+
+
+def test_a_model_that_would_not_load_is_not_saved(trained):
+    lm = gptlet.load(trained, precision="float32")
+    lm.model.h[0].mlp = torch.nn.Identity()
+    with pytest.raises(gptlet.Error, match="could not be loaded again"):
+        lm.save("mine")
+    assert not Path("mine").exists()
+
+
+@pytest.mark.parametrize("out", ["out", "out.gguf"])
+def test_a_weight_too_large_for_float16_is_refused(out, trained, cli):
+    lm = gptlet.load(trained, precision="float32")
+    lm.model.h[0].mlp.c_fc.weight.data[0, 0] = 1e5
+    status, _, err = cli("export", lm.save("mine"), "--out", out, "--precision=float16")
+    assert status == 2 and "c_fc.weight" in err and "--precision float32" in err and not Path(out).exists()
+
+
+@pytest.fixture
+def lines_model():
+    return train(write("names.txt", "anna\n" * 30 + "jonathan\n" * 30), form="lines", tokenizer="bytes", steps=80)
+
+
+def test_transformers_begins_an_item_as_we_do(lines_model):
+    transformers, lm = pytest.importorskip("transformers"), gptlet.load(lines_model)
+    generate = transformers.pipeline("text-generation", str(lines_model))
+    assert generate.tokenizer("an").input_ids == lm.tokenizer.encode("an") == [256, 64, 77]
+    assert generate("an", max_new_tokens=9, do_sample=False)[0]["generated_text"] == "anna"
+    assert lm.generate("an", temperature=0)[0].text == "na"
+
+
+def test_a_gguf_file_of_lines_begins_with_end_of_text(lines_model, cli):
+    cli("export", lines_model, "--out=a.gguf")
+    fields = gguf.GGUFReader("a.gguf").fields
+    assert [fields[f"tokenizer.ggml.{key}"].contents() for key in ("add_bos_token", "bos_token_id")] == [True, 256]
+
+
+def test_a_model_of_lines_that_is_trained_on_text_has_no_start_token(lines_model):
+    assert gptlet.load(gptlet.train("book.txt", init=lines_model, steps=1)).tokenizer.encode("an") == [64, 77]
+
+
+@torch.no_grad()
+def test_transformers_reads_our_logits_from_a_gguf_file(trained, cli):
+    transformers = pytest.importorskip("transformers")
+    cli("export", trained, "--out=out/a.gguf", "--precision=float32")
+    theirs = transformers.AutoModelForCausalLM.from_pretrained("out", gguf_file="a.gguf").eval()
+    assert_close(theirs(torch.arange(64).view(4, 16)).logits, logits_of(trained), atol=1e-4, rtol=0)
+    assert theirs(torch.arange(256)[None]).logits.isfinite().all()  # all the positions that llama.cpp may read
 
 
 def test_save_writes_a_model_with_what_was_done_to_it(trained):
@@ -133,7 +233,7 @@ def test_a_gguf_file_reads_back(precision, cli):
     assert status == 0 and "tanh form" in err
     reader, lm = gguf.GGUFReader("a/b.gguf"), gptlet.load(run)
     fields = {name: field.contents() for name, field in reader.fields.items()}
-    assert [fields[f"gpt2.{key}"] for key in ("block_count", "context_length", "attention.head_count")] == [2, 32, 2]
+    assert [fields[f"gpt2.{key}"] for key in ("block_count", "context_length", "attention.head_count")] == [2, 256, 2]
     assert fields["tokenizer.ggml.tokens"] == sorted(lm.tokenizer.vocab, key=lm.tokenizer.vocab.get)
     assert fields["tokenizer.ggml.token_type"][fields["tokenizer.ggml.eos_token_id"]] == gguf.TokenType.CONTROL
     assert fields["tokenizer.chat_template"] == json.loads((run / "tokenizer_config.json").read_text())["chat_template"]

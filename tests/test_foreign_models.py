@@ -299,3 +299,33 @@ def test_a_character_level_checkpoint_is_named_as_such(cli):
     for line in (["sample", "--model=out"], ["train", "book.txt", "--init=out"]):
         status, _, err = cli(*line)
         assert status == 2 and "character-level" in err and "gptlet train input.txt" in err
+
+
+@pytest.mark.parametrize("rows", [32_000, 100_277])
+def test_a_checkpoint_of_another_tokenizer_is_refused_as_that(rows):
+    nanogpt_checkpoint(rows, bias=False)
+    with pytest.raises(gptlet.Error, match=f"has {rows:,} tokens, so its tokenizer is not GPT-2's"):
+        gptlet.load("out")
+
+
+def test_weights_with_no_values_are_refused():
+    model = save(gpt2_tokenizer())
+    Path("theirs/model.safetensors").unlink()
+    torch.save(model.to("meta").state_dict(), "theirs/pytorch_model.bin")
+    with pytest.raises(gptlet.Error, match="pytorch_model.bin has meta tensors"):
+        gptlet.load("theirs")
+
+
+def test_an_adapter_beside_its_base_is_refused():
+    save(gpt2_tokenizer())
+    edit_json("adapter_config.json", peft_type="LORA")
+    with pytest.raises(gptlet.Error, match="is a PEFT adapter"):
+        gptlet.load("theirs")
+
+
+@torch.no_grad()
+def test_a_sentence_is_scored_after_the_models_own_start_token():
+    tokenizer = gpt2_tokenizer(("<s>", "</s>"), bos_token="<s>", eos_token="</s>", unk_token="</s>", add_bos_token=True)
+    model, ids = save(tokenizer), torch.tensor(tokenizer("The class is here").input_ids)
+    theirs = -F.cross_entropy(model(ids[None]).logits[0, :-1], ids[1:], reduction="sum")
+    assert gptlet.load("theirs").score("The class is here")[0].logprob == pytest.approx(float(theirs), abs=1e-3)

@@ -14,6 +14,7 @@ from helpers import (
     corpus_of,
     documents,
     logits_of,
+    marked,
     notes,
     rows,
     stopped,
@@ -24,7 +25,6 @@ from helpers import (
 from torch.testing import assert_close
 
 import gptlet
-from gptlet.tokens.examples import IGNORE
 
 SMALL = {"context": None, "tokenizer": "bytes"}
 
@@ -33,20 +33,6 @@ def made_up_pairs(count, seed=0):
     rng = random.Random(seed)
     words = ["".join(rng.choices("abcd", k=rng.randint(1, 5))) for _ in range(count)]
     return [{"question": word, "answer": word[0].upper() * 2 + "!" * (word[-1] == "a")} for word in words]
-
-
-def marked(*texts, **options):
-    """Each example, with what is scored in [brackets]."""
-    examples, shown = corpus_of(*texts, **options).train, []
-    for number in range(len(examples.rows)):
-        [inputs], [targets] = examples.padded(torch.tensor([number]).numpy())
-        ids, scored = [*inputs, examples.tokenizer.eot], [False, *(targets != IGNORE)]
-        assert all(target in (IGNORE, token) for target, token in zip(targets, ids[1:], strict=True))
-        parts = [examples.tokenizer.token_bytes[i].decode("latin-1") if i != 256 else "$" for i in ids]
-        shown.append(
-            "".join(f"[{part}]" if on else part for part, on in zip(parts, scored, strict=True)).replace("][", "")
-        )
-    return shown
 
 
 @pytest.fixture(scope="module")
@@ -71,8 +57,8 @@ def answering(tmp_path_factory):
         ({"question": "Why?", "answer": 7}, {}),
         ({"instruction": "Why?", "input": "", "output": "7"}, {}),
         ({"prompt": [{"role": "user", "content": "Why?"}], "completion": [{"role": "assistant", "content": "7"}]}, {}),
-        ({"messages": [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "7"}]}, {"form": "pairs"}),
-        ({"conversations": [{"from": "human", "value": "Why?"}, {"from": "gpt", "value": "7"}]}, {"form": "pairs"}),
+        ({"messages": [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "7"}]}, {}),
+        ({"conversations": [{"from": "human", "value": "Why?"}, {"from": "gpt", "value": "7"}]}, {}),
         ({"in": "Why?", "out": {"n": 7}}, {"form": "pairs", "field": ["in", "out.n"]}),
     ],
 )
@@ -116,7 +102,7 @@ def test_records_with_a_text_field_or_a_field_named_are_text(record, field, text
 
 
 @pytest.mark.parametrize(("other", "form"), [("README.md", "pairs"), ("book.txt", "text")])
-def test_a_folder_is_pairs_if_all_but_its_readme_is(other, form):
+def test_a_folder_is_pairs_if_most_of_it_is_but_for_its_readme(other, form):
     write_records("mixed/a.jsonl", [{"prompt": "a b", "completion": "c d"}]), write(f"mixed/{other}", TEXT)
     assert corpus_of("mixed").form == form
 
@@ -168,6 +154,7 @@ def test_losses_are_means_over_answer_tokens_however_the_batch_is_split(device, 
         {**SMALL, "batch_size": 7, "device": device, "precision": "float32"},
     )
     write_records("val.jsonl", pairs[::-1])
+    settings["allow_overlap"] = True
     still = train(
         name, out="still", steps=1, val="val.jsonl", lr=0, muon_lr=0, position_lr=0, micro_batch_size=2, **settings
     )

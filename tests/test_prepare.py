@@ -2,12 +2,14 @@
 
 import json
 import os
+import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 from clones import Clone
-from helpers import EOT, POSIX, TEXT, assert_same_weights, corpus_of, files_of, ids_of, train, write
+from helpers import EOT, POSIX, TEXT, assert_same_weights, corpus_of, files_of, ids_of, stopped, train, write
 
 import gptlet
 from gptlet.tokens import shards
@@ -47,9 +49,16 @@ def test_a_damaged_cache_is_rebuilt():
 
 def test_the_cache_is_cleared_of_our_tokens_alone(cli):
     train(dry_run=True)
-    mine = Path(cli("cache")[1].strip(), "tokens", "mine")
-    mine.mkdir()
-    assert len(cached()) == 2 and cli("cache", "--clear")[0] == 0 and cached() == [mine]
+    [ours] = cached()
+    mine = [write(folder / "mine.txt", "mine") for folder in (ours, ours.with_name("0123456789abcdef-mine"))]
+    assert cli("cache", "--clear")[0] == 0 and {*ours.parent.glob("*/*")} == {*mine}
+
+
+def test_a_run_on_documents_resumes_once_the_cache_is_cleared(cli):
+    stopped(3, text=(), documents=[TEXT], out="run")
+    cli("cache", "--clear")
+    assert not cached()
+    assert_same_weights(gptlet.train(out="run"), train((), documents=[TEXT]))
 
 
 @POSIX
@@ -105,3 +114,21 @@ def test_prepare_spares_any_other_folder(cli):
     write("data/book/mine.txt", "mine")
     assert cli("prepare", "book.txt", "--out", "data/book")[0] == 2
     assert cli("prepare", "book.txt")[1].strip() == str(Path("data/book-2"))
+
+
+def test_prepare_spares_the_users_files_in_its_own_folder(cli):
+    cli("prepare", "book.txt", "--out=tokens")
+    write("tokens/val-mine.bin", "mine")
+    assert cli("prepare", "book.txt", "--out=tokens", "--val-fraction=0")[0] == 0
+    assert [file.name for file in Path("tokens").glob("val-*")] == ["val-mine.bin"]
+
+
+@pytest.mark.parametrize("moves", range(7))
+def test_prepare_works_again_after_a_kill_in_its_last_renames(moves, cli, monkeypatch):
+    cli("prepare", "book.txt", "--out=tokens", "--vocab-size=300")
+    real, left = shutil.move, iter(range(moves))
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(shutil, "move", lambda *paths: sys.exit() if next(left, None) is None else real(*paths))
+        cli("prepare", "book.txt", "--out=tokens", "--tokenizer=bytes")
+    status, _, err = cli("prepare", "book.txt", "--out=tokens", "--tokenizer=bytes")
+    assert status == 0 and "vocabulary of 257" in err

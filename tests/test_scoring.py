@@ -76,3 +76,9 @@ def test_words_stay_text_in_a_pipe_and_on_a_terminal(cli, trained, monkeypatch):
         monkeypatch.delenv("NO_COLOR", False),
     )
     assert "mzq\\x1b[2Jx\x1b[0m" in cli("score", "the zq\x1b[2Jx", "--model", trained)[1]
+
+
+def test_closed_standard_input_is_named(trained, cli, monkeypatch):
+    monkeypatch.setattr("sys.stdin", None)
+    status, _, err = cli("score", "-", "--model", trained)
+    assert status == 2 and "standard input, which is closed" in err

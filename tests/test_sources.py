@@ -2,10 +2,7 @@
 
 import gzip
 import socket
-import threading
 import zipfile
-from functools import partial
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
@@ -14,6 +11,7 @@ from helpers import (
     PNG,
     POSIX,
     TEXT,
+    assert_same_weights,
     corpus_of,
     documents,
     finish,
@@ -21,6 +19,7 @@ from helpers import (
     ids_of,
     notes,
     start,
+    stopped,
     train,
     write,
     write_records,
@@ -108,16 +107,6 @@ def test_a_parquet_stream_that_is_left_early_lets_the_process_end():
     assert finish(start("-m", "gptlet", "prepare", "hf:set", "--tokenizer=bytes", "--max-tokens=99")).returncode == 0
 
 
-@pytest.fixture
-def site():
-    write("site/a.jsonl.gz", gzip.compress(b'{"text": "first"}'))
-    with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory="site")) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        server.url = f"http://127.0.0.1:{server.server_port}"
-        yield server
-        server.shutdown()
-
-
 def test_a_url_is_fetched_anew_each_time(site):
     assert documents(f"{site.url}/a.jsonl.gz?download=1") == ["first"]
     write("site/a.jsonl.gz", gzip.compress(b'{"text": "second"}'))
@@ -134,6 +123,48 @@ def test_if_the_host_is_away_the_last_copy_is_used(site, capsys):
     documents(f"{site.url}/a.jsonl.gz")
     site.shutdown(), site.server_close()
     assert documents(f"{site.url}/a.jsonl.gz") == ["first"] and "copy from last time" in capsys.readouterr().err
+
+
+def test_a_download_that_breaks_off_is_an_error(site):
+    documents(f"{site.url}/a.jsonl.gz")
+    site.breaks_off_at = 10
+    with pytest.raises(gptlet.Error, match="broke off"):
+        documents(f"{site.url}/a.jsonl.gz")
+
+
+@pytest.fixture
+def revisions(monkeypatch):
+    """A stand-in for the hub: the texts of a dataset's revisions, of which the last is the newest."""
+    datasets, hub, texts = pytest.importorskip("datasets"), pytest.importorskip("huggingface_hub"), []
+    monkeypatch.setattr(hub, "dataset_info", lambda name, **_: hub.DatasetInfo(id=name, sha=f"r{len(texts) - 1}"))
+    monkeypatch.setattr(
+        datasets, "load_dataset", lambda *_, revision, **__: {"train": [{"text": texts[int(revision[1:])]}]}
+    )
+    return texts
+
+
+def test_a_new_revision_of_a_hub_dataset_gets_fresh_tokens(revisions):
+    revisions.append(TEXT)
+    first = train("hf:someone/data", steps=1)
+    revisions.append(TEXT.replace("the", "teh"))
+    second = train("hf:someone/data", steps=1)
+    assert first != second and "Ġteh" in gptlet.load(second).tokenizer.vocab
+
+
+def test_a_run_resumes_on_its_own_revision(revisions, cli):
+    revisions.append(TEXT)
+    whole = train("hf:someone/data", out="whole")
+    stopped(3, text="hf:someone/data", out="run")
+    revisions.append(TEXT.upper())
+    cli("cache", "--clear")
+    assert_same_weights(gptlet.train(out="run"), whole)
+
+
+def test_what_is_said_to_be_read_is_what_was_read(capsys):
+    train(["book.txt", write("b.txt", TEXT.upper())], max_tokens=500, dry_run=True)
+    assert "2 files" not in (said := capsys.readouterr().err) and "the first 500 tokens" in said
+    train(["book.txt", "./book.txt", "book.txt"], dry_run=True)
+    assert "more" not in capsys.readouterr().out
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 from clones import Script
-from helpers import RUN, before_step, finish, flags, is_finished, rows, script, start, train
+from helpers import RUN, TEXT, before_step, finish, flags, is_finished, rows, script, start, train, write
 
 from gptlet.run import wandb_log
 
@@ -159,3 +159,13 @@ def test_training_goes_on_though_wandb_exits(service, monkeypatch):
         patch.setattr(wandb, "teardown", lambda real=wandb.teardown: (real(), sys.exit(1)))
         patch.setattr(wandb.Run, "log", lambda *_: sys.exit(1))
         assert is_finished(train(wandb="demo"))
+
+
+def test_a_urls_secrets_never_reach_wandb(site):
+    write("site/a.txt", TEXT)
+    url = site.url.replace("//", "//me:SECRET@") + "/a.txt?token=SECRET"
+    done = finish(
+        start("-m", "gptlet", "train", url, "--wandb=demo", "--out=run", *flags(steps=2), env={"WANDB_MODE": "offline"})
+    )
+    everything = b"".join(file.read_bytes() for file in Path("run/wandb").rglob("*") if file.is_file())
+    assert done.returncode == 0 and b"/a.txt" in everything and b"SECRET" not in everything

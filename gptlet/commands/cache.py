@@ -1,14 +1,12 @@
 """gptlet cache"""
 
-import re
-import shutil
 from dataclasses import dataclass
 
-from gptlet.files import cache_folder, locked_beside
+from gptlet import receipts
+from gptlet.files import DRAFT, cache_folder, locked_beside
 from gptlet.terminal import note, show, size
 
 WORDS = ""  # it takes no bare words
-OURS = re.compile(r"\.?([0-9a-f]{16})\b|\.documents\.")  # GPTLET_CACHE may point at a place that holds more
 
 
 @dataclass(frozen=True)
@@ -20,13 +18,14 @@ class Flags:
 
 
 def run(flags: Flags) -> None:
-    folders = [*cache_folder().glob("tokens/*"), *cache_folder().glob("downloads/*")]
-    ours = {folder: match[1] for folder in folders if folder.is_dir() and (match := OURS.match(folder.name))}
-    used = sum(file.stat().st_size for folder in ours for file in folder.rglob("*") if file.is_file())
-    if flags.clear:
-        for folder, key in ours.items():
-            with locked_beside(folder.with_name(key or "documents")):  # another process may be tokenizing into it
-                if folder.exists():
-                    shutil.rmtree(folder)
+    used = 0
+    for folder in [*cache_folder().glob("tokens/*"), *cache_folder().glob("downloads/*")]:
+        files = receipts.own_files(folder, receipts.CACHE)
+        used += sum(file.stat().st_size for file in files)
+        if flags.clear and (files or folder.name.endswith(DRAFT)):
+            # Another process may be writing there. Taking the lock also removes what a killed one left.
+            key = folder.name.removeprefix(".").replace(".", "-").partition("-")[0]
+            with locked_beside(folder.with_name(key)):
+                receipts.remove(folder, receipts.CACHE)
     show(str(cache_folder()))
     note(f"Freed {size(used)}." if flags.clear else f"It holds {size(used)}. --clear empties it.")

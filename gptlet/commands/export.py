@@ -22,6 +22,8 @@ class Flags:
     """A new folder, or a file whose name ends in .gguf."""
     precision: Literal["float16", "float32"] = option()
     """Of the weights. Unset: float16 in a GGUF file, and float32 in a folder."""
+    force: bool = False
+    """Replace what is at --out, even if it is not an earlier export of this model. A run is never touched."""
     tokenizer: str = option()
     """For a model that has no tokenizer files: a model whose tokenizer to use."""
 
@@ -34,15 +36,13 @@ def run(flags: Flags) -> None:
     name = flags.model[0] if flags.model else last_run()
     out = user_path(flags.out)
     lm = gptlet.load(name, "cpu", "float32", tokenizer=flags.tokenizer)
+    from gptlet.formats.exporting import Export, export_folder, export_gguf
+    from gptlet.run.compare import training_facts
+
+    export = Export(lm.model, lm.tokenizer, lm.generation, lm.origin)
     if out.suffix.lower() == ".gguf":
-        from gptlet.formats.gguf_file import save_gguf
-
-        save_gguf(lm.model, lm.tokenizer, lm.generation, out, half=flags.precision != "float32")
+        export_gguf(export, out, half=flags.precision != "float32", force=flags.force)
     else:
-        from gptlet.formats.saving import save_model
-        from gptlet.run.compare import training_facts
-
-        facts = training_facts(name)
-        save_model(lm.model, lm.tokenizer, lm.generation, out, card_facts=facts, half=flags.precision == "float16")
+        export_folder(export, out, training_facts(name), half=flags.precision == "float16", force=flags.force)
         note("Read its README.md, and add a licence and what the text was. Then: hf upload OWNER/NAME FOLDER")
     show(str(out))

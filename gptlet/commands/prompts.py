@@ -15,6 +15,7 @@ from gptlet.terminal import note, show
 def read_prompt(argument: str) -> str:
     """A lone - stands for standard input, less the line end that echo and editors add."""
     if argument == "-":
+        require(sys.stdin, "- stands for standard input, which is closed. Give the text itself.")
         return decoded(sys.stdin.buffer.read()).removesuffix("\n")
     unreadable = re.search("[\udc80-\udcff]", argument)  # in this locale
     return decoded(os.fsencode(argument)) if unreadable else argument

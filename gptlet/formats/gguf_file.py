@@ -3,51 +3,59 @@
 from pathlib import Path
 
 import gguf
+import torch
+from torch import Tensor
 
 from gptlet.errors import require
-from gptlet.files import replacing
 from gptlet.formats.generation import Generation
 from gptlet.formats.reference import gpt2_activation
 from gptlet.formats.weights import named_weights
 from gptlet.model.gpt import GPT
 from gptlet.terminal import note
-from gptlet.text.template import CHAT_TEMPLATE
+from gptlet.text.template import chat_template
 from gptlet.tokens.tokenizer import Tokenizer
 
+CONTEXT_STEP = 256  # llama.cpp rounds every context up to a multiple of this, and reads that many positions
 
-def save_gguf(model: GPT, tokenizer: Tokenizer, generation: Generation, path: Path, half: bool) -> None:
+
+def write_gguf(model: GPT, tokenizer: Tokenizer, generation: Generation, path: Path, half: bool) -> None:
     config = model.config
     activation = gpt2_activation(model)
     require(activation, "this is an edited model, and llama.cpp would run it as GPT-2. Export it to a folder instead.")
     if activation == "gelu":
         note("This model has the exact GELU, and llama.cpp computes the tanh form, so its logits will differ slightly.")
-    if path.exists():
-        with open(path, "rb") as file:
-            require(file.read(4) == b"GGUF", f"{path} is there already, and is no GGUF file. Choose another --out.")
-    path.parent.mkdir(parents=True, exist_ok=True)
+    weights = named_weights(model)
+    weights["wpe.weight"] = _padded(weights["wpe.weight"])
+    context = len(weights["wpe.weight"])
+    if context > config.context:
+        note(f"llama.cpp can go on to {context:,} tokens, but its text is worse past the model's {config.context:,}.")
 
-    with replacing(path) as draft:
-        writer = gguf.GGUFWriter(draft, "gpt2")
-        writer.add_block_count(config.n_layer)
-        writer.add_context_length(config.context)
-        writer.add_embedding_length(config.n_embd)
-        writer.add_feed_forward_length(4 * config.n_embd)
-        writer.add_head_count(config.n_head)
-        writer.add_layer_norm_eps(1e-5)
-        writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16 if half else gguf.LlamaFileType.ALL_F32)
-        _add_tokenizer(writer, tokenizer, generation, config.vocab_size)
-        names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.GPT2, config.n_layer)
-        for key, weight in named_weights(model).items():
-            name = names.get_name(f"transformer.{key}", try_suffixes=(".weight", ".bias"))
-            assert name
-            is_half = half and weight.ndim == 2 and key != "wpe.weight"  # llama.cpp wants the rest in float32
-            writer.add_tensor(name, (weight.half() if is_half else weight.float()).numpy())
-        try:
-            writer.write_header_to_file()
-            writer.write_kv_data_to_file()
-            writer.write_tensors_to_file()
-        finally:
-            writer.close()
+    writer = gguf.GGUFWriter(path, "gpt2")
+    writer.add_block_count(config.n_layer)
+    writer.add_context_length(context)
+    writer.add_embedding_length(config.n_embd)
+    writer.add_feed_forward_length(4 * config.n_embd)
+    writer.add_head_count(config.n_head)
+    writer.add_layer_norm_eps(1e-5)
+    writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16 if half else gguf.LlamaFileType.ALL_F32)
+    _add_tokenizer(writer, tokenizer, generation, config.vocab_size)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.GPT2, config.n_layer)
+    for key, weight in weights.items():
+        name = names.get_name(f"transformer.{key}", try_suffixes=(".weight", ".bias"))
+        assert name
+        is_half = half and weight.ndim == 2 and key != "wpe.weight"  # llama.cpp wants the rest in float32
+        writer.add_tensor(name, (weight.half() if is_half else weight.float()).numpy())
+    try:
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+    finally:
+        writer.close()
+
+
+def _padded(wpe: Tensor) -> Tensor:
+    """The positions past the context are the last one again."""
+    return torch.cat([wpe, wpe[-1:].expand(-len(wpe) % CONTEXT_STEP, -1)])
 
 
 def _add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer, generation: Generation, vocab_size: int) -> None:
@@ -75,7 +83,7 @@ def _add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer, generation: Ge
     writer.add_add_bos_token(bool(tokenizer.before) and tokenizer.form != "pairs")
     writer.add_add_eos_token(tokenizer.after == stops[:1] and tokenizer.form != "pairs")
     if tokenizer.form == "pairs":
-        writer.add_chat_template(CHAT_TEMPLATE)
+        writer.add_chat_template(chat_template(tokenizer.system))
 
     unsupported = {
         "add_prefix_space": tokenizer.add_prefix_space,

@@ -13,7 +13,7 @@ SHORT_NAMES = {
     "distilgpt2": "distilbert/distilgpt2",
 }
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-CONFIGS = ["config.json", "generation_config.json"]
+CONFIGS = ["config.json", "generation_config.json", "adapter_config.json"]
 TOKENIZER = ["tokenizer.json", "vocab.json"]  # it has at least one of these
 TOKENIZER_EXTRAS = ["merges.txt", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "*.jinja"]
 

@@ -50,6 +50,11 @@ def open_model(name: str) -> StoredModel:
     else:
         path = model_folder(name, ["config.json"])
         file = path / "config.json"
+        require(
+            not (path / "adapter_config.json").exists(),
+            f"{name} is a PEFT adapter, which gptlet cannot apply. Merge it into its base with peft's "
+            "merge_and_unload(), and save that to a folder of its own.",
+        )
         if not file.is_file():
             require(not (path / "run.toml").exists(), f"{name} has no config.json, since it has not yet saved a model.")
             raise Error(f"{name} has no config.json. Name a run folder or a Hugging Face GPT-2 folder.")

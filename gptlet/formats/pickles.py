@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gptlet.errors import Error, brief, require
 
-GPT2_VOCAB = 50257
+GPT2_VOCABS = (50257, *range(50304, 51201, 64))  # as it is, and padded for speed
 
 
 def _load(path: Path) -> Any:
@@ -32,6 +32,14 @@ def _tensors(weights: Any, path: Path) -> dict[str, Tensor]:
         isinstance(k, str) and isinstance(w, Tensor) for k, w in weights.items()
     )
     require(is_plain, f"{path} does not hold a model's weights by name. Save the model's state dict.")
+    require(
+        not any(weight.is_meta for weight in weights.values()),
+        f"{path} has meta tensors, which are shapes with no values. Save the model again, with its weights loaded.",
+    )
+    require(
+        all(weight.layout == torch.strided and not weight.is_quantized for weight in weights.values()),
+        f"{path} has sparse or quantised tensors. Save the model again, with plain ones.",
+    )
     return {key: weight.detach() for key, weight in weights.items()}
 
 
@@ -52,11 +60,13 @@ def nanogpt_config(path: Path) -> dict[str, Any]:
     """As a config.json would have it. nanoGPT's model has the exact GELU."""
     arguments = _nanogpt(path)["model_args"]
     shape = {name: arguments.get(name) for name in ("vocab_size", "n_layer", "n_head", "n_embd")}
-    require(
-        not isinstance(shape["vocab_size"], int) or shape["vocab_size"] >= GPT2_VOCAB,
-        f"{path} is a character-level model (of {shape['vocab_size']} tokens), whose characters are not in it.\n"
-        "Train again on its text, which takes minutes: gptlet train input.txt",
-    )
+    rows = shape["vocab_size"]
+    if isinstance(rows, int) and rows not in GPT2_VOCABS:
+        if rows < 1000:
+            cause = f"is a character-level model (of {rows} tokens), whose characters are not in it"
+        else:
+            cause = f"has {rows:,} tokens, so its tokenizer is not GPT-2's, and it does not say which it is"
+        raise Error(f"{path} {cause}.\nTrain again on its text, which takes minutes: gptlet train input.txt")
     return {"model_type": "gpt2", "n_positions": arguments.get("block_size"), "activation_function": "gelu", **shape}
 
 

@@ -33,7 +33,7 @@ def save_tensors(tensors: dict[str, "Tensor"], path: Path, metadata: dict[str, s
         try:
             save_file({k: v.detach().cpu().contiguous() for k, v in tensors.items()}, draft, metadata)
         except SafetensorError as error:
-            raise OSError(f"{path} could not be written: {brief(error)}") from error
+            raise OSError(f"could not be written: {brief(error)}") from error
         os.chmod(draft, mode)  # safetensors leaves its files readable by their owner alone
 
 

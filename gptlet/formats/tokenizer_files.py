@@ -11,7 +11,7 @@ from gptlet.errors import Error, brief, require
 from gptlet.files import read_json, write_json, write_text
 from gptlet.formats import upgrade
 from gptlet.formats.hub import SHORT_NAMES, TOKENIZER, is_local, model_folder, nanogpt_file
-from gptlet.text.template import CHAT_TEMPLATE, END_OF_TEXT
+from gptlet.text.template import END_OF_TEXT, chat_template
 from gptlet.tokens.tokenizer import BYTE_OF, Tokenizer, from_merges
 
 
@@ -24,7 +24,10 @@ def save_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
     write_json(folder / "vocab.json", tokenizer.vocab)
     write_text(folder / "merges.txt", "\n".join(["#version: 0.2", *merges, ""]))
     model = {"type": "BPE", "vocab": tokenizer.vocab, "merges": merges}
-    write_json(folder / "tokenizer.json", tokenizer.definition | {"model": model})
+    definition = tokenizer.definition | {"model": model}
+    if tokenizer.form == "lines":
+        definition["post_processor"] = _end_token_first(tokenizer)
+    write_json(folder / "tokenizer.json", definition)
     added = [dict(token) for token in tokenizer.added.values()]
     config = {
         "tokenizer_class": "GPT2Tokenizer",
@@ -34,8 +37,23 @@ def save_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
         "gptlet_form": tokenizer.form,
     }
     if tokenizer.form == "pairs":
-        config["chat_template"] = CHAT_TEMPLATE
+        config |= {"chat_template": chat_template(tokenizer.system), "gptlet_system": tokenizer.system}
+    elif tokenizer.form == "lines":
+        config |= {"bos_token": tokenizer.end_token, "add_bos_token": True}
     write_json(folder / "tokenizer_config.json", config)
+
+
+def _end_token_first(tokenizer: Tokenizer) -> dict[str, Any]:
+    """Every item that a model of lines has seen began so, and other tools must begin so too."""
+    end = tokenizer.end_token
+    start = {"SpecialToken": {"id": end, "type_id": 0}}
+    first, second = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
+    return {
+        "type": "TemplateProcessing",
+        "single": [start, first],
+        "pair": [start, first, start, second],
+        "special_tokens": {end: {"id": end, "ids": [tokenizer.eot], "tokens": [end]}},
+    }
 
 
 def load_tokenizer(model: str) -> Tokenizer:
@@ -54,9 +72,15 @@ def load_tokenizer(model: str) -> Tokenizer:
         backend, config = _open_ours(folder) or _open_foreign(folder)
         _require_gpt2s_kind(json.loads(backend.to_str()), model)
         named = {key: value for key, value in config.items() if key.endswith(("_token", "_special_tokens")) and value}
+        named.pop("add_bos_token", None)  # the backend has it
         named["eos_token"] = _end_token(backend.get_vocab(), named.get("eos_token"), folder, model)
-        form = "lines" if config.get("gptlet_form") == "lines" else "text"
-        return Tokenizer(backend, named, "pairs" if config.get("chat_template") == CHAT_TEMPLATE else form)
+        if config.get("gptlet_form") == "lines":
+            backend.post_processor = tokenizers.processors.ByteLevel()  # a model that is trained on from it needs none
+            return Tokenizer(backend, named, "lines")
+        system = config.get("gptlet_system") or ""
+        if config.get("chat_template") == chat_template(system):
+            return Tokenizer(backend, named, "pairs", system)
+        return Tokenizer(backend, named)
     except Error:
         raise
     except Exception as error:  # the tokenizers library raises nothing more particular
@@ -85,7 +109,7 @@ def _open_foreign(folder: Path) -> tuple[tokenizers.Tokenizer, dict[str, Any]]:
         "extra_special_tokens": [str(token) for token in theirs.extra_special_tokens],
         "split_special_tokens": theirs.split_special_tokens,
         "chat_template": theirs.chat_template,
-        "gptlet_form": theirs.init_kwargs.get("gptlet_form"),
+        **{key: theirs.init_kwargs.get(key) for key in ("gptlet_form", "gptlet_system")},
     }
 
 

@@ -10,9 +10,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from gptlet.receipts import Receipt
     from gptlet.tokens.identity import Text, Texts
 
 FORMAT_VERSION = 3
+EARLIER_READING = {"ignore_other_fields": True, "allow_overlap": True}
 
 
 def run_toml(values: dict[str, Any]) -> dict[str, Any]:
@@ -20,7 +22,7 @@ def run_toml(values: dict[str, Any]) -> dict[str, Any]:
     run = values.get("run")
     if not isinstance(run, dict) or run.get("format_version") not in (1, 2):
         return values
-    settings = {"form": "text"} | values
+    settings = {"form": "text", "keep": "best"} | EARLIER_READING | values
     settings.pop("bigram_steps", None)  # they came before the first step, so the checkpoint has what they taught
     run = {"version": "0.1.0"} | run
     run["init_hash"] = run.get("init_hash") or settings.get("init", "")
@@ -39,13 +41,14 @@ def has_same_files(texts: "Texts", settings: dict[str, Any], run: dict[str, Any]
 
 
 def _earlier_hashes(text: "Text") -> list[str]:
-    """0.1 hashed every file, and 0.2 those that hold text. Both knew fewer kinds."""
+    """0.1 hashed every file, and 0.2 those that hold text. Both knew fewer kinds, and no revisions."""
     from gptlet.tokens.identity import digest_of
 
     kinds = {"notebook": "text", "arrow": "text", "unused": "text"}
     every_file = {source: text.digests.get(source) or digest_of(source) for source in text.sources}
     hashes = [text.hash]
     for digests in (every_file, text.digests):
+        digests = {source: digest.removesuffix(source.revision.encode()) for source, digest in digests.items()}
         parts = [kinds.get(source.kind, source.kind).encode() + digest for source, digest in digests.items()]
         hashes.append(hashlib.sha256(b"".join(parts)).hexdigest()[:16])
     return hashes
@@ -58,9 +61,23 @@ def manifest(values: dict[str, Any], folder: Path) -> dict[str, Any]:
 
     values = {"form": "text"} | values
     field = values["options"]["field"] or []
-    values["options"] = values["options"] | {"field": [field] if isinstance(field, str) else field}
+    values["options"] = values["options"] | EARLIER_READING | {"field": [field] if isinstance(field, str) else field}
     values["tokens_hash"] = values.get("tokens_hash") or hash_tokens(folder, values)
     return values
+
+
+def receipt(folder: Path) -> "Receipt":
+    """Tokens had none, but their manifest says what was written, and from which texts."""
+    from gptlet.files import file_digest, read_json
+    from gptlet.receipts import CACHE, Receipt, origin_of
+
+    values = read_json(folder / "manifest.json")
+    names = [Path(shard["file"]).name for shard in values["train"] + values["val"]]
+    names += [f"{role}-{part}.bin" for role in ("train", "val") for part in ("examples", "scored")]
+    names += ["manifest.json", "vocab.json", "merges.txt", "tokenizer.json", "tokenizer_config.json"]
+    is_cached = folder.parent.name == "tokens" and folder.name.startswith(values["key"])
+    digests = {name: [file_digest(folder / name).hex()[:16]] for name in names if (folder / name).is_file()}
+    return Receipt(CACHE if is_cached else origin_of(values["text"]), digests)
 
 
 def tokenizer(folder: Path, config: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:

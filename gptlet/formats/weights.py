@@ -28,7 +28,7 @@ def named_weights(model: nn.Module) -> dict[str, Tensor]:
     """Its state dict, in which a tied weight stands once, under its first name."""
     first: dict[int, tuple[str, Tensor]] = {}
     for name, weight in model.state_dict(keep_vars=True).items():
-        first.setdefault(id(weight), (name, weight.detach()))
+        first.setdefault(id(weight), (name.replace("_orig_mod.", ""), weight.detach()))  # as torch.compile renames it
     return dict(first.values())
 
 

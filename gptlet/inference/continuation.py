@@ -22,6 +22,7 @@ class Continuation:
     prompt_ids: list[int]
     stops: tuple[str, ...]
     end_ids: tuple[int, ...]
+    max_tokens: int
     min_tokens: int = 0  # within which a stop string does not count
     is_answer: bool = False  # whose first space belongs to the template
     token_ids: list[int] = field(default_factory=list)
@@ -31,13 +32,14 @@ class Continuation:
     # A token can end in the middle of a character.
     utf8: codecs.IncrementalDecoder = field(default_factory=lambda: codecs.getincrementaldecoder("utf-8")("replace"))
 
-    def add(self, token: int, tokenizer: Tokenizer, last: bool) -> str:
+    def add(self, token: int, tokenizer: Tokenizer) -> str:
         """Take a token, and return the text that is now certain."""
         self.token_ids.append(token)
         if token in self.end_ids:
             self.finish, data = "eot", b""
         else:
-            self.finish, data = "length" if last else "", tokenizer.token_bytes[token]
+            self.finish = "length" if len(self.token_ids) == self.max_tokens else ""
+            data = tokenizer.token_bytes[token]
         if self.is_answer and len(self.token_ids) == 1:
             data = data.removeprefix(b" ")
         stops = self.stops if len(self.token_ids) > self.min_tokens else ()

@@ -14,8 +14,8 @@ import torch
 from gptlet.errors import as_errors, require
 from gptlet.files import user_path
 from gptlet.flags import checked
+from gptlet.formats.exporting import Export, export_folder
 from gptlet.formats.generation import Generation
-from gptlet.formats.saving import save_model
 from gptlet.formats.weights import count_parameters
 from gptlet.hashing import hashed
 from gptlet.inference.compiled import CompiledDecode
@@ -47,6 +47,7 @@ class LanguageModel:
     model: GPT
     tokenizer: Tokenizer
     generation: Generation = field(default_factory=Generation)  # internal
+    origin: str = field(default_factory=secrets.token_hex)  # internal: by which its own exports are known
     _half_weights: HalfWeights | None = None
     _compiled: CompiledDecode | None = None
     _uses_cache: bool = True
@@ -75,13 +76,15 @@ class LanguageModel:
 
     def score(self, sentences: str | Sequence[str]) -> list[Score]:
         """The log probability of each sentence and of its tokens, and the bits of its words."""
-        return score_sentences(self.model, self.tokenizer, _strings(sentences, "sentence"))
+        start = self.tokenizer.before or [self.generation.token_ids(self.tokenizer.eot)["bos_token_id"]]
+        return score_sentences(self.model, self.tokenizer, _strings(sentences, "sentence"), start)
 
-    def save(self, folder: str | os.PathLike[str]) -> Path:
-        """Write the model as it now stands, with its tokenizer, and return the folder."""
+    def save(self, folder: str | os.PathLike[str], force: bool = False) -> Path:
+        """Write the model as it now stands, and return the folder. To replace another model there takes `force`."""
         in_float32 = self._half_weights.turned_off() if self._half_weights else nullcontext()
         with as_errors(), own_torch_state(), in_float32:
-            save_model(self.model, self.tokenizer, self.generation, user_path(folder))
+            export = Export(self.model, self.tokenizer, self.generation, self.origin)
+            export_folder(export, user_path(folder), force=force)
         return user_path(folder)
 
     def _settings(self, prompts: list[str], options: dict[str, Any]) -> SampleSettings:
@@ -111,7 +114,7 @@ class LanguageModel:
         """As the model's training text had it."""
         tokenizer = self.tokenizer
         if self._answers(settings):
-            return tokenizer.encode_array(ask(prompt), special=False).tolist()
+            return tokenizer.encode_array(ask(prompt, tokenizer.system), special=False).tolist()
         ids = tokenizer.encode(prompt) if tokenizer.form == "text" else tokenizer.encode_array(prompt).tolist()
         if tokenizer.form == "lines" and ids[:1] != [tokenizer.eot]:  # every item began so
             ids.insert(0, tokenizer.eot)
@@ -126,10 +129,23 @@ class LanguageModel:
         for prompt in prompts:
             ids = self._encode(prompt, settings)
             require_rows(self.model, self.tokenizer, ids)
-            if len(ids) > context and not has_noted_a_cut:
+            if self._answers(settings):
+                asked = f"the question has {len(ids):,} tokens in its template, and the model's context is {context:,}"
+                require(len(ids) < context, f"{asked}, which leaves no room for an answer. Shorten it.")
+                room = self._max_tokens(ids, settings)
+                if room < min(settings.max_new_tokens, context // 4) and not has_noted_a_cut:
+                    note(f"An answer can have only {room:,} tokens, since {asked}.")
+                    has_noted_a_cut = True
+            elif len(ids) > context and not has_noted_a_cut:
                 note(f"The prompt has {len(ids):,} tokens, and the model sees only the last {context:,}.")
                 has_noted_a_cut = True
             yield ids[-context:]
+
+    def _max_tokens(self, prompt_ids: list[int], settings: SampleSettings) -> int:
+        """A text goes on past the context. An answer ends there, since it would lose sight of its question."""
+        if self._answers(settings):
+            return min(settings.max_new_tokens, self.model.config.context - len(prompt_ids) + 1)
+        return settings.max_new_tokens
 
     def _capacity(self, prompt_length: int, settings: SampleSettings) -> int:
         longest = prompt_length + settings.max_new_tokens
@@ -160,9 +176,9 @@ class LanguageModel:
                 if batch and (len(batch) + 1) * self._row_bytes(max(longest, len(ids)), settings) > room:
                     yield batch
                     batch, longest = [], 0
-                is_answer = self._answers(settings)
+                limits = self._max_tokens(ids, settings), settings.min_new_tokens
                 batch.append(
-                    Continuation(prompt, ids, settings.stop, self._end_ids(), settings.min_new_tokens, is_answer)
+                    Continuation(prompt, ids, settings.stop, self._end_ids(), *limits, self._answers(settings))
                 )
                 longest = max(longest, len(ids))
         if batch:
@@ -198,12 +214,12 @@ class LanguageModel:
             yield from generate(self.model, prompts, KVCache(*shape), sampling, randomness)
 
     def _as_text(self, rows: list[Continuation], steps: Iterator[list[int]], max_new_tokens: int) -> Iterator[str]:
-        for length in range(1, max_new_tokens + 1):
+        for _ in range(max_new_tokens):
             # Modes are set for one step at a time, since a stream may be abandoned at any yield.
             with torch.inference_mode(not self._compiled), evaluating(self.model):
                 tokens = next(steps)
             for row, token in zip(rows, tokens, strict=True):
                 if not row.finish:
-                    yield row.add(token, self.tokenizer, last=length == max_new_tokens)
+                    yield row.add(token, self.tokenizer)
             if all(row.finish for row in rows):
                 return

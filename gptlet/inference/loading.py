@@ -2,6 +2,7 @@
 
 import torch
 
+from gptlet.formats.exporting import origin_of_model
 from gptlet.formats.generation import load_generation
 from gptlet.formats.huggingface import open_model, tokenizer_for
 from gptlet.formats.loading import load_model
@@ -37,7 +38,8 @@ def load_language_model(
         note_no_compiler(device)
         compile = False
     half_weights = place_for_inference(model, device, precision, compile)
-    return LanguageModel(model, tokenizer, generation, half_weights, CompiledDecode() if compile else None, uses_cache)
+    compiled = CompiledDecode() if compile else None
+    return LanguageModel(model, tokenizer, generation, origin_of_model(stored), half_weights, compiled, uses_cache)
 
 
 def _cache_works(model: GPT) -> bool:

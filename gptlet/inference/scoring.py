@@ -72,11 +72,11 @@ def _score_batch(model: GPT, windows: list[Window], width: int) -> tuple[list[fl
     return logprobs.tolist(), (logits.argmax(dim=-1) == targets).tolist()
 
 
-def _windows(ids: list[int], context: int) -> Iterator[Window]:
+def _windows(start: list[int], sentence: list[int], context: int) -> Iterator[Window]:
     """Past the context they overlap by half, so that every token is scored once and none with too little before it."""
-    done = 1
+    ids, done = start + sentence, len(start)
     while done < len(ids):
-        end = min(len(ids), context + 1 if done == 1 else done + max(1, context // 2))
+        end = min(len(ids), context + 1 if done == len(start) else done + max(1, context // 2))
         yield ids[max(0, end - context - 1) : end], end - done
         done = end
 
@@ -101,7 +101,8 @@ def _words(tokens: list[str], logprobs: list[float]) -> list[list[str | float]]:
     return [[word[0], its_bits] for word, its_bits in zip(words, bits, strict=True)]
 
 
-def score_sentences(model: GPT, tokenizer: Tokenizer, sentences: list[str]) -> list[Score]:
+def score_sentences(model: GPT, tokenizer: Tokenizer, sentences: list[str], start: list[int]) -> list[Score]:
+    """`start` is what the model's texts begin with, so that a sentence's first token has a probability too."""
     context = model.config.context
     encoded = [tokenizer.encode_array(sentence).tolist() for sentence in sentences]
     require_rows(model, tokenizer, (index for ids in encoded for index in ids))
@@ -110,7 +111,7 @@ def score_sentences(model: GPT, tokenizer: Tokenizer, sentences: list[str]) -> l
             f"{plural(too_long, 'sentence')} ran past the context of {context:,} tokens. "
             "Each later token is scored on at least half as many before it."
         )
-    windows = [list(_windows([tokenizer.eot, *ids], context)) for ids in encoded]
+    windows = [list(_windows(start, ids, context)) for ids in encoded]
     results = {i: logprobs for i, logprobs, _ in score_windows(model, [each for its in windows for each in its])}
     in_order = (results[i] for i in range(len(results)))
     scores = []

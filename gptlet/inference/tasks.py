@@ -11,14 +11,14 @@ from gptlet.inference.language_model import LanguageModel
 from gptlet.inference.scoring import batch_tokens, require_rows, score_windows
 from gptlet.runtime import Runtime, device_of
 from gptlet.settings import ReadSettings, TextSettings
-from gptlet.terminal import note, working
+from gptlet.terminal import note, plural, working
 from gptlet.text.documents import is_records, of_split, read_records
-from gptlet.text.forms import ALL_LAYOUTS, find_form
 from gptlet.text.report import ReadReport
 from gptlet.text.sources import find_sources
 from gptlet.tokens.examples import Examples
 from gptlet.tokens.identity import Text, find_texts
 from gptlet.tokens.preparing import cached_corpus
+from gptlet.tokens.tokenizing import VAL_SPLITS
 from gptlet.training.batches import eval_batches
 from gptlet.training.evaluate import Batches, total_loss
 
@@ -53,12 +53,11 @@ def _how_to_read(lm: LanguageModel, text: Text, reading: ReadSettings, limit: in
     if limit:
         options["max_tokens"] = min(limit * lm.model.config.context + 1, reading.max_tokens or math.inf)
     if any(source.kind == "hub" or source.split for source in text.sources):
-        options["split"] = reading.split or "test"
+        splits = {source.split for source in text.sources}
+        options["split"] = reading.split or next((split for split in ("test", *VAL_SPLITS) if split in splits), "test")
     # As the model was trained, where the text allows.
     if reading.form == "auto" and lm.tokenizer.form == "lines":
         options["form"] = "lines"
-    elif reading.form == "auto" and lm.tokenizer.form == "pairs":
-        options["form"] = find_form(text.sources, replace(reading, split=options["split"]), ALL_LAYOUTS)
     return options
 
 
@@ -72,9 +71,12 @@ def evaluate_text(lm: LanguageModel, name: str, reading: ReadSettings, limit: in
         note(line)
     if too_long := corpus.too_long(context):
         note(too_long)
-    is_held_out = len(corpus.val) > 0
+    require(
+        len(corpus.val) or not texts.train.is_prepared,
+        f"{reading.text[0]} has nothing held out, and its training tokens would flatter a model. Name a text to score.",
+    )
     corpus = corpus.within(context)
-    tokens = corpus.val if is_held_out else corpus.train
+    tokens = corpus.val if texts.train.is_prepared else corpus.train
     require(len(tokens) > 1, "there is no token to score. Give more text.")
 
     if isinstance(tokens, Examples):
@@ -99,11 +101,17 @@ def evaluate_text(lm: LanguageModel, name: str, reading: ReadSettings, limit: in
 
 def score_endings(lm: LanguageModel, pairs: list[Pair]) -> list[tuple[float, int, bool]]:
     """For each ending: its summed loss, its length, and whether greedy decoding would write it."""
-    windows = []
+    windows, cut = [], 0
     for context, ending in pairs:
         before = [*lm.tokenizer.before, *context] or [lm.tokenizer.eot]
         text = (before + ending)[-lm.model.config.context - 1 :]  # what does not fit loses its beginning
         windows.append((text, min(len(ending), len(text) - 1)))
+        cut += len(text) < len(before + ending)
+    if cut:
+        note(
+            f"{plural(cut, 'text')} of {len(pairs):,} ran past the context of {lm.model.config.context:,} tokens. "
+            "Each is scored on as much of its end as fits."
+        )
     texts = [text for text, _ in windows]
     results = {}
     with working("Scoring", sum(map(len, texts))) as bar:

@@ -13,6 +13,7 @@ from gptlet.run.code import Code, edited_files, read_copy
 from gptlet.run.folder import CHECKPOINT, DIVERGED, is_run, read_rows, read_run, read_state
 from gptlet.settings import BUDGET, DEFAULTS, EXECUTION
 from gptlet.terminal import count, duration, printable, table
+from gptlet.text.remote import without_secrets
 
 RECIPE = ("optimizer", "lr", "muon_lr", "batch_size", "context", "weight_decay", "dropout", "warmup", "seed")
 
@@ -43,7 +44,7 @@ def _summarize(folder: Path) -> RunSummary:
     settings = DEFAULTS | stored
     settings["field"] = ",".join(settings["field"]) or None
     for name in ("text", "val"):
-        settings[name] = (metadata.get(f"{name}_hash"), settings[name])
+        settings[name] = (metadata.get(f"{name}_hash"), tuple(map(without_secrets, settings[name])))
     summary = RunSummary(str(folder), status="no checkpoint", steps=0, seconds=0.0, settings=settings)
     summary.given = [name for name in metadata.get("given", ()) if isinstance(name, str)]
 

@@ -64,7 +64,7 @@ def make_plan(given: dict[str, Any], code: Code, world_size: int, locks: ExitSta
             return _plan_for_run(out, given, None, code, world_size, locks)
         require(is_empty(out), f"{out} holds other files, and no run.toml. Choose a new or empty --out.")
 
-    texts = find_texts(given.get("text", ()), given.get("val", ()))
+    texts = find_texts(given.get("text", ()), given.get("val", ()), given.get("allow_overlap", False))
     said = choosing.describe_command(given, texts)
     if "out" not in given and (folder := choosing.run_started_by(said, short_name(given.get("text", ())), code)):
         free_to_differ = {name: given[name] for name in ("text", "val", "dry_run", *EXECUTION) if name in given}
@@ -89,7 +89,7 @@ def _plan_for_run(
     choosing.require_no_less_budget(folder, stored, state or State(), given)
     paths = {name: tuple(relocated(path, folder) for path in stored.get(name, ())) for name in ("text", "val")}
     values = overlay(stored | paths, given) | {"form": stored["form"]}
-    texts = texts or _texts_of_run(folder, values, given)
+    texts = texts or _texts_of_run(folder, values, metadata, given)
 
     edited = edited_since(folder, metadata, code)
     if state is None or (edited and choosing.is_free(folder)):  # it has learned nothing, so it starts again
@@ -127,13 +127,15 @@ def _saved_state(folder: Path) -> State | None:
     return None  # it was killed before its first step
 
 
-def _texts_of_run(folder: Path, values: dict[str, Any], given: dict[str, Any]) -> Texts:
+def _texts_of_run(folder: Path, values: dict[str, Any], metadata: dict[str, Any], given: dict[str, Any]) -> Texts:
     try:
-        return find_texts(values["text"], values["val"])
+        return find_texts(values["text"], values["val"], values.get("allow_overlap", False), metadata.get("revisions"))
     except Error as error:
         if "text" in given:
             raise
-        raise Error(f"{error}\nIt is the text of {folder}. If it moved, give its new path too.") from error
+        raise Error(
+            f"{error}\nIt is the text of {folder}. If it moved, or its URL had a password or a query, give it again."
+        ) from error
 
 
 def _require_same_tokens(
@@ -155,7 +157,9 @@ def _require_same_tokens(
 def _plan_resumed(folder: Path, settings: Settings, texts: Texts, metadata: dict[str, Any], world_size: int) -> Plan:
     """A run has its own tokenizer and shape, and needs nothing of the model that it began from."""
     tokenizer = load_tokenizer(str(folder.absolute()))
-    corpus = _tokenize(texts, settings, tokenizer)
+    # A prepared folder was read when it was prepared, whatever the run's own settings say.
+    reading = Settings(tokenizer=str(folder)) if texts.train.is_prepared else settings
+    corpus = _tokenize(texts, reading, tokenizer)
     origin = str(folder) if (folder / "config.json").exists() else settings.init  # it may not yet have saved a model
     base = open_model(origin) if origin else None
     if base and not base.activation and metadata.get("version") != __version__:
@@ -219,8 +223,10 @@ def _assemble(
         config = replace(config, context=base.config.context)
         generation = load_generation(base, tokenizer.eot).after_training(tokenizer.eot, config.vocab_size)
     hashes = {"text_hash": texts.train.hash, "val_hash": texts.val.hash, "tokens_hash": corpus.tokens_hash}
+    if revisions := texts.revisions():
+        metadata = metadata | {"revisions": revisions}
     # Cached tokens may have come with the same tokenizer under other names for its special tokens.
-    tokenizer = replace(tokenizer, form=corpus.form)
+    tokenizer = replace(tokenizer, form=corpus.form, system=corpus.tokenizer.system)
     return Plan(settings, metadata | hashes, corpus.folder.absolute(), config, tokenizer, generation, flops)
 
 

@@ -63,7 +63,7 @@ def plot_losses(folder: Path) -> None:
     if val.lowest:
         axes.plot(*val.points(), marker="o", markersize=4, label="held-out")
         loss, step = val.lowest
-        axes.plot(step, loss, "ko", markersize=11, fillstyle="none", label=f"kept: {loss:.3f} at step {step:,}")
+        axes.plot(step, loss, "ko", markersize=11, fillstyle="none", label=f"lowest: {loss:.3f} at step {step:,}")
     axes.set(xlabel="step", ylabel="loss (nats per token)")
     axes.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
     axes.grid(alpha=0.25)

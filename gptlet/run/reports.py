@@ -1,6 +1,7 @@
 """What a run says: its plan at the start, and at the end what it kept, a sample and what to do next."""
 
 import math
+import os
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
@@ -19,6 +20,8 @@ from gptlet.run.plan import Plan
 from gptlet.runtime import Runtime
 from gptlet.settings import DEFAULTS, MODEL_OPTIONS, Settings
 from gptlet.terminal import command, count, duration, note, plural, show, size, some
+from gptlet.text.remote import without_secrets
+from gptlet.text.sources import absolute
 from gptlet.text.template import question_in
 from gptlet.tokens.corpus import Corpus
 from gptlet.tokens.examples import Examples
@@ -44,8 +47,9 @@ def announce(plan: Plan, corpus: Corpus, runtime: Runtime, folder: Path, optimiz
 
 
 def _text(settings: Settings, corpus: Corpus) -> str:
-    names = [Path(text).name or text for text in settings.text] or ["the built-in Python reference"]
-    line = f"{some(names)}: {corpus.describe()}"
+    distinct = {os.path.realpath(absolute(text)): without_secrets(text) for text in settings.text}
+    names = some([Path(text).name or text for text in distinct.values()]) or "the built-in Python reference"
+    line = f"{f'up to {settings.max_tokens:,} tokens of ' if settings.max_tokens else ''}{names}: {corpus.describe()}"
     if settings.eval_tokens < len(corpus.val):
         line += f" ({count(settings.eval_tokens)} held-out tokens are scored)"
     return line
@@ -104,7 +108,7 @@ def resume_command(folder: Path, runtime: Runtime) -> str:
     return "the same torchrun command" if runtime.world_size > 1 else command("train", "--out", folder)
 
 
-def report(budget: Budget, folder: Path) -> None:
+def report(budget: Budget, folder: Path, settings: Settings) -> None:
     state = budget.state
     if budget.runtime.rank:
         return
@@ -122,7 +126,7 @@ def report(budget: Budget, folder: Path) -> None:
         return
     step, loss = int(best["step"]), float(best["val_loss"])
     bits = float(best.get("val_bits_per_byte", "nan"))
-    kept = f"the best model, from step {step:,}: held-out loss {loss:.3f}, {bits:.3f} bits per byte"
+    kept = f"the {settings.keep} model, from step {step:,}: held-out loss {loss:.3f}, {bits:.3f} bits per byte"
     note(f"{trained}\n{folder} keeps {kept}.")
     for first in islice(read_rows(folder), 1):
         if first["step"] == 0 and "val_loss" in first:
@@ -139,12 +143,12 @@ def sample_of(lm: LanguageModel, corpus: Corpus, settings: Settings) -> Iterator
         yield "\n".join(item.text for item in items)
     elif isinstance(data, Examples):
         chosen = [data.first_exchange(number) for number in np.unique(np.arange(4) * len(data.rows) // 4)]
-        answers = lm.generate([prompt for prompt, _ in chosen], raw=True, max_new_tokens=100, temperature=0)
+        answers = lm.generate([prompt for prompt, _, _ in chosen], raw=True, max_new_tokens=100, temperature=0)
         yield "\n\n".join(
-            f"Question  {question_in(prompt):.400}\n"
+            f"Question  {question_in(prompt, corpus.tokenizer.system):.400}\n"
             f"Model     {answer.text.removeprefix(' ')}\n"
             f"True      {true.removeprefix(' '):.400}"
-            for (prompt, true), answer in zip(chosen, answers, strict=True)
+            for (prompt, true, _), answer in zip(chosen, answers, strict=True)
         )
     else:
         opening = ""

@@ -1,6 +1,7 @@
 """`Run` is all that train.py's loop sees of time, disk and terminal."""
 
 import math
+import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -14,7 +15,7 @@ from torch.optim import Optimizer
 
 from gptlet import __version__
 from gptlet.errors import Error, is_out_of_memory, require
-from gptlet.files import write_text
+from gptlet.files import replacing, write_text
 from gptlet.formats.hub import is_local
 from gptlet.formats.huggingface import open_model
 from gptlet.formats.loading import load_to_fine_tune
@@ -36,6 +37,8 @@ from gptlet.run.wandb_log import WandbLog, in_sweep
 from gptlet.runtime import Runtime
 from gptlet.settings import Settings
 from gptlet.terminal import note
+from gptlet.text.in_memory import DOCUMENTS, is_from_memory
+from gptlet.text.remote import without_secrets
 from gptlet.text.sources import absolute
 from gptlet.tokens.corpus import Corpus
 from gptlet.training.accelerate import compiles
@@ -120,6 +123,7 @@ class Run:
             self.budget.save_seconds = 4 * seconds  # later saves have the optimizer's state and the model too
         if runtime.rank == 0 and (settings.wandb or in_sweep()):
             config = {name: value for name, value in asdict(settings).items() if value is not None}
+            config |= {name: tuple(map(without_secrets, config[name])) for name in ("text", "val")}
             self.log.wandb = WandbLog(settings.wandb, self.plan.metadata["wandb_id"], config, self.folder, self._sample)
         clock = self.cleanup.enter_context(Clock(self.state.seconds))
         self.budget.start(clock, self.cleanup.enter_context(stop_requests()))
@@ -167,7 +171,7 @@ class Run:
         return takewhile(lambda _: not self.budget.request.signal, batches)
 
     def record(self, figures: Figures) -> None:
-        """Log an evaluation's figures, and keep the model if its `val_loss` is the best so far."""
+        """Log an evaluation's figures, and keep the model unless an earlier one had a lower `val_loss`."""
         state, budget = self.state, self.budget
         is_last = budget.is_spent()
         require(state.pending_eval, "run.record needs run.evaluation_due(). To evaluate more often, use --eval-every.")
@@ -179,7 +183,7 @@ class Run:
         row["seconds"] = state.seconds
         self._stop_if_diverged([row])
         self.saver.forget_stale_model()
-        self.saver.keep_if_best(row, required=is_last)
+        self.saver.keep_evaluated(row, required=is_last)
         self.log.write([row], budget.progress())
         state.pending_eval = None
         state.finished = is_last
@@ -211,7 +215,7 @@ class Run:
             try:
                 yield
                 self.log.bar.stop()
-                report(self.budget, self.folder)
+                report(self.budget, self.folder, self.settings)
                 if self.log.wandb and not self.budget.signal:
                     self.log.wandb.log_sample(self.step)
             except KeyboardInterrupt:  # the second Ctrl-C: nothing more is worth waiting for
@@ -234,7 +238,13 @@ class Run:
             for name in ("config.json", "model.safetensors", "metrics.jsonl", "state.safetensors"):
                 (self.folder / name).unlink(missing_ok=True)
         metadata = self.plan.metadata | {"device": self.runtime.describe(), "version": __version__}
-        write_run(self.folder, _with_absolute_paths(self.settings), metadata)
+        settings = _with_absolute_paths(self.settings)
+        if any(map(is_from_memory, self.settings.text)):
+            with replacing(self.folder / DOCUMENTS) as draft:
+                shutil.copyfile(self.settings.text[0], draft)
+                draft.chmod(0o600)
+            settings["text"] = (absolute(str(self.folder / DOCUMENTS)),)
+        write_run(self.folder, settings, metadata)
         write_copy(self.code, self.folder, self.step)
         truncate_metrics(self.folder, self.step - 1 if self.state.pending_eval else self.step)
         save_tokenizer(self.plan.tokenizer, self.folder)
@@ -254,7 +264,7 @@ class Run:
     def _save(self, required: bool) -> None:
         self._log_steps()
         self.saver.forget_stale_model()
-        if self.saver.best_loss is None:
+        if self.saver.best_loss is None and self.saver.kept_step != self.step:
             if self.step and self._diverged(loss := self._plain_loss()):  # no validation loss vouches for these weights
                 self._give_up(self.step, loss)
             self.saver.keep_latest(self.step, required)

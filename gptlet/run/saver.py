@@ -1,14 +1,17 @@
-"""What a run writes as it goes: its best model and its checkpoint. A full disk need not end it."""
+"""What a run writes as it goes: its model and its checkpoint. A full disk need not end it."""
 
+import os
+import shutil
 import time
 from collections.abc import Callable
 from pathlib import Path
 
-from gptlet.errors import Error, brief
+from gptlet.errors import Error, brief, require
+from gptlet.files import draft_folder
 from gptlet.formats.huggingface import open_model
 from gptlet.formats.loading import load_model
 from gptlet.formats.reference import gpt2_activation
-from gptlet.formats.saving import save_config, save_model, save_weights
+from gptlet.formats.saving import save_config, save_weights, write_model
 from gptlet.formats.tensors import weights_metadata
 from gptlet.model.gpt import GPT
 from gptlet.run.checkpoint import Checkpoint
@@ -20,6 +23,18 @@ from gptlet.terminal import note
 RETRY_WAITS = (1.0, 4.0)  # seconds, before giving up on a save that has no later chance
 
 
+def _error_of(write: Callable[[], None], waits: tuple[float, ...]) -> OSError | None:
+    """It is tried again after each wait."""
+    for wait in (*waits, 0):
+        try:
+            write()
+            return None
+        except OSError as error:
+            last_error = error
+            time.sleep(wait)
+    return last_error
+
+
 class Saver:
     """Every process calls these methods, and rank 0 writes. If a write fails, the earlier files stand."""
 
@@ -28,23 +43,20 @@ class Saver:
         self.tokenizer, self.generation = plan.tokenizer, plan.generation
         kept = weights_metadata(folder) if plan.state and (folder / "config.json").exists() else {}
         self.has_model = bool(kept)
-        self.best_loss = float(kept["val_loss"]) if "val_loss" in kept else None  # None until a model has been scored
+        self.keeps_best = plan.settings.keep == "best"
+        self.best_loss = float(kept["val_loss"]) if self.keeps_best and "val_loss" in kept else None
+        self.kept_step: int | None = None  # of the model that this process wrote last
         self.may_be_stale = self.has_model and plan.has_other_code
         self.has_said_edited = False
 
     def attempt(self, write: Callable[[], None], required: bool) -> bool:
         def attempt() -> bool:
-            for wait in (*RETRY_WAITS, 0) if required else (0,):
-                try:
-                    write()
-                    return True
-                except OSError as error:
-                    failure = f"could not save to {self.folder} ({brief(error)}). Its earlier files are intact."
-                    time.sleep(wait)
-            if required:
-                raise Error(f"{failure}\nMake room, and run the same command to go on from the last save.")
-            note(f"Training goes on, but it {failure} It will try again.")
-            return False
+            error = _error_of(write, RETRY_WAITS if required else ())
+            if error:
+                failure = f"could not save to {self.folder} ({brief(error)}). Its earlier files are intact."
+                require(not required, f"{failure}\nMake room, and run the same command to go on from the last save.")
+                note(f"Training goes on, but it {failure} It will try again.")
+            return not error
 
         return self.runtime.on_rank0(attempt)
 
@@ -62,19 +74,21 @@ class Saver:
             return False
         return True
 
-    def keep_if_best(self, row: Row, required: bool) -> None:
+    def keep_evaluated(self, row: Row, required: bool) -> None:
+        """Unless the run keeps its best model, and has a better."""
         if "val_loss" not in row or (self.best_loss is not None and row["val_loss"] >= self.best_loss):
             return
         figures: dict[str, str] = {
             key: repr(row[key]) for key in ("step", "val_loss", "val_bits_per_byte") if key in row
         }
         if self.attempt(lambda: self._write_model(figures), required):
-            self.has_model, self.best_loss = True, row["val_loss"]
+            self.has_model, self.kept_step = True, row["step"]
+            if self.keeps_best:
+                self.best_loss = row["val_loss"]
 
     def keep_latest(self, step: int, required: bool) -> None:
-        """With no validation loss to judge by, the latest model is the best."""
         if self.attempt(lambda: self._write_model({"step": str(step)}), required):
-            self.has_model = True
+            self.has_model, self.kept_step = True, step
 
     def keep_last_checkpoints_model(self) -> None:
         """For a run that diverged before it had saved any."""
@@ -87,8 +101,20 @@ class Saver:
 
     def keep_step(self, step: int) -> None:
         folder = self.folder / "checkpoints" / f"step-{step}"
-        metadata = {"step": str(step)}
-        self.attempt(lambda: save_model(self.model, self.tokenizer, self.generation, folder, metadata), required=False)
+
+        def write() -> None:
+            folder.parent.mkdir(exist_ok=True)
+            with draft_folder(folder) as draft:
+                (draft / "model").mkdir()
+                write_model(self.model, self.tokenizer, self.generation, draft / "model", {"step": str(step)})
+                shutil.rmtree(folder, ignore_errors=True)  # a resumed run may take this step again
+                os.replace(draft / "model", folder)
+
+        def attempt() -> None:
+            if error := _error_of(write, RETRY_WAITS):
+                note(f"The model of step {step:,} is lost: it could not be saved ({brief(error)}). Training goes on.")
+
+        self.runtime.on_rank0(attempt)
 
     def write_checkpoint(self, state: State) -> None:
         state.loss_scale = self.runtime.scaler.state_dict()

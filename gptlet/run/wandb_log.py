@@ -3,6 +3,7 @@
 import html
 import os
 import shlex
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -11,12 +12,24 @@ from typing import Any
 
 from gptlet.errors import brief
 from gptlet.terminal import note
+from gptlet.text.remote import without_secrets
 
 TIMEOUT = 10  # seconds, to start and to finish
 
 
 def in_sweep() -> bool:
     return bool(os.environ.get("WANDB_SWEEP_ID"))
+
+
+@contextmanager
+def _command_without_secrets() -> Iterator[None]:
+    """wandb records the command line."""
+    command = sys.argv
+    sys.argv = [without_secrets(word) for word in command]
+    try:
+        yield
+    finally:
+        sys.argv = command
 
 
 class WandbLog:
@@ -28,7 +41,7 @@ class WandbLog:
         self.sample = sample
         self.logged_at = self.sampled_at = self.sample_seconds = 0.0
         self.row_count = 0
-        with self._optional():
+        with self._optional(), _command_without_secrets():
             self._start(project, run_id, config, folder)
 
     @contextmanager

@@ -62,6 +62,11 @@ def find_encoding(source: Source, given: str | None) -> tuple[str, str | None]:
         return encoding, None
     if sample.startswith(rb"{\rtf"):  # ASCII, but nearly all of it markup
         raise _not_text(source, "application/rtf")
+    if given and codecs.lookup(given).name in WITH_MARK[1:]:
+        wide = codecs.lookup(given).name
+        raise Error(
+            f"{source.name} has no byte-order mark, which {wide} needs. Give --encoding {wide}-le or {wide}-be."
+        )
     if given and (encoding or given_is_wide):
         return given, None
     if encoding is None:

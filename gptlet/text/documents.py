@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from gptlet.errors import Error, require
 from gptlet.settings import ReadSettings
 from gptlet.text.characters import CHUNK, UnusableFile, find_encoding, open_text
+from gptlet.text.conversations import layout_of
 from gptlet.text.fields import choose_field, text_of
 from gptlet.text.records import Number, arrow_records, hub_records, json_records, notebook_text, pandas_rows
 from gptlet.text.report import ReadReport
@@ -48,7 +49,7 @@ def read_each(
             may_skip = isinstance(error, UnusableFile) or source.path.suffix in (".json", ".ipynb")
             if source.named or not may_skip:
                 raise
-            report.skipped_files[getattr(error, "why", "broken JSON")].append(source.name)
+            report.skipped_files[getattr(error, "why", "broken JSON")].add(source.name)
             first_skipped = first_skipped or error
             continue
         if first is not None:
@@ -57,7 +58,11 @@ def read_each(
 
     if report.files:
         return
-    require(not report.skipped_pairs, f"no usable pair is left. {' '.join(report.skipped_pair_lines())}")
+    require(
+        not report.skipped_pairs,
+        f"no usable pair is left. {' '.join(report.skipped_pair_lines())}\n"
+        "To read one field as plain text instead, add --form text --field NAME.",
+    )
     require(not first_skipped, f"found no text: {first_skipped}")
     empty = "has no record with text in it" if report.empty_records else "is empty"
     raise Error(f"found no text: {sources[0].name} {empty}. Give a few pages of text at least.")
@@ -116,19 +121,35 @@ def _read_fields(records: Iterator[Any], source: Source, settings: ReadSettings,
     first_few = list(islice(records, 100))
     if not first_few:
         return
-    names = [choose_field(first_few, name, source) for name in settings.field or [None]]
+    names = text_fields(first_few, source, settings)
     report.fields.setdefault(", ".join(names), source.name)
     for record in chain(first_few, records):
         parts = [text_of(record, name) for name in names]
         if text := cleaned("\n".join(filter(None, parts))):
             report.records += 1
             report.saw(text)
+            report.saw_unused(record, names)
             yield END_OF_TEXT + text
         else:
             report.empty_records += 1
 
 
-def read_records(source: Source, settings: ReadSettings, splits: list[str], report: ReadReport) -> Iterator[Any]:
+def text_fields(records: list[Any], source: Source, settings: ReadSettings) -> list[str]:
+    """A question never goes without its answer, though that may have no words in it."""
+    if settings.field:
+        return [choose_field(records, name, source) for name in settings.field]
+    chosen = choose_field(records, None, source)
+    layout = layout_of(records[0]) if isinstance(records[0], dict) else []
+    return layout if chosen in layout else [chosen]
+
+
+def read_records(
+    source: Source,
+    settings: ReadSettings,
+    splits: list[str],
+    report: ReadReport,
+    grouped: Callable[[Any], bool] | None = None,
+) -> Iterator[Any]:
     if source.kind == "hub":
         yield from hub_records(source, splits)
     elif source.kind in ("parquet", "arrow"):
@@ -139,24 +160,26 @@ def read_records(source: Source, settings: ReadSettings, splits: list[str], repo
         yield from table_records(open_file, source.name, field, report.remarks)
     else:
         with open_text(source, _encoding(source, settings, report)) as file:
-            for record in pandas_rows(json_records(file, source.name)):
+            for record in pandas_rows(json_records(file, source.name, grouped)):
                 is_row = isinstance(record, list) and any(isinstance(cell, Number) for cell in record)
                 yield {str(column): cell for column, cell in enumerate(record)} if is_row else record
 
 
 def of_split(sources: Sequence[Source], splits: list[str]) -> list[Source]:
-    """Of each saved dataset that has splits, keep the first of `splits` that it has."""
+    """Of each dataset that has splits, keep the first of `splits` that it has."""
     available = defaultdict(set)
     for source in sources:
         if source.split:
-            available[source.path.parents[1]].add(source.split)
+            available[source.dataset].add(source.split)
     chosen = {}
     for folder, its_splits in available.items():
         chosen[folder] = next((split for split in splits if split in its_splits), None)
         only = ", ".join(sorted(its_splits))
         require(chosen[folder], f"{folder} has no split {splits[0]}, only {only}. Use --split.")
     used = [source for source in sources if source.kind != "unused"]
-    return [source for source in used if not source.split or source.split == chosen[source.path.parents[1]]]
+    if chosen and "train" not in chosen.values():  # a folder's other files go with its training text
+        used = [source for source in used if source.named or source.split]
+    return [source for source in used if not source.split or source.split == chosen[source.dataset]]
 
 
 def _encoding(source: Source, settings: ReadSettings, report: ReadReport) -> str:

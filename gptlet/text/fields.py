@@ -14,17 +14,17 @@ MAX_DEPTH = 20
 WORDS = re.compile(r"[^\W\d]\S? [^\W\d]|[^\x00-\x7f]{8}|[\u2e80-\ud7af]{2}")
 
 
-def _strings(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, str]]:
+def strings_in(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, str]]:
     """Every string in a record, under a name like messages.content."""
     if isinstance(value, str):
         yield path, value
     elif isinstance(value, list) and depth < MAX_DEPTH:
         for item in value:
-            yield from _strings(item, path, depth + 1)
+            yield from strings_in(item, path, depth + 1)
     elif isinstance(value, dict) and depth < MAX_DEPTH:
         for key, item in value.items():
             name = "*" if depth and len(key) >= 32 else key  # such a key is an id
-            yield from _strings(item, f"{path}.{name}" if path else name, depth + 1)
+            yield from strings_in(item, f"{path}.{name}" if path else name, depth + 1)
 
 
 def _pick(value: Any, keys: list[str], depth: int = 0) -> list[str]:
@@ -50,7 +50,7 @@ def text_of(record: Any, field: str) -> str:
 def choose_field(records: list[Any], given: str | None, source: Source) -> str:
     values = defaultdict(list)
     for record in records:
-        for path, text in _strings(record):
+        for path, text in strings_in(record):
             values[path].append(text)
     keys = [*values, *(key for record in records if isinstance(record, dict) for key in record)]
     wanted = given or "text"
@@ -76,6 +76,6 @@ def choose_field(records: list[Any], given: str | None, source: Source) -> str:
         why += f"; --field can choose among {', '.join(prose[:4])}"
     raise UnusableFile(
         f"{source.name} has no field {wanted!r}. Its fields are: {fields}. Choose one with --field.\n"
-        "For questions and answers, or chats, add --form pairs.",
+        "For questions and answers, add --form pairs --field QUESTION --field ANSWER.",
         why,
     )

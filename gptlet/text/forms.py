@@ -1,13 +1,15 @@
-"""Sources as separate examples, and not as one stream: questions with their answers, or the lines of a list."""
+"""Sources as separate examples, and not as one stream: conversations, or the lines of a list."""
 
-import math
-from collections.abc import Iterator, Sequence
+import shlex
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import Any
 
 from gptlet.errors import Error, require
 from gptlet.settings import ReadSettings
-from gptlet.text.characters import UnusableFile
+from gptlet.text import conversations
+from gptlet.text.characters import UnusableFile, is_binary
+from gptlet.text.conversations import Record, UnusableRecord, layout_of, usual
 from gptlet.text.documents import (
     cleaned,
     is_records,
@@ -17,53 +19,49 @@ from gptlet.text.documents import (
     read_source,
     with_json_recognised,
 )
-from gptlet.text.fields import choose_field, text_of
+from gptlet.text.fields import choose_field
 from gptlet.text.report import ReadReport
 from gptlet.text.sources import Source
 from gptlet.text.tables import MAX_RECORD, TOO_LARGE
-from gptlet.text.template import END_OF_TEXT, Exchange, exchanges
+from gptlet.text.template import END_OF_TEXT, Exchange, Turn, exchanges
 
 Example = list[Exchange]
-# The last field is the answer, and those before it are the question. Any but the first and the last may be absent.
-PAIRS = [
-    ("prompt", "completion"),
-    ("prompt", "response"),
-    ("question", "answer"),
-    ("instruction", "input", "output"),
-]
-# With --form pairs these are known too. --form auto leaves them to be read as text.
-ALL_LAYOUTS = [*PAIRS, ("messages",), ("conversations",), ("instruction", "context", "response"), ("input", "output")]
-ROLES = {"system": "system", "user": "user", "human": "user", "assistant": "assistant", "gpt": "assistant"}
 
 
-def _layout(records: list[Any], layouts: list[tuple[str, ...]]) -> list[str]:
-    """The fields of the first layout that the records have, spelt as they spell them."""
-    keys = {key.strip().lower(): key for record in records if isinstance(record, dict) for key in record}
-    layout = next((layout for layout in layouts if {layout[0], layout[-1]} <= keys.keys()), ())
-    return [keys[name] for name in layout if name in keys]
-
-
-def find_form(sources: Sequence[Source], settings: ReadSettings, layouts: list[tuple[str, ...]] = PAIRS) -> str:
-    """--form auto is pairs if every source has records in one of `layouts`, and else text."""
+def find_form(sources: Sequence[Source], settings: ReadSettings) -> str:
+    """--form auto is pairs if every file that is named holds conversations and, in a folder, most of the bytes do."""
     if settings.form != "auto":
         return settings.form
     if settings.field:
         return "text"
-    form, splits = "text", [settings.split or "train"]
-    for source in of_split(sources, splits):
-        if not source.named and source.path.stem.lower() in ("readme", "license"):
-            continue
-        try:
-            if not is_records(source):
-                next(read_source(source, settings, splits, ReadReport()), None)  # which raises for a picture
-                return "text"
-            records = list(islice(read_records(source, settings, splits, ReadReport()), 100))
-        except Error:  # the reading proper skips it, or reports it
-            continue
-        if _layout(records, [("text",)]) or not _layout(records, layouts):
-            return "text"
-        form = "pairs"
-    return form
+    splits = [settings.split or "train"]
+    sources = of_split(sources, splits)
+    of_pairs = {source for source in sources if is_records(source) and _holds_pairs(source, settings, splits)}
+    others = [source for source in sources if source not in of_pairs]
+    if not of_pairs or any(source.named for source in others):
+        return "text"
+    texts = [each for each in others if each.path.stem.lower() not in ("readme", "license") and each.kind != "json"]
+    text_bytes = sum(source.path.stat().st_size for source in texts if is_records(source) or not is_binary(source))
+    return "pairs" if sum(source.path.stat().st_size for source in of_pairs) >= text_bytes else "text"
+
+
+def _holds_pairs(source: Source, settings: ReadSettings, splits: list[str]) -> bool:
+    try:
+        return are_pairs(list(islice(_records(source, settings, splits, ReadReport()), 100)))
+    except Error:  # the reading proper skips it, or reports it
+        return False
+
+
+def are_pairs(records: list[Record]) -> bool:
+    """Not if they have a text field, nor if their chats are between named people."""
+    if any(usual(key) == "text" for record in records for key in record):
+        return False
+    for record in records:
+        if fields := layout_of(record):
+            last = record[fields[-1]]
+            if not conversations.is_chat(last) or any(map(conversations.has_known_role, last)):
+                return True
+    return False
 
 
 def read_examples(
@@ -94,85 +92,96 @@ def _split_lines(pieces: Iterator[str], source: Source) -> Iterator[str]:
         yield from lines
 
 
+def _records(source: Source, settings: ReadSettings, splits: list[str], report: ReadReport) -> Iterator[Record]:
+    values = read_records(source, settings, splits, report, grouped=conversations.has_known_role)
+    return as_records(values, settings)
+
+
+def as_records(values: Iterable[Any], settings: ReadSettings) -> Iterator[Record]:
+    """A dotted --field finds its own way into what is nested."""
+    for value in values:
+        if isinstance(value, dict) and any("." in field for field in settings.field):
+            yield value
+        else:
+            yield from conversations.flattened(value)
+
+
 def _pairs(source: Source, settings: ReadSettings, splits: list[str], report: ReadReport) -> Iterator[Example]:
     source = with_json_recognised(source, settings)
     if not is_records(source):
         raise UnusableFile(
             f"{source.name} does not hold records. Give pairs as .jsonl, .json, .csv or .parquet.", "no pairs"
         )
-    records = map(_as_dict, read_records(source, settings, splits, report))
+    for _, _, turns in read_conversations(_records(source, settings, splits, report), source, settings, report):
+        if turns:
+            yield exchanges(turns)
+
+
+def read_conversations(
+    records: Iterator[Record], source: Source, settings: ReadSettings, report: ReadReport
+) -> Iterator[tuple[Record, list[str], list[Turn]]]:
+    """Each record with its layout and its turns, of which one that is skipped has none."""
     first_few = list(islice(records, 100))
     if not first_few:
         return
-    fields = _pair_fields(first_few, source, settings)
-    report.fields.setdefault(", ".join(fields), source.name)
+    _require_pairs(first_few, source, settings)
+    first_label = conversations.first_label_in(first_few)
+    never_seen = set(settings.field)
     for number, record in enumerate(chain(first_few, records), start=1):
-        turns = _turns(record, fields)
-        if fault := _fault(turns):
-            report.skipped_pairs[fault].append(f"record {number} of {source.name}")
+        fields = list(settings.field) or layout_of(record)
+        never_seen = {
+            field for field in never_seen if field not in record and not conversations.value_of(record, field)
+        }
+        try:
+            turns = conversations.conversation(record, fields or _half_a_layout(record), first_label)
+        except UnusableRecord as fault:
+            report.skipped_pairs[str(fault)].add(f"record {number} of {source.name}")
+            yield record, fields, []
             continue
-        turns = [(ROLES[role], cleaned(content)) for role, content in turns]
-        report.records += 1
-        report.examples += 1
-        report.saw(turns[0][1])
-        yield exchanges(turns)
+        unused = conversations.unused_fields(record, fields)
+        if not settings.field and not settings.ignore_other_fields:
+            _require_no_other_sentences(record, unused, turns, source)
+        turns = [turn._replace(text=cleaned(turn.text)) for turn in turns]
+        report.saw_conversation(turns, fields, unused)
+        yield record, fields, turns
+    for field in never_seen:
+        choose_field(first_few, field, source)  # which says what fields there are
 
 
-def _as_dict(record: Any) -> dict[str, Any]:
-    if isinstance(record, list) and len(record) == 2 and all(isinstance(each, str) for each in record):
-        return {"prompt": record[0], "completion": record[1]}
-    return record if isinstance(record, dict) else {}
+def _half_a_layout(record: Record) -> list[str]:
+    """Its answer, so that a record with no layout is counted by what it lacks."""
+    return [key for key in record if usual(key) in conversations.ANSWERS][:1]
 
 
-def _pair_fields(records: list[dict[str, Any]], source: Source, settings: ReadSettings) -> list[str]:
-    fields = [choose_field(records, name, source) for name in settings.field] or _layout(records, ALL_LAYOUTS)
-    is_chat = len(fields) == 1 and any(_is_turns(record.get(fields[0])) for record in records)
-    if len(fields) > 1 or is_chat:
-        return fields
-    keys = dict.fromkeys(key for record in records for key in record)
-    raise UnusableFile(
-        f"{source.name} has no question and answer that gptlet knows. "
-        f"Its fields are: {', '.join(keys)[:200] or 'none'}.\n"
-        "Name them with --field QUESTION --field ANSWER.",
-        "no pairs",
+def _require_pairs(records: list[Record], source: Source, settings: ReadSettings) -> None:
+    if settings.field:
+        last = choose_field(records, settings.field[-1], source)
+        has_pairs = len(settings.field) > 1 or any(conversations.is_chat(record.get(last)) for record in records)
+    else:
+        has_pairs = any(map(layout_of, records))
+    if not has_pairs:
+        keys = dict.fromkeys(key for record in records for key in record)
+        raise UnusableFile(
+            f"{source.name} has no question and answer that gptlet knows. "
+            f"Its fields are: {', '.join(keys)[:200] or 'none'}.\n"
+            "Name them with --form pairs --field QUESTION --field ANSWER.",
+            "no pairs",
+        )
+
+
+def _require_no_other_sentences(record: Record, unused: list[str], turns: list[Turn], source: Source) -> None:
+    others = [name for name in unused if conversations.has_sentences_of_its_own(name, record.get(name), turns)]
+    if not others:
+        return
+    fields = layout_of(record)
+    opening = [field for field in fields if usual(field) in (*conversations.SYSTEMS, "history")]
+    with_others = [*opening, *others, *fields[len(opening) :]]
+    raise Error(
+        f"{source.name} also has sentences in {', '.join(map(repr, others))[:200]}, and gptlet cannot tell what for.\n"
+        f"If they are part of the question, add: --form pairs {shlex.join(_as_flags(with_others))}\n"
+        "To leave them out, add: --ignore-other-fields"
     )
 
 
-def _fault(turns: list[tuple[str, str]]) -> str:
-    """Why these turns cannot be learned from, if they cannot."""
-    for role, _ in turns:
-        if role not in ROLES:
-            return f"with the unknown role {role[:40]!r}"
-    answers = [content for role, content in turns if ROLES[role] == "assistant"]
-    return "" if answers and all(map(str.strip, answers)) else "with no answer"
-
-
-def _is_turns(value: Any) -> bool:
-    if not isinstance(value, list) or not value:
-        return False
-    return all(isinstance(turn, dict) and ("role" in turn or "from" in turn) for turn in value)
-
-
-def _content(record: dict[str, Any], field: str) -> str:
-    """An answer may well be a number, or true or false."""
-    value = record.get(field)
-    if isinstance(value, bool | int | float):
-        return "" if math.isnan(value) else str(value).lower()  # NaN is pandas' empty cell
-    return text_of(record, field)
-
-
-def _turns(record: dict[str, Any], fields: list[str]) -> list[tuple[str, str]]:
-    turns: list[tuple[str, str]] = []
-    question: list[str] = []
-    for field in fields:
-        if _is_turns(record.get(field)):
-            for turn in record[field]:
-                role = str(turn.get("role") or turn.get("from")).lower()
-                turns.append((role, _content(turn, "content") or _content(turn, "value")))
-        elif field != fields[-1]:
-            question.append(_content(record, field))
-        else:
-            turns.append(("assistant", _content(record, field)))
-    if question:
-        turns.insert(0, ("user", "\n".join(filter(None, question))))
-    return turns
+def _as_flags(fields: list[str]) -> list[str]:
+    return [word for field in fields for word in ("--field", field)]

@@ -1,44 +1,57 @@
-"""gptlet.train(documents=...): what is in memory is written to the cache, and is then a TEXT like any other."""
+"""gptlet.train(documents=...): the part of them that is used goes into a file, which is then a TEXT like any other."""
 
-import hashlib
 import json
 import math
-import os
-from collections.abc import Iterable, Mapping
+import numbers
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from gptlet.errors import Error, brief, require
-from gptlet.files import cache_folder, draft_folder
+from gptlet.errors import Error, require
+from gptlet.files import cache_folder
+from gptlet.settings import ReadSettings
+from gptlet.terminal import note
+from gptlet.text import conversations
+from gptlet.text.documents import text_fields
+from gptlet.text.fields import text_of
+from gptlet.text.forms import are_pairs, as_records, read_conversations
+from gptlet.text.records import Number
+from gptlet.text.report import ReadReport
+from gptlet.text.sources import Source
+
+DOCUMENTS = "documents.json"
+FOLDER_PREFIX = ".documents."
+SOURCE = Source("documents", "json")
 
 
-def _plain(value: Any) -> Any:
-    """What JSON does not know: numpy's values, other mappings, dates."""
-    if isinstance(value, Mapping):
-        return dict(value)
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    return None if _is_missing(value) else str(value)
+def is_from_memory(text: str) -> bool:
+    """Such a file is gone when training ends, so a run keeps a copy."""
+    return Path(text).name == DOCUMENTS and Path(text).parent.name.startswith(FOLDER_PREFIX)
 
 
-def _is_missing(value: Any) -> bool:
-    """As pandas spells an empty cell."""
-    return value is None or type(value).__name__ == "NAType" or (isinstance(value, float) and math.isnan(value))
+@contextmanager
+def as_file(documents: Iterable[Any], settings: ReadSettings) -> Iterator[Path]:
+    """In a folder that only its owner can open. They are gone through once, so a generator will do."""
+    with tempfile.TemporaryDirectory(prefix=FOLDER_PREFIX, dir=cache_folder(), ignore_cleanup_errors=True) as folder:
+        path = Path(folder, DOCUMENTS)
+        enough = 64 * (settings.max_tokens or math.inf) + 10**6  # bytes. A generator may never end
+        report = ReadReport()
+        with open(path, "wb") as file:
+            for number, record in enumerate(_used_parts(_items(documents), settings, report), start=1):
+                file.write((b"[\n" if number == 1 else b",\n") + _as_json(record, number))
+                if file.tell() > enough:
+                    break
+            require(file.tell(), "documents is empty. A generator can be gone through only once, so make it again.")
+            file.write(b"\n]\n")
+        for line in report.unused_lines():
+            note(line)
+        yield path
 
 
-def _as_record(item: Any, number: int) -> Any:
-    item = item._asdict() if hasattr(item, "_asdict") else item
-    if _is_missing(item):
-        return ""  # which is counted as an empty record
-    require(
-        isinstance(item, str | Mapping | list | tuple),
-        f"document {number:,} is of type {type(item).__name__}. Give strings, or records such as dicts.",
-    )
-    return item
-
-
-def save_documents(documents: Iterable[Any], max_tokens: int | None) -> Path:
-    """Its folder is named after its content. They are gone through once, so a generator will do."""
+def _items(documents: Iterable[Any]) -> Iterator[Any]:
     if isinstance(documents, str):
         documents = [documents]
     elif hasattr(documents, "itertuples"):  # going through a DataFrame would give the names of its columns
@@ -47,22 +60,65 @@ def save_documents(documents: Iterable[Any], max_tokens: int | None) -> Path:
         isinstance(documents, Iterable) and not isinstance(documents, Mapping | bytes),
         f"documents cannot be of type {type(documents).__name__}. Give a list of strings or records, or one split.",
     )
-    parent, total = cache_folder() / "downloads", hashlib.sha256()
-    parent.mkdir(exist_ok=True)
-    with draft_folder(parent / "documents") as draft:
-        with open(draft / "file", "wb") as file:
-            for number, item in enumerate(documents, start=1):
-                try:
-                    line = json.dumps(_as_record(item, number), default=_plain).encode()
-                except (TypeError, ValueError, RecursionError) as error:
-                    raise Error(f"document {number:,} is not a plain record ({brief(error)}). Make it one.") from error
-                total.update(line + b"\n")
-                file.write((b"[\n" if number == 1 else b",\n") + line)
-                if max_tokens and file.tell() > 64 * max_tokens + 10**6:  # more than enough, and it may never end
-                    break
-            require(file.tell(), "documents is empty. A generator can be gone through only once, so make it again.")
-            file.write(b"\n]\n")
-        path = parent / total.hexdigest()[:16] / "documents.json"
-        path.parent.mkdir(exist_ok=True)
-        os.replace(draft / "file", path)
-    return path
+    for number, item in enumerate(documents, start=1):
+        try:
+            plain = _plain(item)
+        except RecursionError:
+            raise Error(f"document {number:,} is not a plain record, since it holds itself. Make it one.") from None
+        require(
+            isinstance(plain, str | dict | list | None) and not isinstance(plain, Number),
+            f"document {number:,} is of type {type(item).__name__}. Give strings, or records such as dicts.",
+        )
+        yield "" if plain is None else plain  # which is counted as an empty record
+
+
+def _plain(value: Any) -> Any:
+    """As the JSON reader would give it. What is neither text nor a number, such as bytes or a date, stays as it is."""
+    if isinstance(value, str | bool | None):
+        return value
+    if type(value).__name__ in ("NAType", "NaTType") or (isinstance(value, float) and math.isnan(value)):
+        return None  # as pandas spells an empty cell
+    if isinstance(value, Mapping) or hasattr(value, "_asdict"):
+        items = value.items() if isinstance(value, Mapping) else value._asdict().items()
+        return {str(key): _plain(each) for key, each in items}
+    if isinstance(value, list | tuple):
+        return [_plain(each) for each in value]
+    if hasattr(value, "tolist") and type(value).__name__ not in ("datetime64", "timedelta64"):
+        return _plain(value.tolist())
+    return Number(value) if isinstance(value, numbers.Number) else value
+
+
+def _used_parts(items: Iterator[Any], settings: ReadSettings, report: ReadReport) -> Iterator[Any]:
+    first_few = list(islice(items, 100))
+    items = chain(first_few, items)
+    is_auto = settings.form == "auto" and not settings.field
+    if settings.form == "pairs" or (is_auto and are_pairs(list(as_records(first_few, settings)))):
+        for record, fields, _ in read_conversations(as_records(items, settings), SOURCE, settings, report):
+            marks = {mark: record[mark] for mark in conversations.RECORD_MARKS if record.get(mark) is False}
+            used = [*fields, "follow_ups"] if "follow_ups" in record else fields
+            yield {field: _without_extras(conversations.value_of(record, field)) for field in used} | marks
+    elif first_few:
+        fields = text_fields(first_few, SOURCE, settings)
+        for item in items:
+            report.saw_unused(item, fields)
+            yield {field: _text_or_misfit(item, field) for field in fields} if isinstance(item, dict) else item
+
+
+def _without_extras(value: Any) -> Any:
+    if not conversations.is_chat(value):
+        return value
+    known = (*conversations.SPEAKERS, *conversations.TEXTS, *conversations.TURN_MARKS, "tool_calls", "function_call")
+    return [{key: each for key, each in turn.items() if key in known} for turn in value]
+
+
+def _text_or_misfit(record: dict[str, Any], field: str) -> Any:
+    value = record.get(field)
+    return text_of(record, field) if isinstance(value, str | list | dict | None) else value
+
+
+def _as_json(record: Any, number: int) -> bytes:
+    def refuse(value: object) -> None:
+        kind = type(value).__name__
+        raise Error(f"document {number:,} has a value of type {kind} where its text should be. Make that a string.")
+
+    return json.dumps(record, default=refuse).encode()

@@ -1,16 +1,15 @@
 """Readers for formats made of records: JSON, notebooks, Arrow and hub datasets."""
 
 import json
-import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import chain, islice
-from pathlib import Path
 from typing import Any, TextIO
 
 from gptlet.errors import Error, brief, require
 from gptlet.terminal import some
 from gptlet.text.characters import CHUNK, UnusableFile
+from gptlet.text.remote import unreadable_dataset
 from gptlet.text.sources import Source, hub_name
 from gptlet.text.tables import MAX_RECORD, TOO_LARGE
 
@@ -19,18 +18,25 @@ class Number(str):
     """A JSON number, kept as it was typed."""
 
 
-def json_records(file: TextIO, name: str) -> Iterator[Any]:
-    """Stream JSON Lines or a JSON list. Both are just values, with a little punctuation between."""
+def json_records(file: TextIO, name: str, grouped: Callable[[Any], bool] | None = None) -> Iterator[Any]:
+    """Stream JSON Lines or a JSON list. Both are just values, with a little punctuation between.
+
+    A list comes as one value from its first item that is `grouped` on, as the messages of a chat do.
+    """
     decoder = json.JSONDecoder(parse_int=Number, parse_float=Number, parse_constant=lambda _: None)
     gap = re.compile(r"[\s,\ufeff\x1a]*")
     text, at = "", 0  # the buffer, and how much of it has been parsed
     lines_before = 0
     in_list = False
+    group: list[Any] = []
     more = True  # whether the file may go on past the buffer
     while True:
         at = gap.match(text, at).end()  # type: ignore[union-attr]
         if text.startswith("]" if in_list else "[", at):
             at, in_list = at + 1, not in_list
+            if group:
+                yield group
+                group = []
             continue
         if at == len(text) and not more and not in_list:
             return
@@ -38,7 +44,10 @@ def json_records(file: TextIO, name: str) -> Iterator[Any]:
             record, end = decoder.raw_decode(text, at)
             if end < len(text) or not more:
                 at = end
-                yield record
+                if in_list and grouped and (group or grouped(record)):
+                    group.append(record)
+                else:
+                    yield record
                 continue
             fault = None
         except json.JSONDecodeError as error:
@@ -114,14 +123,10 @@ def arrow_records(source: Source) -> Iterator[dict[str, Any]]:
 def hub_records(source: Source, splits: list[str]) -> Iterator[dict[str, Any]]:
     """Stream the first of `splits` that the dataset has."""
     import datasets
-    import huggingface_hub
 
     name, config = hub_name(source)
-    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     try:
-        if not Path(name).is_dir():  # with no network this fails at once, and datasets does not
-            huggingface_hub.dataset_info(name, timeout=10)
-        dataset = datasets.load_dataset(name, config, streaming=True)
+        dataset = datasets.load_dataset(name, config, streaming=True, revision=source.revision or None)
         split = next((split for split in splits if split in dataset), None)
         require(split, f"{source.name} has no split {splits[0]}, only {', '.join(dataset)}. Use --split.")
         yield from dataset[split]
@@ -132,7 +137,4 @@ def hub_records(source: Source, splits: list[str]) -> Iterator[dict[str, Any]]:
             configs = datasets.get_dataset_config_names(name)
             listed = some(configs, 30)
             raise Error(f"{name} has the configs {listed}.\nName one, as in hf:{name}:{configs[0]}.") from error
-        raise Error(
-            f"the dataset {name} could not be read ({brief(error)}).\n"
-            "Check the network and the name, which is hf:OWNER/NAME or hf:OWNER/NAME:CONFIG."
-        ) from error
+        raise unreadable_dataset(name, error) from error

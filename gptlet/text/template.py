@@ -1,41 +1,59 @@
-"""What marks the end of a document, and how a question is put to a model. That takes no new tokens."""
+"""What marks the end of a document, and how a conversation is put to a model. That takes no new tokens."""
 
+import json
 from typing import NamedTuple
 
 END_OF_TEXT = "<|endoftext|>"
-# `exchanges`, for transformers and llama.cpp.
-CHAT_TEMPLATE = (
-    "{% for message in messages %}"
-    "{% if message['role'] == 'assistant' %}{{ 'A: ' + message['content'] + eos_token }}"
-    "{% elif message['role'] == 'user' %}{{ 'Q: ' + message['content'] + '\\n' }}"
-    "{% else %}{{ message['content'] + '\\n' }}{% endif %}"
-    "{% endfor %}"
-    "{% if add_generation_prompt %}{{ 'A:' }}{% endif %}"
-)
+
+
+class Turn(NamedTuple):
+    role: str  # system, user or assistant
+    text: str
+    scored: bool = False  # whether the model learns to write it
 
 
 class Exchange(NamedTuple):
-    """End-of-text follows the answer. Only those two are scored."""
+    """End-of-text follows the answer. Only those two can be scored."""
 
     prompt: str
     answer: str
+    scored: bool = True
 
 
-def exchanges(turns: list[tuple[str, str]]) -> list[Exchange]:
-    """From (role, content) turns. The space after A: goes with the answer, since tokens carry theirs in front."""
+def exchanges(turns: list[Turn]) -> list[Exchange]:
+    """The space after A: goes with the answer, since tokens carry theirs in front."""
     found, prompt = [], ""
-    for role, content in turns:
-        if role == "assistant":
-            found.append(Exchange(prompt + "A:", " " + content))
+    for turn in turns:
+        if turn.role == "assistant":
+            found.append(Exchange(prompt + "A:", " " + turn.text, turn.scored))
             prompt = ""
+        elif turn.role == "user":
+            prompt += f"Q: {turn.text}\n"
         else:
-            prompt += f"Q: {content}\n" if role == "user" else f"{content}\n"
+            prompt += f"{turn.text}\n"
     return found
 
 
-def ask(question: str) -> str:
-    return exchanges([("user", question), ("assistant", "")])[0].prompt
+def chat_template(system: str) -> str:
+    """`exchanges`, for transformers and llama.cpp. `system` goes first in a chat that has no system turn of its own."""
+    opening = ""
+    if system:
+        literal = json.dumps(system + "\n", ensure_ascii=False)  # Jinja reads a JSON string as that string
+        opening = "{% if messages[0]['role'] != 'system' %}{{ " + literal + " }}{% endif %}"
+    return opening + (
+        "{% for message in messages %}"
+        "{% if message['role'] == 'assistant' %}{{ 'A: ' + message['content'] + eos_token }}"
+        "{% elif message['role'] == 'user' %}{{ 'Q: ' + message['content'] + '\\n' }}"
+        "{% else %}{{ message['content'] + '\\n' }}{% endif %}"
+        "{% endfor %}"
+        "{% if add_generation_prompt %}{{ 'A:' }}{% endif %}"
+    )
 
 
-def question_in(prompt: str) -> str:
-    return prompt.removeprefix("Q: ").removesuffix("\nA:")
+def ask(question: str, system: str) -> str:
+    opening = [Turn("system", system)] if system else []
+    return exchanges([*opening, Turn("user", question), Turn("assistant", "")])[0].prompt
+
+
+def question_in(prompt: str, system: str) -> str:
+    return prompt.removeprefix(f"{system}\n").removeprefix("Q: ").removesuffix("\nA:")

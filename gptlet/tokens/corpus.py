@@ -9,7 +9,7 @@ from gptlet.files import read_json
 from gptlet.formats import upgrade
 from gptlet.formats.tokenizer_files import load_tokenizer
 from gptlet.terminal import count, plural, size
-from gptlet.text.sources import MANIFEST
+from gptlet.text.folders import MANIFEST
 from gptlet.tokens.examples import Examples, open_examples
 from gptlet.tokens.shards import ID_TYPES, Tokens
 from gptlet.tokens.tokenizer import Tokenizer
@@ -50,7 +50,7 @@ class Corpus:
         number = sum(int((part.lengths > context).sum()) for part in parts)
         longest = max(part.lengths.max() for part in parts)
         first = int((parts[0].lengths > context).argmax())
-        opening = "".join(parts[0].first_exchange(first))[:60]
+        opening = "".join(parts[0].first_exchange(first)[:2])[:60]
         return (
             f"Skipped {plural(number, 'example')} too long for the context of {context:,} tokens (up to {longest:,}). "
             f"The first begins {opening!r}."

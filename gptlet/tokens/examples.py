@@ -12,7 +12,7 @@ import numpy as np
 
 from gptlet.errors import require
 from gptlet.text.template import Exchange
-from gptlet.tokens.shards import Tokens, write_shards
+from gptlet.tokens.shards import ID_TYPES, Tokens, id_type, write_shards
 from gptlet.tokens.tokenizer import Tokenizer
 
 IGNORE = -100  # a target that is not scored
@@ -24,11 +24,11 @@ def encode_example(example: list[Exchange], tokenizer: Tokenizer) -> Encoded:
     """A line has no prompt, so end-of-text stands before it. In a user's words, special tokens are plain text."""
     ids: list[int] = []
     scored: list[bool] = []
-    for prompt, answer in example:
+    for prompt, answer, is_scored in example:
         before = tokenizer.encode_array(prompt, special=False).tolist() or [tokenizer.eot]
         after = [*tokenizer.encode_array(answer, continues=bool(prompt), special=False).tolist(), tokenizer.eot]
         ids += before + after
-        scored += [False] * len(before) + [True] * len(after)
+        scored += [False] * len(before) + [is_scored] * len(after)
     return np.array(ids, dtype=np.uint32), np.array(scored)
 
 
@@ -47,6 +47,18 @@ def write_examples(examples: Iterable[Encoded], tokenizer: Tokenizer, stem: Path
                 yield ids
 
         return write_shards(blocks(), tokenizer, stem)
+
+
+def each_example(stem: Path, shards: list[dict[str, Any]], tokenizer: Tokenizer) -> Iterator[Encoded]:
+    """What `write_examples` was given."""
+    tokens = Tokens(stem.parent, shards, ID_TYPES[id_type(tokenizer)], tokenizer)
+    with open(f"{stem}-examples.bin", "rb") as index, open(f"{stem}-scored.bin", "rb") as mask:
+        mask.read(1)
+        while len(rows := np.frombuffer(index.read(256 * ROW.itemsize), ROW)):
+            ends = rows["length"].cumsum()
+            [ids] = tokens.windows(rows["start"][:1], ends[-1])
+            scored = np.frombuffer(mask.read(ends[-1]), bool)
+            yield from zip(np.split(ids, ends[:-1]), np.split(scored, ends[:-1]), strict=True)
 
 
 @dataclass

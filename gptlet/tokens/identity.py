@@ -1,13 +1,16 @@
 """A text is known by the content that is used: not by its path, nor by the pictures that lie beside it."""
 
 import hashlib
+from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from gptlet.errors import require
 from gptlet.files import file_digest
 from gptlet.text.characters import is_binary
-from gptlet.text.sources import MANIFEST, Source, built_in_text, files_in, find_sources, hub_name
+from gptlet.text.folders import MANIFEST, files_in
+from gptlet.text.sources import Source, built_in_text, find_sources, hub_name
 from gptlet.tokens.corpus import open_corpus
 
 
@@ -34,17 +37,26 @@ class Texts:
         held_out = {digest for source, digest in self.val.digests.items() if source.kind != "hub" and not source.split}
         return [source for source in self.train.sources if self.train.digests.get(source) not in held_out]
 
+    def revisions(self) -> dict[str, str]:
+        """Of the hub datasets."""
+        return {source.name: source.revision for source in self.train.sources + self.val.sources if source.revision}
 
-def find_texts(text: tuple[str, ...], val: tuple[str, ...] = ()) -> Texts:
-    texts = Texts(_find(text), _find(val) if val else Text([], {}, ""))
+
+def find_texts(
+    text: tuple[str, ...],
+    val: tuple[str, ...] = (),
+    allow_overlap: bool = False,
+    revisions: Mapping[str, str] | None = None,
+) -> Texts:
+    train = _identified(find_sources(text, not allow_overlap, revisions))
+    texts = Texts(train, _identified(find_sources(val, not allow_overlap, revisions)) if val else Text([], {}, ""))
     require(
         not texts.val.is_prepared, "--val cannot be a prepared folder. Give --val to gptlet prepare, beside the text."
     )
     return texts
 
 
-def _find(names: tuple[str, ...]) -> Text:
-    sources = find_sources(names)
+def _identified(sources: list[Source]) -> Text:
     digests = {source: digest_of(source) for source in sources if source.named or not _is_stray(source)}
     if sources[0].kind == "prepared":
         return Text(sources, digests, open_corpus(sources[0].path).tokens_hash)
@@ -57,11 +69,11 @@ def _is_stray(source: Source) -> bool:
 
 
 def digest_of(source: Source) -> bytes:
-    """Equal for equal bytes, whatever the files are called. A dataset on the hub goes by its name."""
+    """Equal for equal bytes, whatever the files are called. A dataset on the hub goes by its name and revision."""
     if source.kind == "built-in":
         return built_in_text().encode()
     if source.kind == "hub":
         folder = Path(hub_name(source)[0])
-        files = files_in(folder) if folder.is_dir() else []
-        return source.name.encode() + b"".join(map(file_digest, files))
+        files = files_in(folder, Counter()) if folder.is_dir() else []
+        return (source.name + source.revision).encode() + b"".join(map(file_digest, files))
     return file_digest(source.path / MANIFEST if source.kind == "prepared" else source.path)

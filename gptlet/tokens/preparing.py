@@ -1,29 +1,32 @@
 """Get a corpus for some text: from a prepared folder, from the token cache, or by tokenizing."""
 
-import shutil
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from gptlet import receipts
 from gptlet.errors import Error, require
-from gptlet.files import cache_folder, draft_folder, is_empty, locked_beside, numbered, read_json, user_path, write_json
+from gptlet.files import cache_folder, draft_folder, locked_beside, numbered, read_json, user_path, write_json
 from gptlet.flags import flag
 from gptlet.formats.tokenizer_files import save_tokenizer
 from gptlet.formats.upgrade import FORMAT_VERSION
 from gptlet.hashing import hashed
 from gptlet.settings import TextSettings
-from gptlet.terminal import plural
+from gptlet.terminal import plural, some
+from gptlet.text.folders import MANIFEST, is_prepared
 from gptlet.text.forms import find_form
-from gptlet.text.sources import MANIFEST, absolute, is_prepared, short_name
+from gptlet.text.sources import Source, absolute, short_name
 from gptlet.tokens.corpus import Corpus, open_corpus
 from gptlet.tokens.id_files import only_ids
 from gptlet.tokens.identity import Texts
 from gptlet.tokens.shards import hash_tokens, id_type
+from gptlet.tokens.splitting import write_split
 from gptlet.tokens.tokenizer import Tokenizer
-from gptlet.tokens.tokenizing import MAX_VOCAB, learn_tokenizer, write_tokens
+from gptlet.tokens.tokenizing import MAX_VOCAB, VAL_SPLITS, learn_tokenizer
 
-READING = ("val_fraction", "encoding", "field", "split", "max_tokens")
-READER_VERSION = 3  # goes up when the same files would give other tokens, to leave old caches behind
+READING = ("val_fraction", "encoding", "field", "split", "max_tokens", "ignore_other_fields", "allow_overlap")
+READER_VERSION = 4  # goes up when the same files would give other tokens, to leave old caches behind
 
 
 def cached_corpus(
@@ -40,12 +43,12 @@ def cached_corpus(
                 if _describes(read_json(path), key, settings, tokenizer, max_vocab):
                     return open_corpus(path.parent)
             except Error:  # it is only a cache
-                shutil.rmtree(path.parent)
+                receipts.remove(path.parent, receipts.CACHE)
         vocabulary = f"{tokenizer.hash}-{tokenizer.eot}" if tokenizer else settings.vocab_size or f"auto{max_vocab}"
         out = folder / f"{key}-{settings.form}-{vocabulary}"
         with draft_folder(folder / key) as draft:
             _tokenize_into(draft, texts, settings, tokenizer, max_vocab)
-            _move_tokens(draft, out)
+            receipts.move_in(draft, out, receipts.CACHE, private=True)
         return open_corpus(out)
 
 
@@ -53,17 +56,22 @@ def prepare(texts: Texts, settings: TextSettings, tokenizer: Tokenizer | None, o
     """Tokenize into a folder of the user's. An `out` that was made from the same TEXTs is replaced."""
     require(not texts.train.is_prepared, f"{texts.train.sources[0].name} is prepared already. Train on it.")
     key = _key(texts, settings)
+    origin = receipts.origin_of([absolute(each) for each in settings.text])
     for folder in [user_path(out)] if out else numbered(Path("data") / short_name(settings.text)):
         with locked_beside(folder):  # first, or two commands could both find it free
             has_manifest = is_prepared(folder) and (folder / MANIFEST).exists()
             manifest = read_json(folder / MANIFEST) if has_manifest else {}
             if _describes(manifest, key, settings, tokenizer, MAX_VOCAB):
                 return open_corpus(folder)
-            is_earlier = out and manifest.get("text") == [absolute(each) for each in settings.text]
-            if is_empty(folder) or is_earlier:
+            if receipts.is_ours(folder, origin) and (out or not has_manifest):  # without one it is half made
                 with draft_folder(folder.resolve()) as draft:
                     _tokenize_into(draft, texts, settings, tokenizer, MAX_VOCAB)
-                    _move_tokens(draft, folder.resolve())
+                    in_the_way = receipts.changed_files(folder, [file.name for file in draft.iterdir()])
+                    require(
+                        not in_the_way,
+                        f"{folder} has your own {some(in_the_way, 3)}. Move that, or choose a new --out.",
+                    )
+                    receipts.move_in(draft, folder.resolve(), origin)
                 return open_corpus(folder)
     raise Error(f"{folder} holds something else. Choose a new --out.")
 
@@ -124,10 +132,12 @@ def _tokenize_into(
         require(texts.train.digests.keys() & sources, "--val takes in all of the training text. Name other files.")
 
     form = find_form(sources, settings)
-    reading = replace(settings, form=form)  # type: ignore[arg-type]
+    val = texts.val.sources or _validation_split(sources, settings)
+    reading = replace(settings, form=form, val=tuple(source.name for source in val))  # type: ignore[arg-type]
     vocab_sizes: dict[str, int] = {}
     if tokenizer is None:
         tokenizer, vocab_sizes = learn_tokenizer(sources, reading, max_vocab)
+    written = write_split(sources, val, reading, tokenizer, folder)
     manifest: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
         "form": form,
@@ -140,7 +150,9 @@ def _tokenize_into(
         **vocab_sizes,
         "options": _options(settings),
         "key": _key(texts, settings),
-        **write_tokens(sources, texts.val.sources, reading, tokenizer, folder),
+        "train": written.train,
+        "val": written.val,
+        "notes": _split_notes(sources, val, settings) + written.notes,
     }
     require(manifest["train"], f"found no text in {sources[0].name}. Give a few pages at least.")
     manifest["tokens_hash"] = hash_tokens(folder, manifest)
@@ -148,14 +160,19 @@ def _tokenize_into(
         manifest["notes"].append(
             f"Left {plural(left_out, 'file')} out of the training text, since --val holds the same."
         )
-    save_tokenizer(replace(tokenizer, form=form), folder)
+    save_tokenizer(replace(tokenizer, form=form, system=written.system), folder)
     write_json(folder / MANIFEST, manifest)
 
 
-def _move_tokens(draft: Path, folder: Path) -> None:
-    """The manifest goes last, so that a half-made folder is never taken for whole."""
-    folder.mkdir(exist_ok=True)
-    for old in [folder / MANIFEST, *folder.glob("train-*.bin"), *folder.glob("val-*.bin")]:
-        old.unlink(missing_ok=True)
-    for file in sorted(draft.iterdir(), key=lambda file: file.name == MANIFEST):
-        shutil.move(file, folder / file.name)
+def _validation_split(sources: Sequence[Source], settings: TextSettings) -> list[Source]:
+    """A test split is left alone, for `gptlet eval`."""
+    if settings.val_fraction is not None:
+        return []
+    return [source for source in sources if source.split in VAL_SPLITS and source.split not in ("test", settings.split)]
+
+
+def _split_notes(sources: Sequence[Source], val: Sequence[Source], settings: TextSettings) -> list[str]:
+    held_out = [source.name for source in val if source.split and source in sources and not settings.val]
+    others = [each.name for each in sources if each.split not in ("", settings.split or "train") and each not in val]
+    notes = [f"The validation text is {some(held_out)}."] if held_out else []
+    return notes + [f"Left out as another split: {some(others, 2)}."] if others else notes

@@ -32,6 +32,7 @@ class Tokenizer:
     backend: tokenizers.Tokenizer  # what tokenizer.json holds. It encodes only the texts that have added tokens
     named: dict[str, Any]  # the special tokens by their roles, as tokenizer_config.json has them
     form: str = "text"  # of what its model was trained on: text, lines or pairs
+    system: str = ""  # the prompt that all of those pairs began with
 
     def __post_init__(self) -> None:
         self.definition = json.loads(self.backend.to_str())
@@ -50,6 +51,8 @@ class Tokenizer:
         example = self.backend.encode("a")
         own = [place for place, is_added in enumerate(example.special_tokens_mask) if not is_added]
         self.before, self.after = example.ids[: own[0]], example.ids[own[-1] + 1 :]
+        if self.form == "lines":
+            self.before, self.after = [self.eot], []
 
         # To tiktoken a token's number is its priority, so it gets its own numbering.
         ranked = list(dict.fromkeys([*BYTE_OF, *(left + right for left, right in self.merges)]))

@@ -6,6 +6,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
@@ -27,10 +28,20 @@ from gptlet.tokens.tokenizer import Tokenizer, learn
 
 T = TypeVar("T")
 MAX_VOCAB = 32_768  # that is chosen unasked
+VAL_FRACTION = 0.05  # likewise
 MAX_HELD_OUT = 10_000_000  # bytes
 MERGE_SAMPLE = 16_000_000  # characters
 CHARACTERS_PER_TOKEN = 4  # to judge --max-tokens before there is a tokenizer
 VAL_SPLITS = ["validation", "valid", "val", "dev", "test"]
+
+
+@dataclass(frozen=True)
+class Written:
+    train: list[dict[str, Any]]  # shards, as the manifest lists them
+    val: list[dict[str, Any]]
+    notes: list[str]
+    example_count: int  # in both
+    system: str  # the prompt that all the training conversations begin with
 
 
 def vocab_size_for(length: int) -> int:
@@ -39,7 +50,9 @@ def vocab_size_for(length: int) -> int:
 
 
 def _fraction(settings: TextSettings) -> float:
-    return 0 if settings.val else settings.val_fraction
+    if settings.val:
+        return 0
+    return VAL_FRACTION if settings.val_fraction is None else settings.val_fraction
 
 
 def _max_characters(settings: TextSettings) -> float:
@@ -49,7 +62,7 @@ def _max_characters(settings: TextSettings) -> float:
 def _training_blocks(sources: Sequence[Source], settings: TextSettings, report: ReadReport) -> Iterator[str]:
     if settings.form != "text":  # for learning merges. The examples themselves are tokenized by `write_tokens`.
         examples = read_examples(sources, settings, [settings.split or "train"], report)
-        return ("".join(prompt + answer + END_OF_TEXT for prompt, answer in example) for example in examples)
+        return ("".join(prompt + answer + END_OF_TEXT for prompt, answer, _ in example) for example in examples)
     pieces = read_text(sources, settings, [settings.split or "train"], report)
     return cut_blocks(pieces, None if _fraction(settings) else BLOCK, _max_characters(settings))
 
@@ -161,16 +174,17 @@ def _counted_examples(examples: Iterator[Encoded], max_tokens: int | None) -> It
 
 
 def write_tokens(
-    sources: Sequence[Source], val: Sequence[Source], settings: TextSettings, tokenizer: Tokenizer, folder: Path
-) -> dict[str, Any]:
-    """Write the shards, and return what the manifest says of them."""
+    sources: Sequence[Source], val: Sequence[Source], settings: TextSettings, tokenizer: Tokenizer, train_stem: Path
+) -> Written:
+    """The validation shards go beside those for training."""
+    folder = train_stem.parent
     report, val_report = ReadReport(), ReadReport()
     held_out = EvenSample(MAX_HELD_OUT)
     val_splits = _val_splits(sources, val, settings)
 
     if settings.form == "text":
         blocks = _training_ids(sources, settings, tokenizer, report, held_out)
-        train_shards = write_shards(blocks, tokenizer, folder / "train")
+        train_shards = write_shards(blocks, tokenizer, train_stem)
         val_ids: Iterable[np.ndarray] = held_out.blocks()
         if only_ids(val):
             val_ids = id_blocks(val, tokenizer)
@@ -179,7 +193,7 @@ def write_tokens(
         val_shards = write_shards(val_ids, tokenizer, folder / "val")
     else:
         examples = _training_examples(sources, settings, tokenizer, report, held_out)
-        train_shards = write_examples(examples, tokenizer, folder / "train")
+        train_shards = write_examples(examples, tokenizer, train_stem)
         val_examples: Iterable[Encoded] = held_out.blocks()
         if val:
             val_examples = (
@@ -187,7 +201,9 @@ def write_tokens(
             )
         val_shards = write_examples(val_examples, tokenizer, folder / "val")
 
-    notes = report.lines() + val_report.lines()
+    if settings.max_tokens and sum(shard["token_count"] for shard in train_shards) >= settings.max_tokens:
+        report.stopped_at = settings.max_tokens
+    notes = report.lines() + [f"Validation text: {line}" for line in val_report.lines()]
     if only_ids(sources):
         opening = tokenizer.decode(next(id_blocks(sources, tokenizer))[:15])
         notes.append(f"Read as the ids of OpenAI's tokenizer, {sources[0].name} begins {opening!r}.")
@@ -195,7 +211,7 @@ def write_tokens(
         notes.append("--field was not used: the text was read as plain text. A table's name must end in .csv.")
     if settings.split and not any(source.kind == "hub" or source.split for source in sources):
         notes.append("--split was not used: only a dataset has splits.")
-    return {"train": train_shards, "val": val_shards, "notes": notes}
+    return Written(train_shards, val_shards, notes, report.examples, report.system or "")
 
 
 def _training_ids(

@@ -28,6 +28,8 @@ SHAPES = [  # (n_layer, n_embd, context)
     (12, 768, 1024),
 ]
 MIN_TOKENS = 32
+# Fewer held-out examples than this, with fewer scored tokens too, are too noisy a judge to choose a model.
+MIN_VAL_EXAMPLES, MIN_VAL_TOKENS = 100, 2000
 
 
 def lr_scale(warmed_up: float, progress: float) -> float:
@@ -81,13 +83,15 @@ def affordable_tokens(settings: Settings, text_tokens: int, vocab_size: int, flo
 def resolve(settings: Settings, corpus: Corpus, base: GPTConfig | None, flops_per_second: float) -> Settings:
     """Fill in the settings of a new run. `base` is the model to fine-tune, whose shape they have already."""
     if not (isinstance(corpus.train, Examples) and isinstance(corpus.val, Examples)):
-        return _resolve(settings, corpus, base, flops_per_second)
+        return _resolve(_fill(settings, keep="best"), corpus, base, flops_per_second)
     # Examples are sized as a text whose context is their mean length, less the work that padding wastes.
     longest = max(corpus.train.lengths.max(), corpus.val.lengths.max(initial=0))
     context = settings.context or min(16 * math.ceil(longest / 16), base.context if base else 1024)
     fitting = corpus.within(context)
-    assert isinstance(fitting.train, Examples)
+    assert isinstance(fitting.train, Examples) and isinstance(fitting.val, Examples)
     require(len(fitting.train), f"no example is left. {corpus.too_long(context)}\nRaise --context, or shorten them.")
+    can_judge = len(fitting.val.rows) >= MIN_VAL_EXAMPLES or fitting.val.rows["scored"].sum() >= MIN_VAL_TOKENS
+    settings = _fill(settings, keep="best" if can_judge else "last")
     mean = fitting.train.lengths.mean()
     padded = np.percentile(fitting.train.lengths, 95)
     as_text = replace(settings, context=max(2, round(mean)) if len(fitting.train.rows) > 1 else 2)

@@ -1,0 +1,197 @@
+"""Records of every layout become the same conversations, and every field is used or named."""
+
+import json
+import random
+import shlex
+from pathlib import Path
+
+import pytest
+from helpers import corpus_of, documents, marked, notes, train, write, write_records
+
+import gptlet
+
+PLUMS = {"question": "How many has Ida?", "answer": 4}
+
+
+def message(role, content, **more):
+    return {"role": role, "content": content, **more}
+
+
+def in_every_layout(system, pairs):
+    """The records that can hold this conversation."""
+    *earlier, (question, answer) = pairs
+    turns = [turn for q, a in pairs for turn in (message("user", q), message("assistant", a))]
+    opening, apart = ([message("system", system)], {"system": system}) if system else ([], {})
+    speakers = {"system": "system", "user": "human", "assistant": "gpt"}
+    shared = [{"from": speakers[turn["role"]], "value": turn["content"]} for turn in turns]
+    in_parts = [message(turn["role"], [{"type": "text", "text": turn["content"]}]) for turn in turns]
+    yield {"messages": opening + turns}
+    yield opening + turns
+    yield {"messages": in_parts, **apart}
+    yield {"conversations": shared, "id": "a1", **apart}
+    yield {"prompt": pairs[0][0], "chosen": opening + turns, "rejected": turns[:1]}
+    yield {"instruction": question, "input": "", "output": answer, "history": earlier, **apart}
+    if not earlier:
+        yield {"conversations": shared[:1], "chosen": shared[1], "rejected": {"from": "gpt", "value": "No."}, **apart}
+        yield {"prompt": opening + turns[:1], "completion": turns[1:]}
+        yield {"prompt": question, "completion": " " + answer, **apart}
+        yield {"Question": question, "Answers": {"text": [answer, "other"], "answer_start": [0, 1]}, **apart}
+        yield {"query": question, "response": [answer], "label": True, **apart}
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_every_layout_gives_the_same_turns_and_scored_tokens(seed):
+    rng, records, expected = random.Random(seed), [], []
+
+    def words():
+        return "x" + "".join(rng.choices(["a", "b ", "\n", "Q: ", "A:", '"', "{{", "7"], k=rng.randint(0, 6)))
+
+    for _ in range(10):
+        system, pairs = rng.choice(["", words()]), [(words(), words()) for _ in range(rng.randint(1, 3))]
+        for record in in_every_layout(system, pairs):
+            records.append(record)
+            expected.append((system and system + "\n") + "".join(f"Q: {q}\nA:[ {a}$]" for q, a in pairs))
+    assert marked(write_records("a.jsonl", records)) == expected
+
+
+@pytest.mark.parametrize(
+    ("record", "example"),
+    [
+        ({"context": "Ida has 4 plums."} | PLUMS, "Q: Ida has 4 plums.\nHow many has Ida?\nA:[ 4$]"),
+        ({"system": "Count."} | PLUMS, "Count.\nQ: How many has Ida?\nA:[ 4$]"),
+        ({"choices": [3, 4]} | PLUMS, "Q: How many has Ida?\nA. 3\nB. 4\nA:[ 4$]"),
+        ({"question": "Which?", "choices": ["x", "y"], "answer": 0}, "Q: Which?\n0. x\n1. y\nA:[ 0$]"),
+        (
+            {"question": "Which?", "choices": {"text": ["x"], "label": ["F"]}, "answerKey": "F"},
+            "Q: Which?\nF. x\nA:[ F$]",
+        ),
+        ({"question": "Which?", "options": ["x", "y"], "answer": 2}, "Q: Which?\n1. x\n2. y\nA:[ 2$]"),
+        ({"instruction": "Add", "context": "1 2", "response": "3"}, "Q: Add\n1 2\nA:[ 3$]"),
+        ({"question": "Long?", "answer": ["one", "one season"]}, "Q: Long?\nA:[ one$]"),
+        ({"prompt": "So?", "completion": " yes"}, "Q: So?\nA:[ yes$]"),
+        (
+            {
+                "data": [
+                    {
+                        "title": "T",
+                        "paragraphs": [{"context": "C", "qas": [{"question": "q", "answers": [{"text": "a"}]}]}],
+                    }
+                ]
+            },
+            "Q: C\nq\nA:[ a$]",
+        ),
+        (
+            {"story": "S", "questions": ["q", "r"], "answers": {"input_text": ["a", "b"]}},
+            "Q: S\nq\nA:[ a$]Q: r\nA:[ b$]",
+        ),
+    ],
+)
+def test_a_record_means_what_its_authors_meant(record, example):
+    assert marked(write_records("a.jsonl", [record])) == [example]
+
+
+@pytest.mark.parametrize("before", [0, 150])
+def test_sentences_under_another_name_get_advice_that_works(before, cli):
+    write_records("a.jsonl", [*[PLUMS] * before, {"The Body": "Ida has 4 plums."} | PLUMS])
+    status, _, err = cli("prepare", "a.jsonl")
+    with_it, without = (shlex.split(line.partition("add: ")[2]) for line in err.splitlines()[-2:])
+    assert (
+        status == 2
+        and with_it[:4] == ["--form", "pairs", "--field", "The Body"]
+        and without == ["--ignore-other-fields"]
+    )
+    assert marked("a.jsonl", form="pairs", field=with_it[3::2])[-1] == "Q: Ida has 4 plums.\nHow many has Ida?\nA:[ 4$]"
+    assert marked("a.jsonl", ignore_other_fields=True)[-1] == "Q: How many has Ida?\nA:[ 4$]"
+
+
+def test_labels_and_copies_are_named_as_unused():
+    record = {"id": 7, "category": "closed qa", "formatted": "### How many has Ida?\n### 4"} | PLUMS
+    assert "Unused fields: id, category, formatted." in notes(write_records("a.jsonl", [record]))
+    assert "Unused fields: url." in notes(write_records("b.jsonl", [{"text": "a b", "url": "c"}]))
+
+
+def test_a_field_that_first_appears_late_is_kept():
+    records = [*[{"instruction": "Add", "output": "0"}] * 100, {"instruction": "Add", "input": "1 2", "output": "3"}]
+    assert marked(write_records("a.jsonl", records))[-1] == "Q: Add\n1 2\nA:[ 3$]"
+
+
+def test_a_record_with_no_question_is_skipped_and_counted():
+    records = [
+        PLUMS,
+        {"question": None, "answer": "a"},
+        {"answer": "b"},
+        {"context": "c", "question": " ", "answer": "d"},
+    ]
+    assert len(marked(write_records("a.jsonl", records))) == 1
+    assert "Skipped 3 records with no question: record 2 of a.jsonl and 2 more" in notes("a.jsonl")
+
+
+def test_what_is_marked_as_not_to_be_learned_is_not_scored():
+    earlier = [message("user", "a"), message("assistant", "b"), message("user", "c")]
+    weighted = [earlier[0], earlier[1] | {"weight": 0}, earlier[2], message("assistant", "d", weight=1)]
+    records = [{"messages": weighted}, {"prompt": earlier, "completion": [message("assistant", "d")]}]
+    records += [{"prompt": "a", "completion": "b", "label": False}, {"messages": weighted[:2]}]
+    assert marked(write_records("a.jsonl", records)) == ["Q: a\nA: b$Q: c\nA:[ d$]"] * 2
+    assert "Skipped 2 records marked as not to be learned" in notes("a.jsonl")
+
+
+def test_what_is_not_text_is_skipped_and_counted():
+    picture = [message("user", [{"type": "image_url", "image_url": {"url": "a.png"}}]), message("assistant", "b")]
+    records = [PLUMS, {"question": "a", "answer": {"x": 1}}, {"messages": picture}]
+    assert "Skipped 2 records with a value that is not text" in notes(write_records("a.jsonl", records))
+
+
+def test_a_chat_between_named_people_is_text():
+    assert documents(write_records("a.jsonl", [{"messages": [message("Ann", "Rain again")]}])) == ["Rain again"]
+
+
+def test_as_text_a_question_keeps_its_answer():
+    assert documents(write_records("a.jsonl", [PLUMS]), form="text") == ["How many has Ida?\n4"]
+
+
+def test_a_stray_file_in_a_folder_of_pairs_is_counted():
+    write_records("set/a.jsonl", [PLUMS] * 3), write("set/requirements.txt", "torch\n")
+    assert corpus_of("set").form == "pairs" and "Skipped 1 file (no pairs)" in notes("set")
+
+
+@pytest.mark.parametrize("system", ["Be brief.", 'Say "{{ 7 * 7 }}" \\n {% raw %} é 🙂\n\tthen stop'])
+def test_the_system_prompt_of_every_chat_is_the_default(system):
+    transformers = pytest.importorskip("transformers")
+    chats = [[message("system", system), message("user", f"{n}?"), message("assistant", "yes")] for n in range(9)]
+    run = train(write_records("a.jsonl", chats), tokenizer="bytes", context=128, steps=2)
+    lm, tokenizer = gptlet.load(run), transformers.AutoTokenizer.from_pretrained(run)
+    whole = f"{system}\nQ: 3?\nA:"
+    for chat in (chats[3][:2], chats[3][1:2]):
+        assert tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False) == whole
+    asked, spelt_out = (
+        lm.generate(text, raw=raw, seed=0, max_new_tokens=9, temperature=2)
+        for text, raw in (("3?", False), (whole, True))
+    )
+    assert asked[0].token_ids == spelt_out[0].token_ids
+    assert (
+        json.loads((lm.save("mine") / "tokenizer_config.json").read_text())["chat_template"] == tokenizer.chat_template
+    )
+
+
+def test_an_answer_never_loses_sight_of_its_question(capsys):
+    lm = gptlet.load(train((), documents=[PLUMS] * 9, tokenizer="bytes", context=32, steps=1))
+    with pytest.raises(gptlet.Error, match="no room for an answer"):
+        lm.generate("x" * 26)
+    [answer] = lm.generate("x" * 23, min_new_tokens=9)
+    assert (len(answer.token_ids), answer.finish) == (4, "length") and "only 4 tokens" in capsys.readouterr().err
+
+
+def test_documents_that_are_not_text_are_never_spelt_as_text():
+    pd = pytest.importorskip("pandas")
+    for record in ({"text": b"caf\xc3\xa9"}, {"text": pd.Timestamp(0)}):
+        with pytest.raises(gptlet.Error, match="has a value of type"):
+            train((), documents=[record])
+    run = train((), documents=[{"text": "Rain again. " * 20, "raw": b"\xff"}, {"text": pd.NaT}], steps=1)
+    assert documents(run / "documents.json") == ["Rain again. " * 20]
+
+
+def test_unused_fields_of_documents_do_not_count_toward_max_tokens(capsys):
+    records = ({"text": f"Number {n}. " * 9, "html": "x" * 100_000} for n in range(200))
+    train((), documents=records, tokenizer="bytes", max_tokens=5000, dry_run=True)
+    assert "as 5k tokens" in capsys.readouterr().out
+    assert not Path("runs").exists()
