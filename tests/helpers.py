@@ -38,6 +38,7 @@ CANNOT_COMPILE = pytest.mark.skipif(
     not (torch.cuda.is_available() and find_spec("triton")),
     reason="compiling and CUDA graphs need a real GPU and Triton, and cannot be simulated",
 )
+THOROUGH = pytest.mark.skipif(not os.environ.get("GPTLET_TEST_SLOW"), reason="slow: set GPTLET_TEST_SLOW=1")
 POSIX = pytest.mark.skipif(os.name == "nt", reason="Windows has no such signals or file names")
 UNICODE = [
     "Hello, world! It's 2024; they'll pay $1,234.56.",

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from helpers import THOROUGH
 
 from benchmarks import gpu, training
 
@@ -29,6 +30,7 @@ def test_a_part_of_the_gpu_report_that_fails_or_overruns_loses_nothing():
     assert str(gpu.ROOT) not in report and gpu.SECONDS < 600
 
 
+@THOROUGH
 def test_the_gpu_reports_measurements_are_rehearsed_with_no_timings(monkeypatch):
     """The compiled parts differ from these only in a flag, and `make gpu` rehearses them all."""
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "-1")

@@ -66,6 +66,7 @@ def test_every_layout_gives_the_same_turns_and_scored_tokens(seed):
             "Q: Which?\nF. x\nA:[ F$]",
         ),
         ({"question": "Which?", "options": ["x", "y"], "answer": 2}, "Q: Which?\n1. x\n2. y\nA:[ 2$]"),
+        ({"question": "Which?", "A": "x", "B": "y", "C": None, "answer": "B"}, "Q: Which?\nA. x\nB. y\nA:[ B$]"),
         ({"instruction": "Add", "context": "1 2", "response": "3"}, "Q: Add\n1 2\nA:[ 3$]"),
         ({"question": "Long?", "answer": ["one", "one season"]}, "Q: Long?\nA:[ one$]"),
         ({"prompt": "So?", "completion": " yes"}, "Q: So?\nA:[ yes$]"),

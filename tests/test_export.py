@@ -9,7 +9,8 @@ from pathlib import Path
 import gguf
 import pytest
 import torch
-from helpers import POSIX, TEXT, UNICODE, config_of, files_of, finish, hub_model, logits_of, rows, start, train, write
+from clones import Script
+from helpers import POSIX, TEXT, UNICODE, config_of, files_of, hub_model, logits_of, rows, train, write
 from torch.testing import assert_close
 
 import gptlet
@@ -145,7 +146,10 @@ def test_force_never_touches_a_run(part, cli):
 
 def test_of_two_exports_at_once_one_is_refused(trained):
     models = [trained, train()]
-    statuses = [finish(each).returncode for each in [start("-m", "gptlet", "export", m, "--out=out") for m in models]]
+    export = "import sys; from gptlet.commands import main; sys.exit(main(['export', *sys.argv[1:]]))"
+    write("export.py", export)
+    scripts = [Script("export.py", model, "--out=out") for model in models]
+    statuses = [script.finish().status for script in scripts]
     assert sorted(statuses) == [0, 2] and logits_of("out").equal(logits_of(models[statuses.index(0)]))
 
 
@@ -202,7 +206,7 @@ def test_a_model_of_lines_that_is_trained_on_text_has_no_start_token(lines_model
 def test_transformers_reads_our_logits_from_a_gguf_file(trained, cli):
     transformers = pytest.importorskip("transformers")
     cli("export", trained, "--out=out/a.gguf", "--precision=float32")
-    theirs = transformers.AutoModelForCausalLM.from_pretrained("out", gguf_file="a.gguf").eval()
+    theirs = transformers.AutoModelForCausalLM.from_pretrained("out", gguf_file="a.gguf", n_positions=256).eval()
     assert_close(theirs(torch.arange(64).view(4, 16)).logits, logits_of(trained), atol=1e-4, rtol=0)
     assert theirs(torch.arange(256)[None]).logits.isfinite().all()  # all the positions that llama.cpp may read
 

@@ -13,7 +13,7 @@ NEW = "Hey diddle diddle, the cat and the fiddle.\n" * 200
 
 
 def test_fine_tuning_improves_on_the_original_and_says_by_how_much(trained, capsys):
-    run = gptlet.train(write("new.txt", NEW), init=trained, context=8, steps=30, device="cpu")
+    run = gptlet.train(write("new.txt", NEW), init=trained, context=8, steps=30, device="cpu", allow_overlap=True)
     first, best = rows(run)[0], min(rows(run), key=lambda row: row.get("val_loss", math.inf))
     assert first["step"] == 0 and best["val_loss"] < first["val_loss"] - 0.5
     assert f"was {first['val_loss']:.3f} before fine-tuning, and is {best['val_loss']:.3f}" in capsys.readouterr().err

@@ -2,14 +2,13 @@
 
 import json
 import math
-import os
 import re
 from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import ROOT, TEXT, UNICODE, corpus_of, hub_model, public_data, rows
+from helpers import ROOT, TEXT, THOROUGH, UNICODE, corpus_of, hub_model, public_data, rows
 from torch.testing import assert_close
 
 import gptlet
@@ -24,7 +23,6 @@ PROSE = (
     "except a boy with a bucket, who counted the cars (there were 14) and wrote the number on his hand. "
     "“Why?” asked his aunt.\n\nHe said that somebody had to, and that yesterday there had been only nine."
 )
-THOROUGH = pytest.mark.skipif(not os.environ.get("GPTLET_TEST_SLOW"), reason="slow: set GPTLET_TEST_SLOW=1")
 
 
 def both(name):

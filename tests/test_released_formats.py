@@ -6,7 +6,6 @@ import shutil
 from pathlib import Path
 
 import pytest
-import torch
 from clones import Clone
 from helpers import ROOT, TEXT, is_finished, rows, saved_step, settings_of, write
 from safetensors import safe_open
@@ -59,9 +58,8 @@ def test_a_run_writes_what_it_wrote(version):
 def test_a_model_of_lines_or_with_added_tokens_gives_its_recorded_figures(name):
     expected, lm = json.loads((FORMATS / "2/samples.json").read_text())[name], gptlet.load(FORMATS / "2" / name, "cpu")
     assert lm.generate(expected["prompt"], max_new_tokens=8, temperature=0)[0].token_ids == expected["token_ids"]
-    ids = torch.tensor([lm.tokenizer.eot, *lm.score("the cat sat <m> down")[0].token_ids])  # as it was scored then
-    loss = lm.model(ids[None, :-1], ids[None, 1:]).item()
-    assert -loss * (len(ids) - 1) == pytest.approx(expected["logprob"], rel=1e-5)
+    lm.tokenizer.before = [lm.tokenizer.eot]  # as every sentence began then
+    assert lm.score("the cat sat <m> down")[0].logprob == pytest.approx(expected["logprob"], rel=1e-5)
 
 
 def test_a_seed_gives_the_text_that_it_gave_in_the_first_release():

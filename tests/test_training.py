@@ -70,6 +70,7 @@ def test_the_last_step_is_evaluated_and_saved():
 
 def test_the_best_model_stays_when_the_held_out_loss_rises(capsys):
     Path("few.txt").write_text(TEXT[:1500])
+    Path("book.txt").write_text(TEXT[1500:], "utf-8")
     run = train("few.txt", val="book.txt", steps=150, eval_every=10, dropout=0, weight_decay=0, eval_tokens=999)
     best = min((row for row in rows(run) if "val_loss" in row), key=lambda row: row["val_loss"])
     assert best["step"] < 150 and f"from step {best['step']}:" in capsys.readouterr().err

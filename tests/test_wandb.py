@@ -84,7 +84,7 @@ def test_with_no_key_every_row_is_logged_offline(monkeypatch, capsys, service):
     Path("book.txt").write_text("<script>alert(1)</script>\n" * 400)
     train_step = script().train_step
     monkeypatch.setattr(script(), "train_step", lambda *arguments: train_step(*arguments) | {"mine": 2})
-    train(wandb="demo", steps=30, eval_every=10)
+    train(wandb="demo", steps=30, eval_every=10, allow_overlap=True)
     assert "wandb sync " in capsys.readouterr().err and not service.run_ids
     records = offline_records()
     [started] = [record["run"] for record in records if "run" in record]
@@ -161,11 +161,12 @@ def test_training_goes_on_though_wandb_exits(service, monkeypatch):
         assert is_finished(train(wandb="demo"))
 
 
-def test_a_urls_secrets_never_reach_wandb(site):
+def test_a_urls_secrets_never_reach_wandb(site, cli, monkeypatch):
     write("site/a.txt", TEXT)
     url = site.url.replace("//", "//me:SECRET@") + "/a.txt?token=SECRET"
-    done = finish(
-        start("-m", "gptlet", "train", url, "--wandb=demo", "--out=run", *flags(steps=2), env={"WANDB_MODE": "offline"})
-    )
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setattr(sys, "argv", ["gptlet", "train", url])
+    status, _, _ = cli("train", url, "--wandb=demo", "--out=run", *flags(steps=2))
+    wandb.teardown()
     everything = b"".join(file.read_bytes() for file in Path("run/wandb").rglob("*") if file.is_file())
-    assert done.returncode == 0 and b"/a.txt" in everything and b"SECRET" not in everything
+    assert status == 0 and b"/a.txt" in everything and b"SECRET" not in everything

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from gptlet import receipts
-from gptlet.files import DRAFT, cache_folder, locked_beside
+from gptlet.files import DRAFT, cache_folder, locked_beside, remove_drafts
 from gptlet.terminal import note, show, size
 
 WORDS = ""  # it takes no bare words
@@ -22,10 +22,11 @@ def run(flags: Flags) -> None:
     for folder in [*cache_folder().glob("tokens/*"), *cache_folder().glob("downloads/*")]:
         files = receipts.own_files(folder, receipts.CACHE)
         used += sum(file.stat().st_size for file in files)
-        if flags.clear and (files or folder.name.endswith(DRAFT)):
+        if flags.clear and (files or folder.name.endswith(DRAFT) or any(folder.glob(f".text*{DRAFT}"))):
             # Another process may be writing there. Taking the lock also removes what a killed one left.
             key = folder.name.removeprefix(".").replace(".", "-").partition("-")[0]
             with locked_beside(folder.with_name(key)):
+                remove_drafts(folder, "text*")  # of a download
                 receipts.remove(folder, receipts.CACHE)
     show(str(cache_folder()))
     note(f"Freed {size(used)}." if flags.clear else f"It holds {size(used)}. --clear empties it.")

@@ -63,7 +63,7 @@ def export_folder(
     model = _storable(export.model, half)
     with locked_beside(folder), draft_folder(folder.resolve()) as draft:
         if not receipts.is_ours(folder, export.origin):
-            _require_force(folder, "holds something else than an export of this model", force)
+            _require_force(folder, "holds something else, and no export of this model", force)
         write_model(model, export.tokenizer, export.generation, draft, {}, half)
         stored = _opened_again(draft, export.tokenizer)
         if card_facts is not None:
@@ -77,6 +77,7 @@ def export_folder(
             _require_force(folder, f"has been changed since it was exported ({some(in_the_way, 3)})", force)
         for name in changed:
             if force:
+                note(f"{folder / name} was not as gptlet wrote it, and is replaced.")
                 (folder / name).unlink()
             else:
                 note(f"{folder / name} has been edited, so it stays as it is.")

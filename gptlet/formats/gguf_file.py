@@ -92,5 +92,5 @@ def _add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer, generation: Ge
     }
     for name in ("lstrip", "rstrip", "single_word"):
         unsupported[name] = any(options.get(name) for options in tokenizer.added.values())
-    if found := [name for name, is_used in unsupported.items() if is_used]:
-        note(f"GGUF has no place for this tokenizer's {', '.join(found)}, so llama.cpp's ids can differ from ours.")
+    found = ", ".join(name for name, is_used in unsupported.items() if is_used)
+    require(not found, f"GGUF has no place for this tokenizer's {found}. Export the model to a folder instead.")

@@ -144,8 +144,10 @@ def sample_of(lm: LanguageModel, corpus: Corpus, settings: Settings) -> Iterator
     elif isinstance(data, Examples):
         chosen = [data.first_exchange(number) for number in np.unique(np.arange(4) * len(data.rows) // 4)]
         answers = lm.generate([prompt for prompt, _, _ in chosen], raw=True, max_new_tokens=100, temperature=0)
+        end, system = corpus.tokenizer.end_token, corpus.tokenizer.system
+        chosen = [each._replace(prompt=each.prompt.replace(end, "\n")) for each in chosen]  # between earlier turns
         yield "\n\n".join(
-            f"Question  {question_in(prompt, corpus.tokenizer.system):.400}\n"
+            f"Question  {question_in(prompt, system):.400}\n"
             f"Model     {answer.text.removeprefix(' ')}\n"
             f"True      {true.removeprefix(' '):.400}"
             for (prompt, true, _), answer in zip(chosen, answers, strict=True)

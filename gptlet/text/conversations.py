@@ -20,6 +20,7 @@ CHATS = ("messages", "conversations", "conversation", "contents", "chosen_messag
 PASSAGES = ("context", "passage", "article", "story", "paragraph", "document")
 QUESTIONS = ("instruction", "prompt", "question", "query", "problem", "input")
 CHOICES = ("choices", "options")
+ONE_CHOICE = re.compile(r"(?:(?:option|choice|answer|op)[_ ]?)?([a-h])|(?:option|choice)[_ ]?(\d)")  # a column for each
 ANSWERS = ("completion", "response", "answer", "output", "answers", "answerkey", "solution", "chosen")
 NESTED = ("data", "paragraphs", "qas", "instances")  # lists of records, which share their parent's other fields
 NOT_MEANT = (
@@ -135,7 +136,15 @@ def layout_of(record: Record) -> list[str]:
         return []
     # An instruction goes before its passage, and a question after.
     parts = [*question, *first(PASSAGES)] if usual(question[0]) == "instruction" else [*first(PASSAGES), *question]
-    return list(dict.fromkeys([*system, *first(("history",)), *parts, *first(("input",)), *first(CHOICES), *answer]))
+    choices = first(CHOICES) or list(_choice_columns(list(record)))
+    return list(dict.fromkeys([*system, *first(("history",)), *parts, *first(("input",)), *choices, *answer]))
+
+
+def _choice_columns(names: list[str]) -> dict[str, str]:
+    """With the label of each. It takes two, and a question."""
+    labels = {name: (match[1] or match[2]).upper() for name in names if (match := ONE_CHOICE.fullmatch(usual(name)))}
+    has_question = any(usual(name) in QUESTIONS for name in names)
+    return labels if has_question and len(labels) > 1 else {}
 
 
 def value_of(record: Record, field: str) -> Any:
@@ -174,6 +183,7 @@ def conversation(record: Record, fields: list[str], first_label: str = "A") -> l
 def _leading_turns(record: Record, fields: list[str], first_label: str) -> list[Turn]:
     turns: list[Turn] = []
     parts: dict[str, str] = {}  # of the question
+    labels = _choice_columns(fields)
     for field in fields:
         value = value_of(record, field)
         if usual(field) in SYSTEMS:
@@ -183,6 +193,8 @@ def _leading_turns(record: Record, fields: list[str], first_label: str) -> list[
             turns += _chat_turns(value, scored=False)
         elif usual(field) == "history" and not isinstance(value, str):
             turns += _pair_turns(value)
+        elif field in labels:
+            parts[field] = _choices({labels[field]: value}, first_label)
         else:
             parts[field] = _choices(value, first_label) if usual(field) in CHOICES else _text(value)
     asked = [text for field, text in parts.items() if usual(field) in QUESTIONS] or list(parts.values())

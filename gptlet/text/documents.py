@@ -61,7 +61,7 @@ def read_each(
     require(
         not report.skipped_pairs,
         f"no usable pair is left. {' '.join(report.skipped_pair_lines())}\n"
-        "To read one field as plain text instead, add --form text --field NAME.",
+        "Name the fields with --form pairs --field QUESTION --field ANSWER, or read one with --form text --field NAME.",
     )
     require(not first_skipped, f"found no text: {first_skipped}")
     empty = "has no record with text in it" if report.empty_records else "is empty"

@@ -50,7 +50,8 @@ def download(url: str) -> Path:
         note(f"{shown} could not be reached, so the copy from last time is used.")
         return folder / name
 
-    with response, locked_beside(folder), draft_folder(folder) as draft:
+    folder.mkdir(mode=0o700, exist_ok=True)
+    with response, draft_folder(folder / name) as draft:
         if not response.ok:
             raise _not_downloaded(shown, f"{response.status_code} {response.reason}")
         require(
@@ -67,7 +68,8 @@ def download(url: str) -> Path:
                     bar(advance=file.write(chunk))
         except requests.RequestException:
             raise _not_downloaded(shown, "it broke off") from None
-        move_in(draft, folder, CACHE, private=True)
+        with locked_beside(folder):
+            move_in(draft, folder, CACHE, private=True)
     return folder / name
 
 

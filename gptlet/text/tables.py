@@ -108,12 +108,13 @@ def table_records(
                     f"Line {start + 1} of {name}, {', '.join(header)!r:.80}, was taken for its header. "
                     "If that is data, add a first line that names the columns, with text as the one to learn."
                 )
+            columns = {name: header.index(name) for name in header}  # of equal names, the first wins
             line = start + rows.line_num + 1
             for row in rows:
                 if _filled(row[len(header) :]):
                     raise csv.Error(f"{len(row)} cells under a header of {len(header)}")
                 if _filled(row):
-                    yield dict(reversed(list(zip(header, row, strict=False))))  # of equal names, the first wins
+                    yield {name: row[column] for name, column in columns.items() if column < len(row)}
                 line = start + rows.line_num + 1
     except csv.Error as error:
         way_out = 'Put such cells in "quotes", and double any quote inside them'

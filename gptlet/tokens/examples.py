@@ -93,7 +93,8 @@ class Examples:
         first = int(np.argmax(targets != IGNORE))
         end = first + int(np.argmax(targets[first:] == self.tokenizer.eot))
         prompt = inputs[: first + 1]
-        prompt = prompt[prompt != self.tokenizer.eot]
+        if prompt[0] == self.tokenizer.eot:  # a line has no other
+            prompt = prompt[1:]
         return Exchange(self.tokenizer.decode(prompt), self.tokenizer.decode(targets[first:end]))
 
 

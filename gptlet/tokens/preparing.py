@@ -45,7 +45,7 @@ def cached_corpus(
             except Error:  # it is only a cache
                 receipts.remove(path.parent, receipts.CACHE)
         vocabulary = f"{tokenizer.hash}-{tokenizer.eot}" if tokenizer else settings.vocab_size or f"auto{max_vocab}"
-        out = folder / f"{key}-{settings.form}-{vocabulary}"
+        out = folder / f"{key}-{settings.form}-{settings.val_fraction}-{vocabulary}"
         with draft_folder(folder / key) as draft:
             _tokenize_into(draft, texts, settings, tokenizer, max_vocab)
             receipts.move_in(draft, out, receipts.CACHE, private=True)
@@ -86,7 +86,8 @@ def _key(texts: Texts, settings: TextSettings) -> str:
     roles = []
     for text, sources in ((texts.train, texts.training_sources()), (texts.val, texts.val.sources)):
         roles.append([(each.kind, each.split, text.digests[each]) for each in sources if each in text.digests])
-    return f"{hashed(READER_VERSION, roles, _options(settings)):016x}"
+    options = _options(replace(settings, val_fraction=0))  # which `_describes` compares, as given and as chosen
+    return f"{hashed(READER_VERSION, roles, options):016x}"
 
 
 def _describes(
@@ -94,6 +95,8 @@ def _describes(
 ) -> bool:
     """Whether a manifest is that of the tokens which would be made now."""
     if manifest.get("key") != key or settings.form not in (manifest.get("form"), manifest.get("form_given")):
+        return False
+    if settings.val_fraction not in (manifest.get("options", {}).get("val_fraction"), manifest.get("val_fraction")):
         return False
     if tokenizer:
         return manifest.get("tokenizer_hash") == tokenizer.hash and manifest.get("end_token") == tokenizer.end_token
@@ -108,7 +111,7 @@ def _prepared_corpus(folder: Path, settings: TextSettings, tokenizer: Tokenizer 
     for name, value in asked.items():
         is_unset = getattr(settings, name) == getattr(TextSettings, name)
         require(
-            is_unset or value == made_with.get(name),
+            is_unset or value in (made_with.get(name), corpus.manifest.get(name)),
             f"{folder} is prepared already, so {flag(name)} comes too late. Give it to gptlet prepare.",
         )
     require(
@@ -150,6 +153,7 @@ def _tokenize_into(
         **vocab_sizes,
         "options": _options(settings),
         "key": _key(texts, settings),
+        "val_fraction": None if val and not settings.val else written.val_fraction,  # None: the folder has a split
         "train": written.train,
         "val": written.val,
         "notes": _split_notes(sources, val, settings) + written.notes,

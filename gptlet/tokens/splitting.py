@@ -53,7 +53,7 @@ def write_split(
             0, "None is held out, since the text repeats itself so much that any sample is in most of the rest."
         )
     require(
-        filtered.shards or not written.train,
+        filtered.share_left_out < 0.99,
         "the validation text holds all of the training text. Name another --val, or give --val-fraction 0.",
     )
     notes = written.notes

@@ -40,6 +40,7 @@ class Written:
     train: list[dict[str, Any]]  # shards, as the manifest lists them
     val: list[dict[str, Any]]
     notes: list[str]
+    val_fraction: float
     example_count: int  # in both
     system: str  # the prompt that all the training conversations begin with
 
@@ -211,7 +212,7 @@ def write_tokens(
         notes.append("--field was not used: the text was read as plain text. A table's name must end in .csv.")
     if settings.split and not any(source.kind == "hub" or source.split for source in sources):
         notes.append("--split was not used: only a dataset has splits.")
-    return Written(train_shards, val_shards, notes, report.examples, report.system or "")
+    return Written(train_shards, val_shards, notes, _fraction(settings), report.examples, report.system or "")
 
 
 def _training_ids(
