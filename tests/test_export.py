@@ -148,7 +148,7 @@ def test_of_two_exports_at_once_one_is_refused(trained):
     models = [trained, train()]
     export = "import sys; from gptlet.commands import main; sys.exit(main(['export', *sys.argv[1:]]))"
     write("export.py", export)
-    scripts = [Script("export.py", model, "--out=out") for model in models]
+    scripts = [Script(Path("export.py").absolute(), model, "--out=out") for model in models]
     statuses = [script.finish().status for script in scripts]
     assert sorted(statuses) == [0, 2] and logits_of("out").equal(logits_of(models[statuses.index(0)]))
 

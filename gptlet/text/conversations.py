@@ -85,7 +85,7 @@ def flattened(value: Any) -> Iterator[Record]:
         yield {}
     elif isinstance(value.get("questions"), list) and "answers" in value:
         yield from _one_question_each(value)
-    elif not layout_of(value) and (name := next((key for key in NESTED if _has_records(value.get(key))), None)):
+    elif (name := next((key for key in NESTED if _has_records(value.get(key))), None)) and not layout_of(value):
         shared = {key: each for key, each in value.items() if key != name}
         for child in value[name]:
             yield from flattened(shared | child)
