@@ -128,6 +128,15 @@ def test_short_lines_that_recur_are_no_leak():
     assert len(names.val.rows) and len(names.train.rows) + len(names.val.rows) == 200
 
 
+@pytest.mark.parametrize("copies", [1, 2])
+def test_a_template_that_every_record_has_stays_whole(copies):
+    template = "Below is a task, and after it comes a reply that does it as well as can be.\nTask: "
+    records = [template + line for line in sentences(400, 12)]
+    corpus = corpus_of(write_records("a.jsonl", records * copies), val_fraction=None)
+    trained, held_out = ({*corpus.tokenizer.decode(ids_of(part)).split(EOT)[1:]} for part in (corpus.train, corpus.val))
+    assert held_out and trained == {*records} - held_out
+
+
 def test_a_pair_that_is_held_out_is_not_trained_on():
     pairs = [{"question": str(n), "answer": "a"} for n in range(200)]
     corpus = corpus_of(write_records("a.jsonl", pairs * 2), val_fraction=None)

@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 from gptlet.errors import Error, require
 from gptlet.settings import ReadSettings
 from gptlet.text.characters import CHUNK, UnusableFile, find_encoding, open_text
-from gptlet.text.conversations import layout_of
 from gptlet.text.fields import choose_field, text_of
+from gptlet.text.layouts import layout_of
 from gptlet.text.records import Number, arrow_records, hub_records, json_records, notebook_text, pandas_rows
 from gptlet.text.report import ReadReport
 from gptlet.text.sources import Source, built_in_text

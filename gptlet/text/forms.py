@@ -7,9 +7,9 @@ from typing import Any
 
 from gptlet.errors import Error, require
 from gptlet.settings import ReadSettings
-from gptlet.text import conversations
+from gptlet.text import conversations, layouts
 from gptlet.text.characters import UnusableFile, is_binary
-from gptlet.text.conversations import Record, UnusableRecord, layout_of, usual
+from gptlet.text.conversations import UnusableRecord
 from gptlet.text.documents import (
     cleaned,
     is_records,
@@ -20,6 +20,7 @@ from gptlet.text.documents import (
     with_json_recognised,
 )
 from gptlet.text.fields import choose_field
+from gptlet.text.layouts import Record, layout_of, usual
 from gptlet.text.report import ReadReport
 from gptlet.text.sources import Source
 from gptlet.text.tables import MAX_RECORD, TOO_LARGE
@@ -59,7 +60,7 @@ def are_pairs(records: list[Record]) -> bool:
     for record in records:
         if fields := layout_of(record):
             last = record[fields[-1]]
-            if not conversations.is_chat(last) or any(map(conversations.has_known_role, last)):
+            if not layouts.is_chat(last) or any(map(layouts.has_known_role, last)):
                 return True
     return False
 
@@ -93,7 +94,7 @@ def _split_lines(pieces: Iterator[str], source: Source) -> Iterator[str]:
 
 
 def _records(source: Source, settings: ReadSettings, splits: list[str], report: ReadReport) -> Iterator[Record]:
-    values = read_records(source, settings, splits, report, grouped=conversations.has_known_role)
+    values = read_records(source, settings, splits, report, grouped=layouts.has_known_role)
     return as_records(values, settings)
 
 
@@ -103,7 +104,7 @@ def as_records(values: Iterable[Any], settings: ReadSettings) -> Iterator[Record
         if isinstance(value, dict) and any("." in field for field in settings.field):
             yield value
         else:
-            yield from conversations.flattened(value)
+            yield from layouts.flattened(value)
 
 
 def _pairs(source: Source, settings: ReadSettings, splits: list[str], report: ReadReport) -> Iterator[Example]:
@@ -129,16 +130,14 @@ def read_conversations(
     never_seen = set(settings.field)
     for number, record in enumerate(chain(first_few, records), start=1):
         fields = list(settings.field) or layout_of(record)
-        never_seen = {
-            field for field in never_seen if field not in record and not conversations.value_of(record, field)
-        }
+        never_seen = {field for field in never_seen if field not in record and not layouts.value_of(record, field)}
         try:
             turns = conversations.conversation(record, fields or _half_a_layout(record), first_label)
         except UnusableRecord as fault:
             report.skipped_pairs[str(fault)].add(f"record {number} of {source.name}")
             yield record, fields, []
             continue
-        unused = conversations.unused_fields(record, fields)
+        unused = layouts.unused_fields(record, fields)
         if not settings.field and not settings.ignore_other_fields:
             _require_no_other_sentences(record, unused, turns, source)
         turns = [turn._replace(text=cleaned(turn.text)) for turn in turns]
@@ -150,13 +149,13 @@ def read_conversations(
 
 def _half_a_layout(record: Record) -> list[str]:
     """Its answer, so that a record with no layout is counted by what it lacks."""
-    return [key for key in record if usual(key) in conversations.ANSWERS][:1]
+    return [key for key in record if usual(key) in layouts.ANSWERS][:1]
 
 
 def _require_pairs(records: list[Record], source: Source, settings: ReadSettings) -> None:
     if settings.field:
         last = choose_field(records, settings.field[-1], source)
-        has_pairs = len(settings.field) > 1 or any(conversations.is_chat(record.get(last)) for record in records)
+        has_pairs = len(settings.field) > 1 or any(layouts.is_chat(record.get(last)) for record in records)
     else:
         has_pairs = any(map(layout_of, records))
     if not has_pairs:
@@ -170,11 +169,11 @@ def _require_pairs(records: list[Record], source: Source, settings: ReadSettings
 
 
 def _require_no_other_sentences(record: Record, unused: list[str], turns: list[Turn], source: Source) -> None:
-    others = [name for name in unused if conversations.has_sentences_of_its_own(name, record.get(name), turns)]
+    others = [name for name in unused if layouts.has_sentences_of_its_own(name, record.get(name), turns)]
     if not others:
         return
     fields = layout_of(record)
-    opening = [field for field in fields if usual(field) in (*conversations.SYSTEMS, "history")]
+    opening = [field for field in fields if usual(field) in (*layouts.SYSTEMS, "history")]
     with_others = [*opening, *others, *fields[len(opening) :]]
     raise Error(
         f"{source.name} also has sentences in {', '.join(map(repr, others))[:200]}, and gptlet cannot tell what for.\n"

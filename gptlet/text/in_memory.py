@@ -14,7 +14,7 @@ from gptlet.errors import Error, require
 from gptlet.files import cache_folder
 from gptlet.settings import ReadSettings
 from gptlet.terminal import note
-from gptlet.text import conversations
+from gptlet.text import layouts
 from gptlet.text.documents import text_fields
 from gptlet.text.fields import text_of
 from gptlet.text.forms import are_pairs, as_records, read_conversations
@@ -94,9 +94,9 @@ def _used_parts(items: Iterator[Any], settings: ReadSettings, report: ReadReport
     is_auto = settings.form == "auto" and not settings.field
     if settings.form == "pairs" or (is_auto and are_pairs(list(as_records(first_few, settings)))):
         for record, fields, _ in read_conversations(as_records(items, settings), SOURCE, settings, report):
-            marks = {mark: record[mark] for mark in conversations.RECORD_MARKS if record.get(mark) is False}
+            marks = {mark: record[mark] for mark in layouts.RECORD_MARKS if record.get(mark) is False}
             used = [*fields, "follow_ups"] if "follow_ups" in record else fields
-            yield {field: _without_extras(conversations.value_of(record, field)) for field in used} | marks
+            yield {field: _without_extras(layouts.value_of(record, field)) for field in used} | marks
     elif first_few:
         fields = text_fields(first_few, SOURCE, settings)
         for item in items:
@@ -105,9 +105,9 @@ def _used_parts(items: Iterator[Any], settings: ReadSettings, report: ReadReport
 
 
 def _without_extras(value: Any) -> Any:
-    if not conversations.is_chat(value):
+    if not layouts.is_chat(value):
         return value
-    known = (*conversations.SPEAKERS, *conversations.TEXTS, *conversations.TURN_MARKS, "tool_calls", "function_call")
+    known = (*layouts.SPEAKERS, *layouts.TEXTS, *layouts.TURN_MARKS, "tool_calls", "function_call")
     return [{key: each for key, each in turn.items() if key in known} for turn in value]
 
 

@@ -44,14 +44,13 @@ def write_split(
     if settings.form != "text" and not val:
         if is_unasked and written.example_count < MIN_EXAMPLES:
             return again(0, f"Of under {MIN_EXAMPLES} examples none is held out. To have some, give --val-fraction.")
-        if not written.val and settings.val_fraction < (enough := min(0.5, 2 / max(1, written.example_count))):
+        enough = min(0.5, 2 / max(1, written.example_count))
+        if not is_unasked and not written.val and settings.val_fraction < enough:
             return again(enough)
 
     filtered = (_filter_text if settings.form == "text" else _filter_examples)(written, settings, tokenizer, folder)
     if is_unasked and filtered.share_left_out > 0.5:
-        return again(
-            0, "None is held out, since the text repeats itself so much that any sample is in most of the rest."
-        )
+        return again(0, "None is held out: the text repeats itself so much that any sample is in most of the rest.")
     require(
         filtered.share_left_out < 0.99,
         "the validation text holds all of the training text. Name another --val, or give --val-fraction 0.",
@@ -63,7 +62,9 @@ def write_split(
 
 
 def _filter_text(written: Written, settings: TextSettings, tokenizer: Tokenizer, folder: Path) -> Filtered:
-    val = overlap.ValidationText(folder, written.val, tokenizer) if written.val else None
+    val = None
+    if written.train and written.val:
+        val = overlap.validation_passages(folder, written.train, written.val, tokenizer)
 
     def blocks() -> Iterator[np.ndarray]:
         with working("Looking for validation text", len(written.train)) as bar:
