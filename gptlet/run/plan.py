@@ -188,7 +188,7 @@ def _plan_new(given: dict[str, Any], texts: Texts, metadata: dict[str, Any], wor
     corpus = _tokenize(texts, settings, tokenizer, flops)
     settings = replace(settings, form=corpus.form)  # type: ignore[arg-type]
     if settings.val_fraction is None:
-        settings = replace(settings, val_fraction=corpus.manifest.get("val_fraction"))  # type: ignore[arg-type]
+        settings = replace(settings, val_fraction=corpus.manifest.get("val_fraction"))
     settings = recipe.resolve(settings, corpus, base.config if base else None, flops)
     if settings.tokenizer == "auto" and "vocab_size" in corpus.manifest:
         settings = replace(settings, vocab_size=corpus.manifest["vocab_size"])
