@@ -63,7 +63,7 @@ def test_two_processes_equal_one_with_one_all_reduce_a_step():
 def test_two_processes_weigh_pairs_by_their_scored_tokens_as_one_does():
     pairs = [{"question": f"{n}?", "answer": "ab" * (n % 6) + "c"} for n in range(60)]
     Path("book.txt").write_text("\n".join(map(json.dumps, pairs)))
-    settings = {"form": "pairs", "steps": 12, "batch_size": 5, "tokenizer": "bytes", "context": 32}
+    settings = {"val_fraction": 0.1, "form": "pairs", "steps": 12, "batch_size": 5, "tokenizer": "bytes", "context": 32}
     succeeded(torchrun(*TWO, micro_batch_size=2, **settings))
     assert_same_as_one_process(**settings)
 

@@ -28,5 +28,7 @@ def run(flags: Flags) -> None:
             with locked_beside(folder.with_name(key)):
                 remove_drafts(folder, "text*")  # of a download
                 receipts.remove(folder, receipts.CACHE)
+    if flags.clear:
+        remove_drafts(cache_folder(), "documents.json.*")  # which a killed gptlet.train(documents=...) left
     show(str(cache_folder()))
     note(f"Freed {size(used)}." if flags.clear else f"It holds {size(used)}. --clear empties it.")

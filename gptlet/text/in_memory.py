@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from gptlet.errors import Error, require
-from gptlet.files import cache_folder
+from gptlet.files import DRAFT, cache_folder
 from gptlet.settings import ReadSettings
 from gptlet.terminal import note
 from gptlet.text import layouts
@@ -23,19 +23,18 @@ from gptlet.text.report import ReadReport
 from gptlet.text.sources import Source
 
 DOCUMENTS = "documents.json"
-FOLDER_PREFIX = ".documents."
 SOURCE = Source("documents", "json")
 
 
 def is_from_memory(text: str) -> bool:
     """Such a file is gone when training ends, so a run keeps a copy."""
-    return Path(text).name == DOCUMENTS and Path(text).parent.name.startswith(FOLDER_PREFIX)
+    return Path(text).name == DOCUMENTS and Path(text).parent.name.startswith(f".{DOCUMENTS}.")
 
 
 @contextmanager
 def as_file(documents: Iterable[Any], settings: ReadSettings) -> Iterator[Path]:
     """In a folder that only its owner can open. They are gone through once, so a generator will do."""
-    with tempfile.TemporaryDirectory(prefix=FOLDER_PREFIX, dir=cache_folder(), ignore_cleanup_errors=True) as folder:
+    with tempfile.TemporaryDirectory(DRAFT, f".{DOCUMENTS}.", cache_folder(), ignore_cleanup_errors=True) as folder:
         path = Path(folder, DOCUMENTS)
         enough = 64 * (settings.max_tokens or math.inf) + 10**6  # bytes. A generator may never end
         report = ReadReport()

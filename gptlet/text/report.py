@@ -112,9 +112,8 @@ class ReadReport:
         return lines
 
     def _from_fields(self) -> str:
-        names = [
-            f"{name!r} in {file}" if file and len(self.fields) > 1 else repr(name)
-            for name, file in self.fields.items()
-            if name
-        ]
+        names = []
+        for name, file in self.fields.items():
+            if name:
+                names.append(f"{name!r} in {file}" if file and len(self.fields) > 1 else repr(name))
         return f" from field{'s' if len(names) > 1 else ''} {', '.join(names)}" if names else ""
