@@ -16,10 +16,8 @@ from gptlet.errors import Error
 from gptlet.files import file_digest, is_empty, read_json, write_json
 
 CACHE = "cache"  # the origin of all that can be made again
-LAST = (
-    "manifest.json",
-    "config.json",
-)  # nothing opens a folder that lacks this, so it goes out first and comes in last
+# Nothing opens a folder that lacks one of these, so it goes out first and comes in last.
+LAST = ("manifest.json", "config.json")
 
 
 @dataclass(frozen=True)
@@ -55,13 +53,13 @@ def is_ours(folder: Path, origin: str) -> bool:
 
 def is_our_file(path: Path, origin: str) -> bool:
     receipt = read_receipt(path)
-    return receipt.origin == origin and _digest(path) in receipt.digests.get(path.name, ())
+    return receipt.origin == origin and digest(path) in receipt.digests.get(path.name, ())
 
 
 def record_file(draft: Path, path: Path, origin: str) -> None:
     """Call this just before `draft` is renamed to `path`."""
-    earlier = [_digest(path)] if path.exists() and is_our_file(path, origin) else []
-    write_json(receipt_path(path), {"origin": origin, "digests": {path.name: [*earlier, _digest(draft)]}})
+    earlier = [digest(path)] if path.exists() and is_our_file(path, origin) else []
+    write_json(receipt_path(path), {"origin": origin, "digests": {path.name: [*earlier, digest(draft)]}})
 
 
 def changed_files(folder: Path, names: Collection[str]) -> list[str]:
@@ -69,7 +67,7 @@ def changed_files(folder: Path, names: Collection[str]) -> list[str]:
     digests = read_receipt(folder).digests
     present = [name for name in names if os.path.lexists(folder / name)]
     return [
-        name for name in present if not (folder / name).is_file() or _digest(folder / name) not in digests.get(name, ())
+        name for name in present if not (folder / name).is_file() or digest(folder / name) not in digests.get(name, ())
     ]
 
 
@@ -77,7 +75,7 @@ def move_in(draft: Path, folder: Path, origin: str, private: bool = False) -> No
     """Put the draft's files in place of those that we wrote there before. Others of other names stay."""
     folder.mkdir(mode=0o700 if private else 0o777, exist_ok=True)
     old = read_receipt(folder).digests
-    new = {file.name: [_digest(file)] for file in draft.iterdir()}
+    new = {file.name: [digest(file)] for file in draft.iterdir()}
     outdated = old.keys() - new.keys()
     outdated -= set(changed_files(folder, outdated))
     both = {name: old.get(name, []) + new.get(name, []) for name in old | new}
@@ -106,5 +104,5 @@ def remove(folder: Path, origin: str) -> None:
             folder.rmdir()
 
 
-def _digest(path: Path) -> str:
+def digest(path: Path) -> str:
     return file_digest(path).hex()[:16]

@@ -68,15 +68,15 @@ def manifest(values: dict[str, Any], folder: Path) -> dict[str, Any]:
 
 def receipt(folder: Path) -> "Receipt":
     """Tokens had none, but their manifest says what was written, and from which texts."""
-    from gptlet.files import file_digest, read_json
-    from gptlet.receipts import CACHE, Receipt, origin_of
+    from gptlet.files import read_json
+    from gptlet.receipts import CACHE, Receipt, digest, origin_of
 
     values = read_json(folder / "manifest.json")
     names = [Path(shard["file"]).name for shard in values["train"] + values["val"]]
     names += [f"{role}-{part}.bin" for role in ("train", "val") for part in ("examples", "scored")]
     names += ["manifest.json", "vocab.json", "merges.txt", "tokenizer.json", "tokenizer_config.json"]
     is_cached = folder.parent.name == "tokens" and folder.name.startswith(values["key"])
-    digests = {name: [file_digest(folder / name).hex()[:16]] for name in names if (folder / name).is_file()}
+    digests = {name: [digest(folder / name)] for name in names if (folder / name).is_file()}
     return Receipt(CACHE if is_cached else origin_of(values["text"]), digests)
 
 

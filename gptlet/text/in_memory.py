@@ -106,7 +106,7 @@ def _used_parts(items: Iterator[Any], settings: ReadSettings, report: ReadReport
 def _without_extras(value: Any) -> Any:
     if not layouts.is_chat(value):
         return value
-    known = (*layouts.SPEAKERS, *layouts.TEXTS, *layouts.TURN_MARKS, "tool_calls", "function_call")
+    known = (*layouts.TURN_KEYS, "tool_calls", "function_call")
     return [{key: each for key, each in turn.items() if key in known} for turn in value]
 
 

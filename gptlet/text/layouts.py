@@ -35,6 +35,7 @@ NOT_MEANT = (
 SPEAKERS = ("role", "from")
 TEXTS = ("content", "value", "text", "parts", "input_text")
 TURN_MARKS = ("weight", "loss_weight", "loss", "train")  # 0 or false: it is there as context
+TURN_KEYS = (*SPEAKERS, *TEXTS, *TURN_MARKS)
 RECORD_MARKS = ("label", "kto_tag")  # false: it is an example of a bad answer
 ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -155,7 +156,7 @@ def unused_fields(record: Record, fields: list[str]) -> list[str]:
     unused = [key for key in record if usual(key) not in used]
     for field in fields:
         if is_chat(chat := record.get(field)):
-            unused += [f"{field}.{key}" for turn in chat for key in turn if key not in SPEAKERS + TEXTS + TURN_MARKS]
+            unused += [f"{field}.{key}" for turn in chat for key in turn if key not in TURN_KEYS]
     return unused
 
 
