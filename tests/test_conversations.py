@@ -191,6 +191,13 @@ def test_documents_that_are_not_text_are_never_spelt_as_text():
     assert documents(run / "documents.json") == ["Rain again. " * 20]
 
 
+@pytest.mark.parametrize("mark", [False, "false"])
+def test_documents_that_are_marked_as_bad_are_skipped_as_in_a_file(mark):
+    records = [PLUMS | {"label": True}] * 9 + [{"question": "So?", "answer": "bad", "label": mark}]
+    run = train((), documents=records, tokenizer="bytes", context=32, steps=1)
+    assert marked(run / "documents.json") == ["Q: How many has Ida?\nA:[ 4$]"] * 9
+
+
 def test_unused_fields_of_documents_do_not_count_toward_max_tokens(capsys):
     records = ({"text": f"Number {n}. " * 9, "html": "x" * 100_000} for n in range(200))
     train((), documents=records, tokenizer="bytes", max_tokens=5000, dry_run=True)

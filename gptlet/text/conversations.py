@@ -30,7 +30,7 @@ class UnusableRecord(Exception):
 
 def conversation(record: Record, fields: list[str], first_label: str = "A") -> list[Turn]:
     """It ends with a scored turn. `first_label` is how the file's answers name the first of their choices."""
-    if any(_is_false(record.get(mark)) for mark in RECORD_MARKS if mark not in fields):
+    if any(is_false(record.get(mark)) for mark in RECORD_MARKS if mark not in fields):
         raise UnusableRecord("marked as not to be learned")
     turns = _leading_turns(record, fields[:-1], first_label)
     last = value_of(record, fields[-1]) if fields else None
@@ -103,7 +103,7 @@ def _pair_turns(pairs: Any) -> list[Turn]:
     return [turn for question, answer in pairs for turn in (Turn("user", _text(question)), _answer(answer, True))]
 
 
-def _is_false(mark: Any) -> bool:
+def is_false(mark: Any) -> bool:
     return mark is False or mark in ("False", "false")  # as a table spells it
 
 

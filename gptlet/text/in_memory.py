@@ -15,6 +15,7 @@ from gptlet.files import DRAFT, cache_folder
 from gptlet.settings import ReadSettings
 from gptlet.terminal import note
 from gptlet.text import layouts
+from gptlet.text.conversations import is_false
 from gptlet.text.documents import text_fields
 from gptlet.text.fields import text_of
 from gptlet.text.forms import are_pairs, as_records, read_conversations
@@ -93,7 +94,7 @@ def _used_parts(items: Iterator[Any], settings: ReadSettings, report: ReadReport
     is_auto = settings.form == "auto" and not settings.field
     if settings.form == "pairs" or (is_auto and are_pairs(list(as_records(first_few, settings)))):
         for record, fields, _ in read_conversations(as_records(items, settings), SOURCE, settings, report):
-            marks = {mark: record[mark] for mark in layouts.RECORD_MARKS if record.get(mark) is False}
+            marks = {mark: record[mark] for mark in layouts.RECORD_MARKS if is_false(record.get(mark))}
             used = [*fields, "follow_ups"] if "follow_ups" in record else fields
             yield {field: _without_extras(layouts.value_of(record, field)) for field in used} | marks
     elif first_few:
