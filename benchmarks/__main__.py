@@ -7,7 +7,7 @@ from benchmarks import kernels, machine, precision, prepare, quality, sampling, 
 from gptlet import Error
 from gptlet.runtime import choose_device
 
-NAMES = ("sampling", "training", "kernels", "prepare", "quality", "precision")
+NAMES = ("sampling", "training", "cache", "kernels", "prepare", "quality", "precision")
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Time gptlet beside its rivals.")
 parser.add_argument("which", nargs="*", help=f"any of {', '.join(NAMES)}. Unset: the first two")
 parser.add_argument("--device", default="auto")
@@ -39,6 +39,8 @@ with tempfile.TemporaryDirectory() as name:
         sampling.report(device, arguments.rounds, scratch, arguments.text)
     if "training" in which:
         training.report(device, arguments.rounds, scratch, flops)
+    if "cache" in which:
+        sampling.report_cache(device, arguments.rounds, scratch, arguments.text)
     if "kernels" in which:
         kernels.report(device)
     if "prepare" in which:

@@ -27,9 +27,9 @@ LLAMA = "llama-batched-bench"  # it must be built for this processor: a packaged
 Generate = Callable[[list[list[int]], int], object]
 
 
-def ours(lm: gptlet.LanguageModel) -> Generate:
+def ours(lm: gptlet.LanguageModel, **options: Any) -> Generate:
     return lambda ids, count: lm.generate(
-        list(map(lm.tokenizer.decode, ids)), min_new_tokens=count, max_new_tokens=count, temperature=0
+        list(map(lm.tokenizer.decode, ids)), min_new_tokens=count, max_new_tokens=count, temperature=0, **options
     )
 
 
@@ -92,6 +92,18 @@ def divergence(exact: gptlet.LanguageModel, fast: gptlet.LanguageModel, ids: tor
     q = torch.cat([decode(fast.model, kv_cache, token[None]) for token in ids]).double().log_softmax(-1)
     p = exact.model(ids[None])[0].double().log_softmax(-1)
     return (p.exp() * (p - q)).sum(-1).mean().item()
+
+
+def report_cache(device: torch.device, rounds: int, scratch: Path, text: Path | None) -> None:
+    """Both in float32, so that they differ in the cache alone."""
+    lm = gptlet.load(gpt2_folder(scratch), str(device), "float32")
+    ids = lm.tokenizer.encode(text_of(text)[:20_000])
+    rows = []
+    for length in (8, 256):
+        rivals = {str(cache): partial(ours(lm, cache=cache), [ids[:length]], 32) for cache in (True, False)}
+        cached, uncached = in_turns(rivals, rounds).values()
+        rows.append([f"{length} tokens", f"{32 / cached:.1f}", f"{32 / uncached:.1f}", f"{uncached / cached:.1f}"])
+    print_table("Writing 32 tokens, in tokens/s", ["After a prompt of", "KV cache", "--no-cache", "Ratio"], rows)
 
 
 def report(device: torch.device, rounds: int, scratch: Path, text: Path | None) -> None:

@@ -35,8 +35,10 @@ INSTEAD = {
     "dtype": "--precision",
     "start": "the words themselves, as PROMPT",
     **dict.fromkeys(("wandb_log", "wandb_project"), "--wandb PROJECT"),
-    **dict.fromkeys(("min_lr", "decay_lr", "lr_decay_iters", "log_interval", "always_save_checkpoint"), "nothing"),
-    **dict.fromkeys(("bias", "backend", "wandb_run_name", "bigram_steps"), "nothing"),
+    "wandb_run_name": "the variable WANDB_NAME",
+    "decay_lr": "--schedule cosine or --schedule constant",
+    "lr_decay_iters": "--steps, since the schedule spans the budget",
+    **dict.fromkeys(("log_interval", "always_save_checkpoint", "bias", "backend", "bigram_steps"), "nothing"),
 }
 
 
@@ -119,7 +121,7 @@ def _as_number(kind: type, value: Any) -> float:
 
 
 def overlay(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
-    """A budget displaces a budget of either kind."""
+    """A budget displaces a budget of any kind."""
     displaced = BUDGET if any(name in above for name in BUDGET) else ()
     return {name: value for name, value in below.items() if name not in displaced} | above
 

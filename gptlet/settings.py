@@ -1,6 +1,7 @@
 """The settings of training and sampling. A field is a flag, and its docstring is that flag's help."""
 
 import math
+import re
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Literal
 
@@ -10,10 +11,11 @@ from gptlet.model.config import GPTConfig
 Precision = Literal["auto", "float32", "bfloat16", "float16"]
 
 # On resume the budget may grow, and execution flags may change. All the rest must stay the same.
-BUDGET = ("minutes", "steps")
+BUDGET = ("minutes", "steps", "epochs", "tokens")
+WATCHING = ("prompt", "sample_every", "save_every", "keep_every", "wandb", "wandb_model")  # these change no result
 EXECUTION = (
     *("device", "precision", "compile", "micro_batch_size", "activation_checkpointing"),
-    *("cpu_matmul", "eval_every", "save_every", "keep_every", "wandb"),
+    *("cpu_matmul", "eval_every", *WATCHING),
 )
 NOT_STORED = ("out", "config", "dry_run")
 # Every other field of GPTConfig is a model option, which Settings inherits with its default.
@@ -86,7 +88,11 @@ class Settings(TextSettings, GPTConfig):
     minutes: float = option(minimum=0.001, maximum=10**7)
     """Train for this long in all. Unset: 2, or 10 with --init."""
     steps: int = option(minimum=1, maximum=10**12)
-    """Train for this many steps in all, instead. This is exactly repeatable."""
+    """Train for this many steps in all, instead. This is exactly repeatable, as are the next two."""
+    epochs: float = option(minimum=1e-9, maximum=10**6)
+    """Or for this many passes over the training text."""
+    tokens: int = option(minimum=1, maximum=10**15)
+    """Or on this many tokens."""
 
     n_layer: int = option(minimum=1, maximum=1000)
     """Transformer blocks."""
@@ -125,6 +131,10 @@ class Settings(TextSettings, GPTConfig):
     """Decoupled weight decay, on matrices only."""
     embedding_decay: float = option(minimum=0, maximum=100)
     """The token embeddings' own weight decay. Unset: more for a text that repeats, or --weight-decay if given."""
+    schedule: Literal["wsd", "cosine", "constant"] = "wsd"
+    """The learning rate after the warm-up. wsd holds it, and lowers it in a line over the last 70% of the budget."""
+    min_lr: float = option(0.0, minimum=0)
+    """Where --lr's decay ends. Every other learning rate decays by the same factor."""
     warmup: float = option(0.02, minimum=0)
     """The warm-up: a share of the budget if below 1, else a number of steps."""
     grad_clip: float = option(1.0, minimum=0)
@@ -142,8 +152,14 @@ class Settings(TextSettings, GPTConfig):
     """Steps between saves. A run is also saved every 1 to 5 minutes."""
     keep_every: int = option(minimum=1)
     """Also keep the model of every Nth step, in RUN/checkpoints/step-N."""
+    prompt: tuple[str, ...] = ()
+    """Show how the model continues, or answers, this text as it trains."""
+    sample_every: int = option(minimum=1)
+    """Steps between those samples. Unset: a few times in a run."""
     wandb: str = option()
-    """Log to this Weights & Biases project."""
+    """Log to this Weights & Biases project: PROJECT or ENTITY/PROJECT."""
+    wandb_model: bool = False
+    """Upload the kept model to wandb when the run is finished, as gptlet export writes it."""
 
     device: str = "auto"
     """auto, cpu, cuda, cuda:N or mps."""
@@ -160,7 +176,16 @@ class Settings(TextSettings, GPTConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require(not (self.minutes and self.steps), "give one budget: --minutes or --steps, not both.")
+        budgets = [f"--{name}" for name in BUDGET if getattr(self, name)]
+        require(len(budgets) < 2, f"give one budget: {' or '.join(budgets[:2])}, not both.")
+        require(
+            self.lr is None or self.min_lr <= self.lr,
+            f"--min-lr ({self.min_lr}) is above the peak learning rate, --lr ({self.lr}). Lower it, or raise --lr.",
+        )
+        require(
+            not self.wandb or re.fullmatch(r"([^/]+/)?[^/\\#?%:]{1,128}", self.wandb),
+            "--wandb takes PROJECT or ENTITY/PROJECT, and wandb allows none of \\ # ? % : in a project's name.",
+        )
         require(
             not (self.n_embd and self.n_head and self.n_embd % self.n_head),
             f"--n-embd ({self.n_embd}) must be divisible by --n-head ({self.n_head}). Change one.",
@@ -168,9 +193,8 @@ class Settings(TextSettings, GPTConfig):
 
     @property
     def budget(self) -> dict[str, float]:
-        if self.steps:
-            return {"steps": self.steps}
-        return {"minutes": self.minutes or (10.0 if self.init else 2.0)}
+        given = {name: getattr(self, name) for name in BUDGET if getattr(self, name)}
+        return given or {"minutes": 10.0 if self.init else 2.0}
 
     def pass_size(self, world_size: int) -> int:
         """The most sequences in one forward pass."""
@@ -207,6 +231,14 @@ class ModelSettings:
 
 
 @dataclass(frozen=True)
+class EvalSettings(ReadSettings):
+    task: Literal["text", "lambada", "hellaswag"] = "text"
+    """What TEXT holds."""
+    limit: int = option(minimum=1, maximum=10**12)
+    """Score only this many examples or, of a text, windows of the model's context."""
+
+
+@dataclass(frozen=True)
 class SampleSettings:
     max_new_tokens: int = option(200, minimum=0)
     """The most tokens to add to each prompt."""
@@ -230,6 +262,8 @@ class SampleSettings:
     r"""End a sample just before this string; \n is a newline."""
     raw: bool = False
     """Continue the prompt as it is, without the model's template for questions or its own sampling settings."""
+    cache: bool = True
+    """Keep earlier tokens' keys and values. With --no-cache they are computed again for each new token."""
 
     def __post_init__(self) -> None:
         require(all(self.stop), "--stop cannot be empty: every sample would end at once.")

@@ -1,6 +1,7 @@
 """Budgets in minutes, and the clock that they go by."""
 
 import json
+import math
 import os
 import signal
 import time
@@ -8,8 +9,24 @@ from pathlib import Path
 
 import pytest
 from clones import Script
-from helpers import POSIX, RUN, TEXT, flags, is_finished, rows, saved_step, script, train, wait_for_step
+from helpers import (
+    POSIX,
+    RUN,
+    TEXT,
+    assert_same_weights,
+    flags,
+    is_finished,
+    rows,
+    saved_step,
+    script,
+    settings_of,
+    stopped,
+    train,
+    wait_for_step,
+    write,
+)
 
+import gptlet
 from gptlet.run.clock import Clock
 
 
@@ -78,3 +95,43 @@ def test_a_step_that_cannot_fit_in_the_budget_is_refused_before_any_work(cli):
 
 def test_a_budget_in_minutes_is_kept_on_a_card(gpu):
     assert is_finished(train(out="timed", minutes=0.01, device=gpu))
+
+
+@pytest.mark.parametrize("form", ["text", "lines"])
+def test_epochs_and_tokens_are_the_fewest_steps_that_cover_them(form):
+    write("a.txt", "".join(f"line {i:04}\n" for i in range(120)))
+    options = {"text": "a.txt", "steps": None, "form": form, "tokenizer": "bytes", "val_fraction": 0}
+    # With the end-of-text before it the text has 1,201 tokens, and a step 8 x 16. A line has 10, and a step 8 lines.
+    assert saved_step(train(epochs=2, **options)) == {"text": 19, "lines": 30}[form]
+    assert saved_step(train(tokens=641, **options)) == {"text": 6, "lines": 9}[form]
+
+
+def test_a_run_in_tokens_resumes_to_the_weights_of_the_same_steps():
+    stopped(4, steps=None, tokens=12 * 128, dropout=0.1)
+    assert train(steps=None, tokens=12 * 128, dropout=0.1) == RUN
+    recipe = {name: settings_of(RUN)[name] for name in ("weight_decay", "embedding_decay", "lr")}
+    assert_same_weights(RUN, train(steps=12, dropout=0.1, **recipe))
+
+
+def test_a_budget_of_another_kind_counts_the_steps_so_far():
+    train()
+    with pytest.raises(gptlet.Error, match="12 steps already, and --tokens counts those too"):
+        gptlet.train(out=RUN, tokens=12 * 128)
+    assert saved_step(gptlet.train(out=RUN, tokens=15 * 128)) == 15
+    assert saved_step(gptlet.train(out=RUN, epochs=0.5)) > 15
+    with pytest.raises(gptlet.Error, match="can only grow"):
+        gptlet.train(out=RUN, epochs=0.4)
+
+
+@pytest.mark.parametrize("warmup", [4, 0.2])
+@pytest.mark.parametrize("schedule", ["wsd", "cosine", "constant"])
+def test_every_rate_follows_the_schedule(schedule, warmup):
+    log = rows(train(steps=20, warmup=warmup, schedule=schedule, lr=0.01, min_lr=0.001, muon_lr=0.02))
+    heights = {
+        "wsd": [min(1, (20 - step) / 14) for step in range(4, 20)],
+        "cosine": [(1 + math.cos(math.pi * step / 16)) / 2 for step in range(16)],
+        "constant": [1] * 16,
+    }[schedule]
+    expected = [0.0025, 0.005, 0.0075, 0.01] + [0.001 + 0.009 * height for height in heights]
+    assert [row["lr"] for row in log] == pytest.approx(expected)
+    assert [row["muon_lr"] / 2 for row in log] == pytest.approx(expected)

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import statistics
 from pathlib import Path
 
 import pytest
@@ -40,6 +41,29 @@ def test_runs_show_their_best_figures_with_only_what_differs(cli):
     assert Path(listed(cli, runs[0], train("other.txt"))["other"]["settings"]["text"][0]).name == "other.txt"
 
 
+def test_runs_that_differ_only_in_their_seed_get_a_mean_and_a_spread(cli):
+    arms = [[train(seed=seed, **arm) for seed in range(3)] for arm in ({}, {"schedule": "cosine"})]
+    others = [train(seed=5, steps=7), train(seed=6, precision="bfloat16")]
+    found, table = listed(cli), cli("runs")[1]
+    for arm in arms:
+        losses = [min(row.get("val_loss", 99) for row in rows(run)) for run in arm]
+        mean, std = statistics.mean(losses), statistics.stdev(losses)
+        for run in arm:
+            assert found[run.name]["seeds"]["runs"] == list(map(str, arm))
+            assert found[run.name]["seeds"]["val_loss"] == {"mean": mean, "std": std}
+        assert f"{mean:.3f} ± {std:.3f}" in table
+    assert [found[run.name]["seeds"] for run in others] == [None, None]
+
+
+@pytest.mark.parametrize("width", [60, 80, 200])
+def test_the_table_fits_the_terminal_with_nothing_lost(cli, trained, monkeypatch, width):
+    monkeypatch.setenv("COLUMNS", str(width))
+    other = train(out="a-long-name-" * 5 + "end", lr=0.001, n_layer=1, weight_decay=0.5, schedule="cosine")
+    table = cli("runs", trained, other)[1]
+    assert max(map(len, table.splitlines())) <= width
+    assert all(word in table for word in ("-end ", "lr=0.001", "n_layer=1", "schedule=cosine", "schedule=wsd"))
+
+
 @pytest.mark.parametrize(
     ("name", "content"),
     [
@@ -58,7 +82,7 @@ def test_a_damaged_folder_does_not_stop_the_rest(cli, trained, name, content):
     (broken / name).unlink() if content is None else (broken / name).write_bytes(content)
     found = listed(cli, "runs", "absent", "--plot=runs.png")
     assert found["a"]["error"] and found["absent"]["error"] and found["b"]["steps"] == 150
-    assert "cannot be read" in cli("runs")[1].splitlines()[1] and Path("runs.png").read_bytes().startswith(b"\x89PNG")
+    assert "cannot be read" in cli("runs")[1] and Path("runs.png").read_bytes().startswith(b"\x89PNG")
 
 
 @POSIX

@@ -11,7 +11,7 @@ from helpers import ROOT, random_model
 from torch.testing import assert_close
 
 from gptlet.formats.weights import parameters_of
-from gptlet.inference.attention_maps import attention_weights
+from gptlet.inference.inside import attention_weights
 from gptlet.model.cache import KVCache
 from gptlet.model.config import GPTConfig
 from gptlet.model.gpt import GPT, initialize

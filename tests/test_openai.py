@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 import gptlet
 from gptlet.inference import tasks
-from gptlet.inference.attention_maps import attention_weights
+from gptlet.inference.inside import attention_weights
 from gptlet.tokens.order import window_starts
 
 transformers = pytest.importorskip("transformers")

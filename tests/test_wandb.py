@@ -2,6 +2,9 @@
 
 import gzip
 import json
+import os
+import shutil
+import subprocess
 import sys
 import threading
 import tomllib
@@ -9,10 +12,25 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
-from clones import Script
-from helpers import RUN, TEXT, before_step, finish, flags, is_finished, rows, script, start, train, write
+from clones import Clone, Script
+from helpers import (
+    RUN,
+    TEXT,
+    before_step,
+    files_of,
+    finish,
+    flags,
+    is_finished,
+    rows,
+    script,
+    start,
+    stopped,
+    train,
+    write,
+    write_records,
+)
 
-from gptlet.run import wandb_log
+import gptlet
 
 wandb = pytest.importorskip("wandb")
 
@@ -31,8 +49,25 @@ class Service(BaseHTTPRequestHandler):
                 self.server.run_ids.append(variables["name"])
             bucket = {"id": "b", "name": self.server.run_ids[-1], "displayName": "run", "project": project}
             data = {"upsertBucket": {"bucket": bucket, "inserted": True}}
+            self.server.entities.add(variables.get("entity"))
+        elif "RunResumeStatus" in query and variables["name"] in self.server.run_ids:
+            tail = json.dumps([json.dumps(row) for row in self.server.history[-1:]])
+            bucket = {"id": "b", "name": variables["name"], "historyLineCount": len(self.server.history)}
+            bucket |= {"historyTail": tail, "eventsTail": "[]", "summaryMetrics": "{}", "config": "{}", "tags": []}
+            data = {"model": {"id": "p", "name": "demo", "bucket": bucket | {"wandbConfig": '{"t": 1}'}}}
         elif "CreateRunFiles" in query:
             data = {"createRunFiles": {"runID": "b", "uploadHeaders": [], "files": []}}
+        elif "createAgent" in query:
+            data = {"createAgent": {"agent": {"id": "agent"}}}
+        elif "agentHeartbeat" in query:
+            job = {"type": "run", "run_id": "trial", "args": {"lr": {"value": 0.01}}}
+            data = {
+                "agentHeartbeat": {
+                    "agent": {"id": "agent"},
+                    "commands": json.dumps([] if self.server.has_job_out else [job]),
+                }
+            }
+            self.server.has_job_out = True
         elif "viewer" in query:
             data = {"viewer": {"id": "u", "entity": "me", "username": "me", "flags": "{}", "teams": {"edges": []}}}
         history = request.get("files", {}).get("wandb-history.jsonl", {})
@@ -53,6 +88,7 @@ class Service(BaseHTTPRequestHandler):
 def service(monkeypatch, tmp_path):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Service)
     server.away, server.run_ids, server.history = lambda query: False, [], []
+    server.entities, server.has_job_out = set(), False
     threading.Thread(target=server.serve_forever, daemon=True).start()
     monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{server.server_port}")
     monkeypatch.setenv("WANDB_API_KEY", "k" * 40)
@@ -61,14 +97,46 @@ def service(monkeypatch, tmp_path):
         monkeypatch.setenv(name, str(tmp_path / name))
     yield server
     wandb.teardown()
+    for name in [name for name in os.environ if name.startswith("WANDB_")]:  # an agent leaves some
+        del os.environ[name]
     server.shutdown()
     server.server_close()
 
 
-def offline_records():
-    [file] = RUN.glob("wandb/offline-run-*/*.wandb")
-    lines = finish(start("-m", "wandb", "leet", "inspect", "--json", file)).stdout.splitlines()
-    return [json.loads(line) for line in lines]
+@pytest.fixture
+def offline(monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "offline")
+
+
+def time_outs(monkeypatch, seconds):
+    for name in ("WANDB_INIT_TIMEOUT", "WANDB_FINISH_TIMEOUT"):
+        monkeypatch.setenv(name, str(seconds))
+
+
+def offline_records(run=RUN, kind=None):
+    """Of all the parts, in order."""
+    records = []
+    for file in sorted(Path(run).glob("wandb/offline-run-*/*.wandb")):
+        core = Path(wandb.__file__).parent / "bin" / "wandb-core"  # which `wandb leet` starts, a second later
+        out = subprocess.run(
+            [core, "leet", "inspect", "--no-observability", "--json", file], capture_output=True, check=True
+        ).stdout
+        records += map(json.loads, out.splitlines())
+    return [record[kind] for record in records if kind in record] if kind else records
+
+
+def config_sent(run=RUN):
+    return offline_records(run, "run")[0]["config"]["update"]
+
+
+def steps_sent(run=RUN):
+    return [record["item"]["step"] for record in offline_records(run, "history") if "train_loss" in record["item"]]
+
+
+def table_sent(run=RUN):
+    return max(
+        (json.loads(file.read_text()) for file in run.glob("wandb/*/files/media/table/*")), key=lambda t: len(t["data"])
+    )
 
 
 def test_a_resumed_run_goes_on_in_the_same_wandb_run(service):
@@ -93,22 +161,130 @@ def test_with_no_key_every_row_is_logged_offline(monkeypatch, capsys, service):
     history = [record["history"]["item"] for record in records if "history" in record]
     logged = [{key: row[key] for key in row if key[0] != "_"} for row in history if "train_loss" in row]
     assert logged == rows(RUN) and {"mine", "lr", "grad_norm", "tokens_per_second", "val_loss"} <= logged[-1].keys()
-    pages = [page.read_text() for page in RUN.glob("wandb/offline-run-*/files/media/html/*")]
-    assert len(pages) > 1 and "&lt;" in "".join(pages) and "<script" not in "".join(pages)
+    assert table_sent()["data"][-1][0] == 30 and not list(RUN.glob("wandb/*/files/media/html"))
 
 
-def test_the_samples_of_pairs_are_answers_beside_the_true_ones(monkeypatch):
-    monkeypatch.delenv("WANDB_API_KEY")
-    run = train(
-        (), documents=[{"question": "Is it <b>?", "answer": "No"}] * 40, wandb="demo", tokenizer="bytes", context=32
-    )
-    pages = [page.read_text() for page in run.glob("wandb/offline-run-*/files/media/html/*")]
-    assert pages and all("Question  Is it &lt;b&gt;?" in page and "True      No" in page for page in pages)
+def test_samples_are_one_table_across_a_resume(offline):
+    stopped(4, wandb="demo", prompt=["A", "<b>"], sample_every=4)
+    train(out=RUN)
+    samples = [list(json.loads(line).values()) for line in (RUN / "samples.jsonl").read_text().splitlines()]
+    assert table_sent() == {"columns": ["step", "prompt", "text"], "data": samples} and len(samples) == 6
+
+
+def test_the_config_tells_an_edited_schedule_from_its_baseline(offline):
+    baseline = config_sent(train(steps=2, wandb="demo"))
+    clone = Clone().edit("schedule.py", "DECAY = 0.7", "DECAY = 0.2")
+    clone.run("train.py", "book.txt", *flags(steps=2, wandb="demo", out="edited"))
+    edited = config_sent("edited")
+    assert {name for name in baseline if baseline[name] != edited[name]} == {"code_hash"}
+    assert baseline["parameter_count"] == sum(weight.numel() for weight in gptlet.load(RUN).model.parameters())
+    assert baseline["text"] == ["book.txt"]
+    write("book.txt", TEXT[1:])
+    assert config_sent(train(steps=2, wandb="demo"))["text_hash"] != baseline["text_hash"]
+
+
+def test_the_summary_has_the_kept_models_figures(offline, monkeypatch):
+    losses = iter([3.5, 3.13, 3.85])
+    monkeypatch.setattr(script(), "evaluate", lambda *_: dict.fromkeys(["val_loss", "val_bits_per_byte"], next(losses)))
+    train(wandb="demo", eval_every=4)
+    summary = {}
+    for record in offline_records():
+        summary |= record.get("history", {}).get("item", {}) | record.get("summary", {}).get("update", {})
+    assert (summary["val_loss"], summary["val_bits_per_byte"], summary["best_step"]) == (3.13, 3.13, 8)
+
+
+def test_rows_are_thinned_by_step_alone(offline, trained):
+    """As if two seeds had run at different speeds."""
+    for name, seconds in (("fast", 0.001), ("slow", 2)):
+        run = shutil.copytree(trained, Path(name))
+        write_records(
+            run / "metrics.jsonl", [{"step": i, "seconds": i * seconds, "train_loss": 1} for i in range(990, 10_301)]
+        )
+        gptlet.train(out=run, wandb="demo")
+    expected = [*range(990, 1000), *range(1000, 10_000, 10), 10_000, 10_100, 10_200, 10_300]
+    assert steps_sent("fast") == steps_sent("slow") == expected
+
+
+def test_an_offline_run_that_was_resumed_syncs_as_one_history(service, monkeypatch, capsys):
+    with monkeypatch.context() as patch:
+        patch.setenv("WANDB_MODE", "offline")
+        stopped(4, wandb="demo")
+        train(out=RUN)
+        wandb.teardown()
+    command = capsys.readouterr().err.rpartition("To upload: ")[2].splitlines()[0]
+    service.away = lambda query: False
+    synced = finish(start("-m", *command.split()))
+    history = [row for row in service.history if "train_loss" in row]
+    assert [row["step"] for row in history] == list(range(1, 13)), synced.stderr
+    assert [row["_step"] for row in history] == sorted({row["_step"] for row in history})
+
+
+def test_a_finished_run_is_logged_once_as_it_was_recorded(offline, capsys):
+    before = files_of(train())
+    for _ in range(2):
+        assert train(wandb="demo") == RUN
+    assert steps_sent() == list(range(1, 13)) and "logged to demo already" in capsys.readouterr().err
+    assert before.items() <= files_of(RUN).items()
+    assert config_sent()["parameter_count"] == sum(weight.numel() for weight in gptlet.load(RUN).model.parameters())
+
+
+def test_a_run_that_is_logged_from_its_middle_is_sent_its_beginning(service):
+    stopped(4)
+    train(wandb="team/demo")
+    assert [row["step"] for row in service.history if "train_loss" in row] == list(range(1, 13))
+    assert "team" in service.entities
+
+
+def artifacts_sent(kind):
+    return [each["manifest"]["contents"] for each in offline_records(RUN, "artifact") if each["type"] == kind]
+
+
+def test_the_model_is_uploaded_only_when_asked_for_and_as_export_writes_it(offline, cli):
+    train(wandb="demo")
+    assert not artifacts_sent("model") and not artifacts_sent("code")
+    train(out=RUN, wandb_model=True)
+    cli("export", RUN, "--out=book")
+    [files] = artifacts_sent("model")
+    sent = {file["path"]: Path(file["local_path"]).read_bytes() for file in files}
+    assert sent == {file.name: file.read_bytes() for file in Path("book").iterdir()}
+    assert steps_sent() == list(range(1, 13))
+
+
+def test_the_code_is_uploaded_if_wandb_is_set_to_save_it(offline, monkeypatch):
+    monkeypatch.setenv("WANDB_SAVE_CODE", "true")
+    train(wandb="demo", wandb_model=True)
+    [files] = artifacts_sent("code")
+    assert {"train.py", "model/gpt.py"} < {file["path"] for file in files} and artifacts_sent("model")
+
+
+def test_wandbs_variables_name_and_group_a_run(offline, monkeypatch):
+    for name, value in {"WANDB_NAME": "mine", "WANDB_RUN_GROUP": "arm", "WANDB_TAGS": "a,b"}.items():
+        monkeypatch.setenv(name, value)
+    run = offline_records(train(wandb="demo"), "run")[0]
+    assert (run["display_name"], run["run_group"], run["tags"]) == ("mine", "arm", ["a", "b"])
+
+
+@pytest.mark.parametrize("calls_init", [True, False])
+def test_a_sweep_from_python_logs_to_its_trial(service, calls_init):
+    still_open = []
+
+    def trial():
+        if calls_init:
+            wandb.init()
+        train(**dict(wandb.config) if calls_init else {"lr": 0.01})
+        still_open.append(wandb.run is not None)
+        if calls_init:
+            wandb.log({"mine": 1})
+
+    wandb.agent("me/demo/sweep", trial, count=1)
+    assert still_open == [calls_init] and set(service.run_ids) == {"trial"}
+    assert [row["step"] for row in service.history if "train_loss" in row] == list(range(1, 13))
+    assert any("mine" in row for row in service.history) == calls_init
 
 
 @pytest.mark.parametrize("when", ["before", "while starting", "in the middle", "at the end"])
 def test_a_run_ends_though_the_service_is_away(service, monkeypatch, when):
-    monkeypatch.setattr(wandb_log, "TIMEOUT", 2)
+    time_outs(monkeypatch, 2)
     step = [0]
     before_step(monkeypatch, step.append)
     service.away = {
@@ -117,13 +293,13 @@ def test_a_run_ends_though_the_service_is_away(service, monkeypatch, when):
         "in the middle": lambda query: step[-1] > 3,
         "at the end": lambda query: step[-1] == 11,
     }[when]
-    assert is_finished(train(wandb="demo"))
+    assert is_finished(train(wandb="demo", sample_every=5))
     assert list(RUN.glob("wandb/*run-*/*.wandb")) and len(rows(RUN)) == 12
     if when in ("before", "while starting"):
         assert any("history" in record for record in offline_records())
 
 
-@pytest.mark.parametrize("faulty", ["wandb.Run.log", "gptlet.run.run.sample_of"])
+@pytest.mark.parametrize("faulty", ["wandb.Run.log", "wandb.Table"])
 def test_a_fault_inside_wandb_or_in_its_sample_does_not_stop_training(monkeypatch, capsys, faulty):
     monkeypatch.setattr(faulty, lambda *_: 1 / 0)
     assert is_finished(train(wandb="demo")) and "wandb failed" in capsys.readouterr().err
@@ -141,7 +317,7 @@ def test_each_trial_of_a_sweep_logs_from_its_own_folder(service, monkeypatch):
 
 @pytest.mark.parametrize("starts", [True, False])
 def test_the_callers_own_wandb_run_goes_on_beside_ours(service, monkeypatch, capsys, starts):
-    monkeypatch.setattr(wandb_log, "TIMEOUT", 10 if starts else 2)
+    time_outs(monkeypatch, 10 if starts else 2)
     with wandb.init(project="theirs", id="theirs", settings=wandb.Settings(finish_timeout=10)) as theirs:
         service.away = lambda query: not starts and "UpsertBucket" in query
         train(wandb="demo")
@@ -153,7 +329,7 @@ def test_the_callers_own_wandb_run_goes_on_beside_ours(service, monkeypatch, cap
 
 
 def test_training_goes_on_though_wandb_exits(service, monkeypatch):
-    monkeypatch.setattr(wandb_log, "TIMEOUT", 2)
+    time_outs(monkeypatch, 2)
     service.away = lambda query: "UpsertBucket" in query
     with monkeypatch.context() as patch:
         patch.setattr(wandb, "teardown", lambda real=wandb.teardown: (real(), sys.exit(1)))

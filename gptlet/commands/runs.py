@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -15,7 +16,7 @@ WORDS = "run"  # the field that takes the bare words
 
 @dataclass(frozen=True)
 class Flags:
-    """Put runs side by side: the settings and the code that differ, and the best held-out figures."""
+    """Put runs side by side: what differs among them, their kept models' figures, and the mean of those over seeds."""
 
     run: tuple[str, ...] = ()
     """Run folders, or a folder that holds some. Unset: all under runs/."""
@@ -41,15 +42,16 @@ def run(flags: Flags) -> None:
     named = [user_path(name) for name in flags.run] or [RUNS]
     folders = list(dict.fromkeys(each for folder in named for each in _runs_in(folder)))
     require(folders, "there is no run under runs/. Train one, or name the folders to compare.")
-    from gptlet.run.compare import as_table, compare
+    from gptlet.run.compare import compare
     from gptlet.run.plot import plot_runs
+    from gptlet.run.runs_table import as_table
 
     summaries = compare(folders)
     if flags.json:
         for summary in summaries:
             show(json.dumps(asdict(summary), default=str))
     else:
-        show(as_table(summaries))
+        show(as_table(summaries, shutil.get_terminal_size().columns))
     if flags.plot:
         readable = [Path(each.run) for each in summaries if not each.error]
         require(readable, "there is no run to draw. Name a run folder.")

@@ -26,6 +26,7 @@ def run_toml(values: dict[str, Any]) -> dict[str, Any]:
     settings.pop("bigram_steps", None)  # they came before the first step, so the checkpoint has what they taught
     run = {"version": "0.1.0"} | run
     run["init_hash"] = run.get("init_hash") or settings.get("init", "")
+    run["wandb_projects"] = [settings["wandb"]] if "wandb" in settings else []  # which have its rows already
     return settings | {"run": run}
 
 

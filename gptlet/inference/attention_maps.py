@@ -1,11 +1,8 @@
 """A prompt's attention weights, as a table for the terminal and as a picture."""
 
 import shutil
-from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -13,10 +10,7 @@ from torch import Tensor
 from gptlet.errors import require
 from gptlet.files import save_figure
 from gptlet.inference.language_model import LanguageModel
-from gptlet.inference.scoring import require_rows, token_strings
-from gptlet.model.attention import CausalSelfAttention
-from gptlet.model.gpt import GPT
-from gptlet.runtime import device_of
+from gptlet.inference.scoring import token_strings
 from gptlet.terminal import printable, table
 
 MAX_WEIGHTS = 40_000_000  # GPT-2 124M reaches this at 527 tokens
@@ -31,30 +25,6 @@ class Maps:
     weights: Tensor  # (layer, head, query, key)
 
 
-@torch.no_grad()
-def attention_weights(model: GPT, ids: Tensor) -> Tensor:
-    """(batch, layer, head, query, key). The fused kernel keeps no weights, so they come from the equations."""
-    layers = []
-
-    def attend(layer: CausalSelfAttention, q: Tensor, k: Tensor, v: Tensor, positions: Tensor) -> Tensor:
-        heads = type(layer).attend(layer, q, k, v, positions)
-        layers.append(layer.attention_weights(q, k, positions))
-        require(
-            (layers[-1] @ v - heads).norm() <= 1e-3 * heads.norm(),
-            "attend and attention_weights in model/attention.py differ, so these would not be the model's weights.\n"
-            "Make your edit in attention_weights, and have attend call that.",
-        )
-        return heads
-
-    with ExitStack() as stack:
-        for layer in model.modules():
-            if isinstance(layer, CausalSelfAttention):
-                stack.enter_context(patch.object(layer, "attend", partial(attend, layer)))
-        model(ids)
-    require(layers, "this edited model never calls CausalSelfAttention.attend, so there are no weights to show.")
-    return torch.stack(layers, dim=1)
-
-
 def look(lm: LanguageModel, prompt: str, layer: int | None, head: int | None) -> Maps:
     config, ids = lm.model.config, lm.tokenizer.encode(prompt)
     for name, index, count in (("layer", layer, config.n_layer), ("head", head, config.n_head)):
@@ -64,9 +34,7 @@ def look(lm: LanguageModel, prompt: str, layer: int | None, head: int | None) ->
 
     layers = list(range(config.n_layer)) if layer is None else [layer]
     heads = list(range(config.n_head)) if head is None else [head]
-    require_rows(lm.model, lm.tokenizer, ids)
-    weights = attention_weights(lm.model, torch.tensor([ids], device=device_of(lm.model)))[0]
-    return Maps(token_strings(lm.tokenizer, ids), layers, heads, weights[layers][:, heads].float().cpu())
+    return Maps(token_strings(lm.tokenizer, ids), layers, heads, lm.attention(prompt)[layers][:, heads])
 
 
 def _label(token: str) -> str:

@@ -151,6 +151,8 @@ class HalfWeights:
         cache = kwargs.get("cache")
         if self.made_from is None or (cache is not None and cache.longest > 0):
             return
+        if self.decoding_only and cache is None and args and args[0].shape[1] > 1:  # the copies will not be used
+            return
         if not self.made_from.equal(self._checksum()):
             self.made_from = None
             for linear in self.linears:

@@ -2,14 +2,15 @@
 
 import os
 import secrets
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from gptlet.errors import as_errors, require
 from gptlet.files import user_path
@@ -18,6 +19,7 @@ from gptlet.formats.exporting import Export, export_folder
 from gptlet.formats.generation import Generation
 from gptlet.formats.weights import count_parameters
 from gptlet.hashing import hashed
+from gptlet.inference import inside, tasks
 from gptlet.inference.compiled import CompiledDecode
 from gptlet.inference.continuation import Continuation, Sample
 from gptlet.inference.half_weights import HalfWeights
@@ -27,10 +29,12 @@ from gptlet.model.generate import generate
 from gptlet.model.gpt import GPT, evaluating
 from gptlet.model.sampling import Sampling
 from gptlet.runtime import device_of, free_memory, own_torch_state
-from gptlet.settings import SampleSettings, require_few_enough, values_of
+from gptlet.settings import EvalSettings, SampleSettings, require_few_enough, values_of
 from gptlet.terminal import note, size
 from gptlet.text.template import ask
 from gptlet.tokens.tokenizer import Tokenizer
+
+Texts = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 
 def _strings(texts: str | Iterable[str], noun: str) -> list[str]:
@@ -48,9 +52,10 @@ class LanguageModel:
     tokenizer: Tokenizer
     generation: Generation = field(default_factory=Generation)  # internal
     origin: str = field(default_factory=secrets.token_hex)  # internal: by which its own exports are known
+    name: str = "this model"  # internal: as the user gave it
     _half_weights: HalfWeights | None = None
     _compiled: CompiledDecode | None = None
-    _uses_cache: bool = True
+    _cache_works: bool = True
 
     def generate(self, prompts: str | Sequence[str] = "", **options: Any) -> list[Sample]:
         """Continue all the prompts. Each prompt's samples come out together."""
@@ -79,13 +84,36 @@ class LanguageModel:
         start = self.tokenizer.before or [self.generation.token_ids(self.tokenizer.eot)["bos_token_id"]]
         return score_sentences(self.model, self.tokenizer, _strings(sentences, "sentence"), start)
 
+    def evaluate(self, text: Texts = (), **options: Any) -> dict[str, Any]:
+        """The figures of `gptlet eval --json`, whose flags are the options. With no text, on a run's own split."""
+        with as_errors(), own_torch_state():
+            return tasks.evaluate(self, EvalSettings(**checked(EvalSettings, {"text": text, **options})))
+
+    def attention(self, prompt: str) -> Tensor:
+        """(layer, head, query, key): how much each token attends to each earlier one."""
+        return self._look(inside.attention_weights, prompt)
+
+    def hidden_states(self, prompt: str) -> Tensor:
+        """(layer + 1, time, n_embd): the embeddings, and then each block's output. The last is after ln_f."""
+        return self._look(inside.hidden_states, prompt)
+
     def save(self, folder: str | os.PathLike[str], force: bool = False) -> Path:
         """Write the model as it now stands, and return the folder. To replace another model there takes `force`."""
-        in_float32 = self._half_weights.turned_off() if self._half_weights else nullcontext()
-        with as_errors(), own_torch_state(), in_float32:
+        with as_errors(), own_torch_state(), self._in_float32():
             export = Export(self.model, self.tokenizer, self.generation, self.origin)
             export_folder(export, user_path(folder), force=force)
         return user_path(folder)
+
+    def _in_float32(self) -> AbstractContextManager[None]:
+        return self._half_weights.turned_off() if self._half_weights else nullcontext()
+
+    def _look(self, compute: Callable[[GPT, Tensor], Tensor], prompt: str) -> Tensor:
+        [prompt] = _strings([prompt], "prompt")
+        ids, context = self.tokenizer.encode(prompt), self.model.config.context
+        require(0 < len(ids) <= context, f"the prompt has {len(ids):,} tokens. For this model give 1 to {context:,}.")
+        require_rows(self.model, self.tokenizer, ids)
+        with as_errors(), own_torch_state(), self._in_float32(), evaluating(self.model):
+            return compute(self.model, torch.tensor([ids], device=device_of(self.model)))[0].float().cpu()
 
     def _settings(self, prompts: list[str], options: dict[str, Any]) -> SampleSettings:
         given = checked(SampleSettings, options)
@@ -101,6 +129,7 @@ class LanguageModel:
                 defaults["min_new_tokens"] = min(defaults["min_new_tokens"], max_new_tokens)
             given = defaults | given
         settings = SampleSettings(**given)
+        settings = replace(settings, cache=settings.cache and self._cache_works)
         require_few_enough(len(prompts), settings)
         return replace(settings, seed=secrets.randbits(63)) if settings.seed is None else settings
 
@@ -155,7 +184,7 @@ class LanguageModel:
     def _row_bytes(self, prompt_length: int, settings: SampleSettings) -> int:
         """An estimate: a row of the cache, the activations and cache of its prefill, and its logits."""
         config, capacity = self.model.config, self._capacity(prompt_length, settings)
-        read = prompt_length if self._uses_cache else capacity  # the most tokens in one pass
+        read = prompt_length if settings.cache else capacity  # the most tokens in one pass
         if capacity == config.context:  # a full row is read again from its later half
             read = max(read, config.context // 2)
         floats = 2 * config.n_layer * config.n_embd * (capacity + read) + 20 * config.n_embd * read
@@ -197,7 +226,7 @@ class LanguageModel:
         return self._as_text(rows, steps, settings.max_new_tokens)
 
     def _tokens(
-        self, prompts: list[list[int]], settings: SampleSettings, randomness: Iterator[torch.Tensor]
+        self, prompts: list[list[int]], settings: SampleSettings, randomness: Iterator[Tensor]
     ) -> Iterator[list[int]]:
         end_ids = tuple(index for index in self._end_ids() if 0 <= index < self.model.config.vocab_size)
         options = {
@@ -205,7 +234,7 @@ class LanguageModel:
         }
         sampling = Sampling(**options, end_ids=end_ids)
         shape = (len(prompts), self._capacity(max(map(len, prompts)), settings), device_of(self.model))
-        if not self._uses_cache:
+        if not settings.cache:
             yield from generate(self.model, prompts, None, sampling, randomness)
         elif self._compiled and self._compiled.has_free_cache(shape):
             with self._compiled.using_cache(shape) as cache:
@@ -214,9 +243,11 @@ class LanguageModel:
             yield from generate(self.model, prompts, KVCache(*shape), sampling, randomness)
 
     def _as_text(self, rows: list[Continuation], steps: Iterator[list[int]], max_new_tokens: int) -> Iterator[str]:
+        # Inference mode is faster, but a tensor that a model keeps from it can never be trained through.
+        is_for_inference = not (self._compiled or self.model.training)
         for _ in range(max_new_tokens):
             # Modes are set for one step at a time, since a stream may be abandoned at any yield.
-            with torch.inference_mode(not self._compiled), evaluating(self.model):
+            with torch.inference_mode(is_for_inference), evaluating(self.model):
                 tokens = next(steps)
             for row, token in zip(rows, tokens, strict=True):
                 if not row.finish:

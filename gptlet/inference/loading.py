@@ -28,8 +28,8 @@ def load_language_model(
         note(f"{name} has its own defaults for sampling: {', '.join(f'{k}={v}' for k, v in defaults.items())}.")
 
     model = load_model(stored, tokenizer.vocab_size)
-    uses_cache = bool(stored.activation) or _cache_works(model)
-    if not uses_cache:
+    cache_works = bool(stored.activation) or _cache_works(model)
+    if not cache_works:
         note(
             "With its KV cache this edited model gives other logits, so it samples without one, more slowly.\n"
             "Use the `positions` that each block is given, and let tokens meet only in `attend`."
@@ -39,7 +39,8 @@ def load_language_model(
         compile = False
     half_weights = place_for_inference(model, device, precision, compile)
     compiled = CompiledDecode() if compile else None
-    return LanguageModel(model, tokenizer, generation, origin_of_model(stored), half_weights, compiled, uses_cache)
+    origin = origin_of_model(stored)
+    return LanguageModel(model, tokenizer, generation, origin, name, half_weights, compiled, cache_works)
 
 
 def _cache_works(model: GPT) -> bool:

@@ -4,13 +4,13 @@ import math
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gptlet.errors import Error, require
-from gptlet.inference.language_model import LanguageModel
 from gptlet.inference.scoring import batch_tokens, require_rows, score_windows
+from gptlet.run.stored_text import corpus_of_run
 from gptlet.runtime import Runtime, device_of
-from gptlet.settings import ReadSettings, TextSettings
+from gptlet.settings import EvalSettings, ReadSettings, TextSettings, values_of
 from gptlet.terminal import note, plural, working
 from gptlet.text.documents import is_records, of_split, read_records
 from gptlet.text.report import ReadReport
@@ -19,15 +19,34 @@ from gptlet.tokens.examples import Examples
 from gptlet.tokens.identity import Text, find_texts
 from gptlet.tokens.preparing import cached_corpus
 from gptlet.tokens.tokenizing import VAL_SPLITS
-from gptlet.training.batches import eval_batches
+from gptlet.training.batches import Data, eval_batches
 from gptlet.training.evaluate import Batches, total_loss
+
+if TYPE_CHECKING:
+    from gptlet.inference.language_model import LanguageModel
 
 # Where each task is on the hub, and the split that has its answers.
 ON_THE_HUB = {"lambada": ("hf:EleutherAI/lambada_openai:en", "test"), "hellaswag": ("hf:Rowan/hellaswag", "validation")}
 Pair = tuple[list[int], list[int]]  # a context, and the ending that is scored after it
 
 
-def _ids(lm: LanguageModel, text: str) -> list[int]:
+def evaluate(lm: "LanguageModel", settings: EvalSettings) -> dict[str, Any]:
+    reading, limit = ReadSettings(**values_of(ReadSettings, settings)), settings.limit
+    if settings.task == "lambada":
+        return evaluate_lambada(lm, read_examples("lambada", reading, limit), (reading.field or [None])[-1])
+    if settings.task == "hellaswag":
+        return evaluate_hellaswag(lm, read_examples("hellaswag", reading, limit))
+    if reading.text:
+        return score_tokens(lm, _tokens_of_text(lm, reading, limit), lm.model.config.context, limit)
+    require(reading == ReadSettings(), "the flags for reading need a TEXT. A run's own is read as it was in training.")
+    way_out = "To score another text, name it."
+    corpus, run_settings = corpus_of_run(lm.name, way_out)
+    require(len(corpus.val) > 1, f"{lm.name} has nothing held out. {way_out}")
+    note(f"Scoring the validation text of {lm.name}.")
+    return score_tokens(lm, corpus.val, run_settings.context, limit)
+
+
+def _ids(lm: "LanguageModel", text: str) -> list[int]:
     ids = lm.tokenizer.encode_array(text).tolist()
     require_rows(lm.model, lm.tokenizer, ids)
     return ids
@@ -37,7 +56,7 @@ def _exp(loss: float) -> float:
     return math.exp(min(loss, 700))
 
 
-def _with_progress(lm: LanguageModel, batches: Batches, token_count: int) -> Batches:
+def _with_progress(lm: "LanguageModel", batches: Batches, token_count: int) -> Batches:
     with working("Scoring", token_count) as bar:
         for inputs, targets in batches:
             require_rows(lm.model, lm.tokenizer, [inputs.max(), targets.max()])
@@ -45,7 +64,7 @@ def _with_progress(lm: LanguageModel, batches: Batches, token_count: int) -> Bat
             bar(advance=targets.size)
 
 
-def _how_to_read(lm: LanguageModel, text: Text, reading: ReadSettings, limit: int | None) -> dict[str, Any]:
+def _how_to_read(lm: "LanguageModel", text: Text, reading: ReadSettings, limit: int | None) -> dict[str, Any]:
     options = asdict(reading)
     if text.is_prepared:
         return options
@@ -61,11 +80,11 @@ def _how_to_read(lm: LanguageModel, text: Text, reading: ReadSettings, limit: in
     return options
 
 
-def evaluate_text(lm: LanguageModel, name: str, reading: ReadSettings, limit: int | None) -> dict[str, Any]:
-    """Score all of a text, or the validation part of a prepared folder. `limit` counts windows."""
+def _tokens_of_text(lm: "LanguageModel", reading: ReadSettings, limit: int | None) -> Data:
+    """All of a text, or the validation part of a prepared folder."""
     context = lm.model.config.context
     texts = find_texts(reading.text)
-    settings = TextSettings(tokenizer=name, **_how_to_read(lm, texts.train, reading, limit))
+    settings = TextSettings(tokenizer=lm.name, **_how_to_read(lm, texts.train, reading, limit))
     corpus = cached_corpus(texts, settings, lm.tokenizer)
     for line in corpus.manifest["notes"]:
         note(line)
@@ -78,7 +97,11 @@ def evaluate_text(lm: LanguageModel, name: str, reading: ReadSettings, limit: in
     corpus = corpus.within(context)
     tokens = corpus.val if texts.train.is_prepared else corpus.train
     require(len(tokens) > 1, "there is no token to score. Give more text.")
+    return tokens
 
+
+def score_tokens(lm: "LanguageModel", tokens: Data, context: int, limit: int | None) -> dict[str, Any]:
+    """`limit` counts examples, or windows of `context` tokens."""
     if isinstance(tokens, Examples):
         tokens = replace(tokens, rows=tokens.rows[:limit])
         context = max(2, int(tokens.lengths.max()))
@@ -99,7 +122,7 @@ def evaluate_text(lm: LanguageModel, name: str, reading: ReadSettings, limit: in
     }
 
 
-def score_endings(lm: LanguageModel, pairs: list[Pair]) -> list[tuple[float, int, bool]]:
+def score_endings(lm: "LanguageModel", pairs: list[Pair]) -> list[tuple[float, int, bool]]:
     """For each ending: its summed loss, its length, and whether greedy decoding would write it."""
     windows, cut = [], 0
     for context, ending in pairs:
@@ -134,7 +157,7 @@ def read_examples(task: str, reading: ReadSettings, limit: int | None) -> list[A
     return found
 
 
-def evaluate_lambada(lm: LanguageModel, examples: list[Any], field: str | None) -> dict[str, Any]:
+def evaluate_lambada(lm: "LanguageModel", examples: list[Any], field: str | None) -> dict[str, Any]:
     """Predict each passage's last word. Perplexity is per word, as in lm-evaluation-harness."""
     pairs, field = [], field or "text"
     for number, example in enumerate(examples, start=1):
@@ -148,7 +171,7 @@ def evaluate_lambada(lm: LanguageModel, examples: list[Any], field: str | None) 
     return {"accuracy": sum(greedy) / count, "perplexity": _exp(sum(losses) / count), "examples": count}
 
 
-def evaluate_hellaswag(lm: LanguageModel, examples: list[Any]) -> dict[str, Any]:
+def evaluate_hellaswag(lm: "LanguageModel", examples: list[Any]) -> dict[str, Any]:
     """Choose the ending with the lowest mean loss per token."""
     pairs = []
     for number, example in enumerate(examples, start=1):

@@ -10,12 +10,13 @@ from gptlet.run.clock import Clock, StopRequest
 from gptlet.run.folder import State
 from gptlet.runtime import Runtime
 from gptlet.settings import Settings
-from gptlet.training.recipe import lr_scale, max_epochs
+from gptlet.training.recipe import max_epochs
 
 
 @dataclass
 class Budget:
-    settings: Settings
+    settings: Settings  # with a budget in steps or minutes
+    given: dict[str, float]  # that budget in the user's own unit
     state: State
     runtime: Runtime
     step_tokens: int
@@ -28,8 +29,8 @@ class Budget:
 
     def __post_init__(self) -> None:
         state = self.state
-        if self.settings.budget != state.budget:  # the schedule begins anew
-            state.budget = self.settings.budget
+        if self.given != state.budget:  # the schedule begins anew
+            state.budget = self.given
             state.finished = False
             state.start_step, state.start_seconds = state.step, state.seconds
         self.evaluated_at = self.saved_at = state.seconds
@@ -76,16 +77,6 @@ class Budget:
     def step_progress(self) -> float:
         """The progress that one step makes."""
         return self.progress() / self.steps_done if self.steps_done else 1 / self.step_limit
-
-    def lr_scale(self) -> float:
-        warmup = self.settings.warmup
-        if warmup >= 1:  # a number of steps
-            warmed_up = (self.steps_done + 1) / warmup
-        elif warmup > 0:  # a share of the budget
-            warmed_up = (self.progress() + self.step_progress()) / warmup
-        else:
-            warmed_up = 1
-        return lr_scale(warmed_up, self.progress())
 
     def is_spent(self) -> bool:
         return self.steps_done > 0 and self.progress() + self.step_progress() / 2 >= 1

@@ -127,8 +127,15 @@ def require_same_settings(
 
 
 def require_no_less_budget(folder: Path, stored: dict[str, Any], state: State, given: dict[str, Any]) -> None:
-    for name, spent in (("steps", state.step), ("minutes", state.seconds / 60)):
+    for name in BUDGET:
         if name in given and given[name] < stored.get(name, 0):
             raise refusal(folder, f"its {flag(name)} is {stored[name]:g}, and a budget can only grow")
-        if name in given and name not in stored and given[name] <= spent:
-            raise refusal(folder, f"it has trained for {spent:,.6g} {name} already, and {flag(name)} counts those too")
+    if "minutes" in given and "minutes" not in stored and given["minutes"] <= (spent := state.seconds / 60):
+        raise refusal(folder, f"it has trained for {spent:,.6g} minutes already, and --minutes counts those too")
+
+
+def require_steps_left(folder: Path, state: State, budget: dict[str, float], steps: int | None) -> None:
+    """`steps` is `budget` in that unit, unless it is in minutes."""
+    if steps and budget != state.budget and steps <= state.step:
+        [name] = budget
+        raise refusal(folder, f"it has trained for {state.step:,} steps already, and {flag(name)} counts those too")

@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import hashlib
 from pathlib import Path
 from typing import Any
 
@@ -48,7 +49,13 @@ def _meaning(text: str) -> str:
     for node in ast.walk(tree):
         for block in (value for _, value in ast.iter_fields(node) if isinstance(value, list)):
             block[:] = [each for each in block if not _is_docstring(each)]
-    return ast.dump(tree)
+    return ast.unparse(tree)
+
+
+def code_hash(code: Code) -> str:
+    """Equal for code that differs only in its comments and formatting."""
+    meanings = sorted((name, _meaning(text)) for name, text in code.items())
+    return hashlib.sha256(repr(meanings).encode()).hexdigest()[:8]
 
 
 def _is_docstring(node: ast.AST) -> bool:

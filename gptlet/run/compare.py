@@ -1,6 +1,7 @@
 """How well a run did: for `gptlet runs`, with what differs among them, and for a model card."""
 
 import math
+import statistics
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,12 +11,23 @@ from gptlet.files import read_json, user_path
 from gptlet.formats.hub import HUB_ID, SHORT_NAMES
 from gptlet.formats.tensors import weights_metadata
 from gptlet.run.code import Code, edited_files, read_copy
-from gptlet.run.folder import CHECKPOINT, DIVERGED, is_run, read_rows, read_run, read_state
-from gptlet.settings import BUDGET, DEFAULTS, EXECUTION
-from gptlet.terminal import count, duration, printable, table
+from gptlet.run.folder import CHECKPOINT, DIVERGED, is_run, read_rows, read_run, read_state, run_of
+from gptlet.settings import BUDGET, DEFAULTS, EXECUTION, WATCHING
+from gptlet.terminal import count
 from gptlet.text.remote import without_secrets
 
-RECIPE = ("optimizer", "lr", "muon_lr", "batch_size", "context", "weight_decay", "dropout", "warmup", "seed")
+RECIPE = (
+    "optimizer",
+    "lr",
+    "muon_lr",
+    "batch_size",
+    "context",
+    "weight_decay",
+    "dropout",
+    "schedule",
+    "warmup",
+    "seed",
+)
 
 
 @dataclass
@@ -34,6 +46,7 @@ class RunSummary:
     edited: list[str] = field(default_factory=list)  # the files in which it differs from code A
     settings: dict[str, Any] = field(default_factory=dict)  # those that differ among the runs
     given: list[str] = field(default_factory=list)  # the settings that its command named
+    seeds: dict[str, Any] | None = None  # the mean and spread of the runs that differ from it only in their seed
 
 
 def _summarize(folder: Path) -> RunSummary:
@@ -84,6 +97,7 @@ def compare(folders: list[Path]) -> list[RunSummary]:
         except (ValueError, TypeError, KeyError) as error:
             summary = RunSummary(str(folder), error=f"it is damaged ({brief(error)}).")
         summaries.append(summary)
+    _add_seeds([summary for summary in summaries if summary.status == "finished" and summary.code])
     _keep_what_differs([summary for summary in summaries if not summary.error], configs)
     return summaries
 
@@ -99,6 +113,27 @@ def _name_code(summary: RunSummary, code: Code, codes: list[Code]) -> None:
     summary.edited = edited_files(codes[0], code)
 
 
+def _experiment(run: RunSummary) -> str:
+    """All that its command said but the seed. What gptlet chose for a budget in minutes varies with the machine."""
+    names = {*run.given, *BUDGET, *EXECUTION} - {"seed", "text", "val", "micro_batch_size", *WATCHING}
+    said = {name: run.settings.get(name) for name in sorted(names) if run.settings.get(name) != DEFAULTS.get(name)}
+    return repr((run.code, run.settings["text"][0], run.settings["val"][0], said))
+
+
+def _add_seeds(summaries: list[RunSummary]) -> None:
+    experiments: dict[str, dict[int, RunSummary]] = {}
+    for run in summaries:
+        if run.val_loss is not None and run.val_bits_per_byte is not None:
+            experiments.setdefault(_experiment(run), {}).setdefault(run.settings["seed"], run)
+    for runs in (list(by_seed.values()) for by_seed in experiments.values() if len(by_seed) > 1):
+        seeds: dict[str, Any] = {"runs": [run.run for run in runs]}
+        for key in ("val_loss", "val_bits_per_byte"):
+            values = [getattr(run, key) for run in runs]
+            seeds[key] = {"mean": statistics.mean(values), "std": statistics.stdev(values)}
+        for run in runs:
+            run.seeds = seeds
+
+
 def _keep_what_differs(summaries: list[RunSummary], configs: dict[str, dict[str, Any]]) -> None:
     for name in dict.fromkeys(name for summary in summaries for name in summary.settings):
         values = [summary.settings.pop(name, configs[summary.run].get(name)) for summary in summaries]
@@ -111,47 +146,12 @@ def _keep_what_differs(summaries: list[RunSummary], configs: dict[str, dict[str,
                 summary.settings[name] = value
 
 
-def _setting(name: str, value: Any) -> str:
-    if name in ("text", "val"):
-        value = ",".join(Path(each).name for each in value[:3]) or None
-    if name in ("init", "tokenizer") and value:
-        value = Path(value).name
-    return f"{name}={'unset' if value is None else value}"
-
-
-def as_table(summaries: list[RunSummary]) -> str:
-    # Runs of different budgets differ in a dozen chosen settings, which would bury the one that was typed.
-    typed = {"text", "form", *BUDGET, *EXECUTION, *(name for each in summaries for name in each.given)}
-    typed.remove("micro_batch_size")
-    chosen = list(dict.fromkeys(name for each in summaries for name in each.settings if name not in typed))
-    left_out = chosen if len(chosen) > 3 else []
-    header = ["Run", "Code", "Steps", "Time", "Held-out loss", "Bits/byte", "Settings that differ"]
-    grid = table(header, [_cells(each, left_out) for each in summaries])
-
-    edits = {each.code: each.edited for each in summaries if each.edited}
-    notes = [f"Code {code} differs from A in {', '.join(files)}." for code, files in edits.items()]
-    if left_out:
-        notes.append(f"These differ too, as gptlet chose them (--json has their values): {', '.join(left_out)}.")
-    if any(not (each.code or each.error) for each in summaries):
-        notes.append("Code ? is not known: that run has no copy of it.")
-    return "\n".join([grid, "", *map(printable, notes)]) if notes else grid
-
-
-def _cells(run: RunSummary, left_out: list[str]) -> list[str]:
-    if run.error:
-        return [run.run, "", "", "", "", "", f"cannot be read: {run.error}"]
-    steps = f"{run.steps:,}" if run.status == "finished" else f"{run.steps:,} ({run.status})"
-    figures = ["-" if value is None else f"{value:.3f}" for value in (run.val_loss, run.val_bits_per_byte)]
-    settings = " ".join(_setting(name, value) for name, value in run.settings.items() if name not in left_out)
-    return [run.run, run.code or "?", steps, duration(run.seconds or 0), *figures, settings]
-
-
 def training_facts(model: str) -> dict[str, object]:
     """What a model card says of a MODEL's training. It names no text and no local path."""
     folder = user_path(model)
-    run = folder if is_run(folder) else folder.parent.parent  # of checkpoints/step-N
+    run = run_of(folder)
     kept = weights_metadata(folder)
-    if not (is_run(run) and "step" in kept):
+    if not (run and "step" in kept):
         return {"base_model": _hub_id(model)}
     settings, _ = read_run(run)
     step, base = int(kept["step"]), _hub_id(settings.get("init", ""))

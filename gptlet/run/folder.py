@@ -21,6 +21,7 @@ from gptlet.terminal import note
 
 CHECKPOINT = "state.safetensors"
 METRICS = "metrics.jsonl"
+SAMPLES = "samples.jsonl"
 DIVERGED = "diverged.txt"
 LAST_RUN = RUNS / ".last-run"
 WAY_OUT = "The model beside it is untouched: to train on from that, give its folder to --init."
@@ -29,6 +30,12 @@ Row = dict[str, Any]
 
 def is_run(folder: Path) -> bool:
     return (folder / "run.toml").exists()
+
+
+def run_of(model: Path) -> Path | None:
+    """The run that a model's folder is, or that has it in checkpoints/."""
+    folder = model.resolve().parents[1] if model.resolve().parent.name == "checkpoints" else model
+    return folder if is_run(folder) else None
 
 
 def read_run(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -86,11 +93,11 @@ def read_state(folder: Path) -> State:
         raise Error(f"{folder / CHECKPOINT} is damaged ({brief(error)}). {WAY_OUT}") from error
 
 
-def read_rows(folder: Path) -> Iterator[Row]:
+def read_rows(folder: Path, name: str = METRICS) -> Iterator[Row]:
     """A line at a time, since a long run has millions."""
-    if not (folder / METRICS).exists():
+    if not (folder / name).exists():
         return
-    with open(folder / METRICS, "rb") as file:
+    with open(folder / name, "rb") as file:
         for line in file:
             try:
                 row = json.loads(line)
@@ -100,10 +107,10 @@ def read_rows(folder: Path) -> Iterator[Row]:
                 yield row
 
 
-def truncate_metrics(folder: Path, last_step: int) -> None:
+def truncate_rows(folder: Path, name: str, last_step: int) -> None:
     """Drop the rows of steps that a resumed run will take again."""
-    with replacing(folder / METRICS) as draft, open(draft, "w", encoding="utf-8", newline="\n") as file:
-        file.writelines(json.dumps(row) + "\n" for row in read_rows(folder) if row["step"] <= last_step)
+    with replacing(folder / name) as draft, open(draft, "w", encoding="utf-8", newline="\n") as file:
+        file.writelines(json.dumps(row) + "\n" for row in read_rows(folder, name) if row["step"] <= last_step)
 
 
 @contextmanager

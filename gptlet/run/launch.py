@@ -15,6 +15,7 @@ from gptlet.run.plan import fit_to_device, make_plan
 from gptlet.run.processes import process_group
 from gptlet.run.reports import announce, show_sample
 from gptlet.run.run import Run
+from gptlet.run.wandb_log import log_finished_run
 from gptlet.runtime import CPU, Runtime, choose_device, choose_dtype, own_torch_state
 from gptlet.scripts import import_script
 from gptlet.settings import Settings
@@ -29,6 +30,8 @@ def train_run(given: dict[str, Any], script_path: str | None = None, closing_sam
         runtime = Runtime(CPU, torch.float32, rank, world_size, group)
         planned = runtime.on_rank0(lambda: make_plan(given, code, world_size, locks))
         if isinstance(planned, Path):
+            if runtime.rank == 0 and (given.get("wandb") or given.get("wandb_model")):
+                log_finished_run(planned, given.get("wandb"), given.get("wandb_model", False))
             return planned
         runtime = _on_device(runtime, planned.settings)
         plan = fit_to_device(planned, runtime, "micro_batch_size" in given)

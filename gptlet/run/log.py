@@ -15,9 +15,12 @@ from gptlet.run.folder import METRICS, Row, State
 from gptlet.run.plot import plot_losses
 from gptlet.run.wandb_log import WandbLog
 from gptlet.runtime import Runtime
-from gptlet.terminal import count, duration, note, notebook_line, progress_bar
+from gptlet.terminal import count, duration, note, notebook_line, printable, progress_bar
 
 Figures = Mapping[str, Tensor | float]
+# Any other figure is one that the user has added, and is shown by its name.
+USUAL = {"step", "seconds", "token_count", "tokens_per_second", "lr", "muon_lr", "grad_norm"}
+USUAL |= {"train_loss", "val_loss", "val_bits_per_byte"}
 
 
 def scalars(figures: Figures) -> dict[str, Tensor | float]:
@@ -54,7 +57,7 @@ class Log:
         if not isinstance(error, KeyboardInterrupt):
             self.plot()
             if self.wandb:
-                self.wandb.finish(exit_code=int(error is not None))
+                self.wandb.finish(self.state.finished, exit_code=int(error is not None))
 
     def new_row(self) -> Row:
         step = self.state.step
@@ -108,9 +111,11 @@ class Log:
         del self.recent_losses[:-20]
         if "train_loss" in row:
             line += f"  train loss {sum(self.recent_losses) / len(self.recent_losses):.3f}"
+        line += "".join(f"  {key} {value:.4g}" for key, value in row.items() if key not in USUAL)
+        if "train_loss" in row:
             left = (self.state.seconds - self.state.start_seconds) * max(0, 1 / max(progress, 1e-9) - 1)
             pace = f"  {count(row['tokens_per_second'])} tokens/s  {duration(left)} left"
-            self.bar.update(self.task, completed=progress, description=line + pace)
+            self.bar.update(self.task, completed=progress, description=printable(line + pace))
         if "val_loss" in row:
             self.held_out = f"  held-out loss {row['val_loss']:.3f}"
             if "val_bits_per_byte" in row:

@@ -11,7 +11,6 @@ from gptlet import __version__
 from gptlet.errors import Error, require
 from gptlet.files import is_empty, user_path
 from gptlet.flags import overlay
-from gptlet.formats import upgrade
 from gptlet.formats.generation import Generation, load_generation
 from gptlet.formats.huggingface import StoredModel, open_model, tokenizer_for, weight_files
 from gptlet.formats.loading import load_model
@@ -19,15 +18,16 @@ from gptlet.formats.tensors import require_utf8, weights_metadata
 from gptlet.formats.tokenizer_files import load_tokenizer
 from gptlet.formats.weights import parameters_of
 from gptlet.model.config import GPTConfig
-from gptlet.run import choosing
+from gptlet.run import choosing, stored_text
 from gptlet.run.code import Code, edited_since
 from gptlet.run.folder import CHECKPOINT, WAY_OUT, State, is_run, locked, read_rows, read_run, read_state
-from gptlet.run.wandb_log import in_sweep
+from gptlet.run.wandb_log import projects_of
+from gptlet.run.wandb_session import in_sweep
 from gptlet.runtime import Runtime, choose_device
 from gptlet.settings import EXECUTION, MODEL_OPTIONS, Settings
 from gptlet.terminal import count, duration, note
-from gptlet.text.sources import relocated, short_name
-from gptlet.tokens.corpus import Corpus
+from gptlet.text.sources import short_name
+from gptlet.tokens.corpus import Corpus, open_corpus
 from gptlet.tokens.identity import Texts, find_texts
 from gptlet.tokens.preparing import cached_corpus
 from gptlet.tokens.tokenizer import Tokenizer
@@ -44,7 +44,7 @@ class Plan:
     config: GPTConfig
     tokenizer: Tokenizer
     generation: Generation
-    flops: float  # a second, as `peak_flops` gives them, or 0 if the budget is in steps
+    flops: float  # a second, as `peak_flops` gives them, or 0 if the budget is not in minutes
     folder: Path | None = None  # a new run takes one only when it is sure to start
     state: State | None = None  # of the run that is resumed
     has_other_code: bool = False  # than that which trained it so far
@@ -87,8 +87,7 @@ def _plan_for_run(
     state = _saved_state(folder)
     choosing.require_same_settings(folder, stored, metadata, given)
     choosing.require_no_less_budget(folder, stored, state or State(), given)
-    paths = {name: tuple(relocated(path, folder) for path in stored.get(name, ())) for name in ("text", "val")}
-    values = overlay(stored | paths, given) | {"form": stored["form"]}
+    values = overlay(stored_text.with_paths_found(stored, folder), given) | {"form": stored["form"]}
     texts = texts or _texts_of_run(folder, values, metadata, given)
 
     edited = edited_since(folder, metadata, code)
@@ -96,6 +95,7 @@ def _plan_for_run(
         return replace(_plan_new(values, texts, metadata, world_size), folder=folder)
 
     settings = Settings(**values)
+    _require_a_project(settings.wandb_model, settings.wandb or projects_of(folder))
     is_finished = state.finished and state.budget == settings.budget and bool(weights_metadata(folder))
     if edited:
         since = f"the code has been edited since: {', '.join(edited)}"
@@ -103,20 +103,25 @@ def _plan_for_run(
         note(f"{folder} goes on from its checkpoint, though {since}.")
         metadata.pop("command", None)  # no command alone would train this run again
 
-    hashes = (metadata.get("text_hash"), metadata.get("val_hash"))
-    has_same_files = hashes == (texts.train.hash, texts.val.hash) or upgrade.has_same_files(texts, stored, metadata)
+    has_same_files = stored_text.has_same_files(texts, stored, metadata)
     if not is_finished or not has_same_files or settings.dry_run:
         plan = _plan_resumed(folder, settings, texts, metadata, world_size)
         _require_same_tokens(folder, plan, stored, metadata, has_same_files)
+        corpus = open_corpus(plan.corpus_folder).within(settings.context)
+        choosing.require_steps_left(folder, state, settings.budget, recipe.in_steps(settings, corpus).steps)
     if is_finished:
         note(
             f"{folder} is finished, and is left as it is. "
-            f"To extend it, give --out {folder} and a larger --minutes or --steps. To start afresh, give a new --out."
+            f"To extend it, give --out {folder} and a larger budget. To start afresh, give a new --out."
         )
         if not settings.dry_run:
             return folder
     has_other_code = bool(edited) or metadata.get("version") != __version__
     return replace(plan, folder=folder, state=state, has_other_code=has_other_code)
+
+
+def _require_a_project(uploads_model: bool, project: object) -> None:
+    require(project or in_sweep() or not uploads_model, "--wandb-model needs a project. Add --wandb PROJECT.")
 
 
 def _saved_state(folder: Path) -> State | None:
@@ -129,7 +134,7 @@ def _saved_state(folder: Path) -> State | None:
 
 def _texts_of_run(folder: Path, values: dict[str, Any], metadata: dict[str, Any], given: dict[str, Any]) -> Texts:
     try:
-        return find_texts(values["text"], values["val"], values.get("allow_overlap", False), metadata.get("revisions"))
+        return stored_text.texts_of(values, metadata)
     except Error as error:
         if "text" in given:
             raise
@@ -157,9 +162,7 @@ def _require_same_tokens(
 def _plan_resumed(folder: Path, settings: Settings, texts: Texts, metadata: dict[str, Any], world_size: int) -> Plan:
     """A run has its own tokenizer and shape, and needs nothing of the model that it began from."""
     tokenizer = load_tokenizer(str(folder.absolute()))
-    # A prepared folder was read when it was prepared, whatever the run's own settings say.
-    reading = Settings(tokenizer=str(folder)) if texts.train.is_prepared else settings
-    corpus = _tokenize(texts, reading, tokenizer)
+    corpus = _tokenize(texts, stored_text.reading_of(folder, settings, texts), tokenizer)
     origin = str(folder) if (folder / "config.json").exists() else settings.init  # it may not yet have saved a model
     base = open_model(origin) if origin else None
     if base and not base.activation and metadata.get("version") != __version__:
@@ -169,6 +172,7 @@ def _plan_resumed(folder: Path, settings: Settings, texts: Texts, metadata: dict
 
 def _plan_new(given: dict[str, Any], texts: Texts, metadata: dict[str, Any], world_size: int) -> Plan:
     settings = Settings(**given)
+    _require_a_project(settings.wandb_model, settings.wandb)
     settings = replace(settings, **settings.budget)  # type: ignore[arg-type]
     base = open_model(settings.init) if settings.init else None
     tokenizer = None

@@ -26,7 +26,7 @@ from gptlet.text.template import question_in
 from gptlet.tokens.corpus import Corpus
 from gptlet.tokens.examples import Examples
 from gptlet.training.matmul import uses_onednn
-from gptlet.training.recipe import affordable_tokens
+from gptlet.training.recipe import affordable_tokens, in_steps
 
 
 def announce(plan: Plan, corpus: Corpus, runtime: Runtime, folder: Path, optimizer: Optimizer | None = None) -> None:
@@ -88,13 +88,15 @@ def _recipe(settings: Settings, optimizer: Optimizer | None) -> str:
         decay, embedding_decay = settings.weight_decay, settings.embedding_decay
     on_embeddings = "" if embedding_decay in (None, decay) else f" ({embedding_decay:g} on embeddings)"
     parts += [f"weight decay {decay:g}{on_embeddings}", f"dropout {settings.dropout:g}"]
+    if settings.schedule != "wsd" or settings.min_lr:
+        parts.append(f"{settings.schedule} schedule")
     if settings.freeze_embeddings:
         parts.append("embeddings frozen")
     return ", ".join(parts)
 
 
 def _budget(plan: Plan, corpus: Corpus) -> str:
-    settings = plan.settings
+    settings = in_steps(plan.settings, corpus)
     if settings.steps:
         budget = f"{plural(settings.steps, 'step')}:"
         tokens = float(settings.steps * settings.batch_size * corpus.sequence_length(settings.context))
@@ -135,8 +137,17 @@ def report(budget: Budget, folder: Path, settings: Settings) -> None:
         note("Nothing improved on the original: try a lower --lr, or more text.")
 
 
+def opening_words(corpus: Corpus, settings: Settings) -> str:
+    """Left to itself, a fine-tuned model starts as it learned to before. So it is given a few words."""
+    data = corpus.val if len(corpus.val) else corpus.train
+    if isinstance(data, Examples) or not settings.init:
+        return ""
+    text = corpus.tokenizer.decode(data.windows(np.array([1]), 12)[0])
+    return text.split(corpus.tokenizer.end_token)[0].rpartition(" ")[0].strip()
+
+
 def sample_of(lm: LanguageModel, corpus: Corpus, settings: Settings) -> Iterator[str]:
-    """What a run's model writes, in pieces as it is drawn: for wandb, and for the terminal at the end."""
+    """What a run's model writes, in pieces as it is drawn."""
     data = corpus.val if len(corpus.val) else corpus.train
     if corpus.form == "lines":
         items = lm.generate(num_samples=10, max_new_tokens=min(settings.context, 200), seed=settings.seed)
@@ -153,10 +164,7 @@ def sample_of(lm: LanguageModel, corpus: Corpus, settings: Settings) -> Iterator
             for (prompt, true, _), answer in zip(chosen, answers, strict=True)
         )
     else:
-        opening = ""
-        if settings.init:  # Left to itself, a fine-tuned model starts as it learned to before. So give it a few words.
-            text = corpus.tokenizer.decode(data.windows(np.array([1]), 12)[0])
-            opening = text.split(corpus.tokenizer.end_token)[0].rpartition(" ")[0].strip()
+        opening = opening_words(corpus, settings)
         yield opening
         yield from lm.stream(opening, max_new_tokens=120, seed=settings.seed, stop="\n" * 6)
 

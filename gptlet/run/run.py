@@ -28,23 +28,26 @@ from gptlet.run.budget import Budget
 from gptlet.run.checkpoint import Checkpoint
 from gptlet.run.clock import Clock, exit_as_signalled, stop_requests
 from gptlet.run.code import Code, write_copy
-from gptlet.run.folder import DIVERGED, Row, State, remember_as_last, truncate_metrics, write_run
+from gptlet.run.folder import DIVERGED, METRICS, SAMPLES, Row, State, remember_as_last, truncate_rows, write_run
 from gptlet.run.log import Figures, Log, scalars
 from gptlet.run.plan import Plan
-from gptlet.run.reports import announce, report, resume_command, sample_of
+from gptlet.run.reports import announce, report, resume_command
 from gptlet.run.saver import Saver
-from gptlet.run.wandb_log import WandbLog, in_sweep
+from gptlet.run.wandb_log import WandbLog
+from gptlet.run.wandb_session import in_sweep
+from gptlet.run.watching import Watcher
 from gptlet.runtime import Runtime
 from gptlet.settings import Settings
 from gptlet.terminal import note
 from gptlet.text.in_memory import DOCUMENTS, is_from_memory
-from gptlet.text.remote import without_secrets
 from gptlet.text.sources import absolute
 from gptlet.tokens.corpus import Corpus
 from gptlet.training.accelerate import compiles
 from gptlet.training.batches import eval_batches
 from gptlet.training.embeddings import start_from_text
 from gptlet.training.evaluate import Batches, evaluate
+from gptlet.training.recipe import in_steps
+from gptlet.training.schedule import lr_scale
 
 
 def _with_absolute_paths(settings: Settings) -> dict[str, Any]:
@@ -62,11 +65,13 @@ class Run:
 
     def __init__(self, plan: Plan, corpus: Corpus, runtime: Runtime, folder: Path, code: Code) -> None:
         self.plan, self.corpus, self.runtime, self.folder, self.code = plan, corpus, runtime, folder, code
-        self.settings = settings = plan.settings
+        self.settings = settings = in_steps(plan.settings, corpus)
         self.state = replace(plan.state) if plan.state else State()
         eval_tokens = min(settings.eval_tokens, len(corpus.val))
         step_tokens = round(settings.batch_size * corpus.sequence_length(settings.context))
-        self.budget = Budget(settings, self.state, runtime, step_tokens, len(corpus.train), eval_tokens)
+        self.budget = Budget(
+            settings, plan.settings.budget, self.state, runtime, step_tokens, len(corpus.train), eval_tokens
+        )
         self.log = Log(step_tokens, runtime, self.state, folder)
         self.cleanup = ExitStack()
         self.started = False
@@ -109,6 +114,8 @@ class Run:
             if self.state.loss_scale:
                 self.runtime.scaler.load_state_dict(self.state.loss_scale)
         self.saver = Saver(self.folder, model, checkpoint, plan, self.runtime)
+        lm = LanguageModel(model, plan.tokenizer, plan.generation)
+        self.watcher = Watcher(lm, self.corpus, self.settings, self.budget, self.folder)
 
     def start(self) -> None:
         """Make the folder a run that can be resumed, and then start the clock."""
@@ -122,9 +129,7 @@ class Run:
             [seconds] = runtime.all_reduce([clock.now()], "MAX")
             self.budget.save_seconds = 4 * seconds  # later saves have the optimizer's state and the model too
         if runtime.rank == 0 and (settings.wandb or in_sweep()):
-            config = {name: value for name, value in asdict(settings).items() if value is not None}
-            config |= {name: tuple(map(without_secrets, config[name])) for name in ("text", "val")}
-            self.log.wandb = WandbLog(settings.wandb, self.plan.metadata["wandb_id"], config, self.folder, self._sample)
+            self.log.wandb = WandbLog(self.folder, settings.wandb, count_parameters(self.model), settings.wandb_model)
         clock = self.cleanup.enter_context(Clock(self.state.seconds))
         self.budget.start(clock, self.cleanup.enter_context(stop_requests()))
         self.log.start()
@@ -132,7 +137,7 @@ class Run:
 
     def lr_scale(self) -> float:
         """The share of the peak learning rate for the step that begins now."""
-        return self.budget.lr_scale()
+        return lr_scale(self.settings, self.budget.steps_done, self.budget.progress(), self.budget.step_progress())
 
     def end_step(self, figures: Figures) -> None:
         """Count a step, and log its figures."""
@@ -152,6 +157,8 @@ class Run:
         self.log.add_step(rates, figures)
         if self.settings.keep_every and self.step % self.settings.keep_every == 0:
             self.saver.keep_step(self.step)
+        if self.runtime.rank == 0 and self.watcher.is_due():
+            self._sample()
         if self.budget.is_spent() or self.budget.evaluation_due():
             self.state.pending_eval = self._log_steps(hold_last=True)
             self.budget.tick()
@@ -215,9 +222,8 @@ class Run:
             try:
                 yield
                 self.log.bar.stop()
+                self._last_sample()
                 report(self.budget, self.folder, self.settings)
-                if self.log.wandb and not self.budget.signal:
-                    self.log.wandb.log_sample(self.step)
             except KeyboardInterrupt:  # the second Ctrl-C: nothing more is worth waiting for
                 if self.started:
                     note(f"Left at once. To go on from the last save: {resume_command(self.folder, self.runtime)}")
@@ -235,10 +241,10 @@ class Run:
 
     def _write_start(self) -> None:
         if not self.plan.state:  # of a run that never took a step
-            for name in ("config.json", "model.safetensors", "metrics.jsonl", "state.safetensors"):
+            for name in ("config.json", "model.safetensors", "state.safetensors", METRICS, SAMPLES):
                 (self.folder / name).unlink(missing_ok=True)
         metadata = self.plan.metadata | {"device": self.runtime.describe(), "version": __version__}
-        settings = _with_absolute_paths(self.settings)
+        settings = _with_absolute_paths(self.plan.settings)
         if any(map(is_from_memory, self.settings.text)):
             with replacing(self.folder / DOCUMENTS) as draft:
                 shutil.copyfile(self.settings.text[0], draft)
@@ -246,12 +252,22 @@ class Run:
             settings["text"] = (absolute(str(self.folder / DOCUMENTS)),)
         write_run(self.folder, settings, metadata)
         write_copy(self.code, self.folder, self.step)
-        truncate_metrics(self.folder, self.step - 1 if self.state.pending_eval else self.step)
+        truncate_rows(self.folder, METRICS, self.step - 1 if self.state.pending_eval else self.step)
+        if (self.folder / SAMPLES).exists():
+            truncate_rows(self.folder, SAMPLES, self.step)
         save_tokenizer(self.plan.tokenizer, self.folder)
         remember_as_last(self.folder)
 
-    def _sample(self) -> str:
-        return "".join(sample_of(LanguageModel(self.model, self.corpus.tokenizer), self.corpus, self.settings))
+    def _sample(self, show: bool = True) -> None:
+        self.watcher.sample(show)
+        if self.log.wandb:
+            self.log.wandb.log_samples()
+
+    def _last_sample(self) -> None:
+        watcher = self.watcher
+        is_missing = self.state.finished and watcher.sampled_step != self.step and not watcher.has_failed
+        if self.runtime.rank == 0 and is_missing and (watcher.is_asked_for or self.log.wandb):
+            self._sample(show=watcher.is_asked_for)
 
     def _log_steps(self, hold_last: bool = False) -> Row | None:
         """Check and log the steps taken since the last call. Only here does training wait for a GPU."""

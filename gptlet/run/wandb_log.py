@@ -1,136 +1,145 @@
-"""Log to Weights & Biases in a way that can never cost a run."""
+"""What Weights & Biases is sent: a copy of what the run folder records."""
 
-import html
+import math
 import os
-import shlex
-import sys
+import tempfile
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections import deque
+from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from gptlet.errors import brief
+from gptlet.files import read_json, slug, write_json
+from gptlet.formats.exporting import Export, export_folder
+from gptlet.formats.tensors import open_tensors, weights_metadata
+from gptlet.inference.loading import load_language_model
+from gptlet.run.code import code_hash, read_copy
+from gptlet.run.compare import training_facts
+from gptlet.run.folder import SAMPLES, Row, read_rows, read_run
+from gptlet.run.wandb_session import WandbSession
+from gptlet.settings import DEFAULTS, NOT_STORED
 from gptlet.terminal import note
-from gptlet.text.remote import without_secrets
 
-TIMEOUT = 10  # seconds, to start and to finish
-
-
-def in_sweep() -> bool:
-    return bool(os.environ.get("WANDB_SWEEP_ID"))
+PROJECTS = "wandb.json"  # those that the run's rows have been sent to
+MAX_TABLE_ROWS = 10_000  # wandb shows no more
+TABLE_SECONDS = 30  # the table of samples is sent whole, so no more often than this
 
 
-@contextmanager
-def _command_without_secrets() -> Iterator[None]:
-    """wandb records the command line."""
-    command = sys.argv
-    sys.argv = [without_secrets(word) for word in command]
-    try:
-        yield
-    finally:
-        sys.argv = command
+def is_sent(row: Row) -> bool:
+    """Every evaluation, and every step up to 1,000. Then every tenth, and from 10,000 every hundredth."""
+    step = row["step"]
+    return "val_loss" in row or step % (1 if step < 1000 else 10 if step < 10_000 else 100) == 0
+
+
+def _config(folder: Path, parameter_count: int) -> dict[str, Any]:
+    """A local path is cut to its last part, so that runs from different machines compare."""
+
+    def short(path: str) -> str:
+        return Path(path).name if os.path.isabs(path) else path
+
+    stored, metadata = read_run(folder)
+    config = {
+        name: value for name, value in (DEFAULTS | stored).items() if value is not None and name not in NOT_STORED
+    }
+    config |= {name: [short(path) for path in config[name]] for name in ("text", "val")}
+    config |= {name: short(config[name]) for name in ("init", "tokenizer") if name in config}
+    config |= {name: metadata[name] for name in ("text_hash", "val_hash") if metadata.get(name)}
+    return config | {"parameter_count": parameter_count, "code_hash": code_hash(read_copy(folder))}
 
 
 class WandbLog:
-    def __init__(
-        self, project: str | None, run_id: str, config: dict[str, Any], folder: Path, sample: Callable[[], str]
-    ) -> None:
-        self.run: Any = None
-        self.working = False
-        self.sample = sample
-        self.logged_at = self.sampled_at = self.sample_seconds = 0.0
-        self.row_count = 0
-        with self._optional(), _command_without_secrets():
-            self._start(project, run_id, config, folder)
+    """A project that is new to the run is first sent all that the folder has recorded so far."""
 
-    @contextmanager
-    def _optional(self) -> Iterator[None]:
-        try:
-            yield
-        except (Exception, SystemExit) as error:  # wandb exits if its helper process has died
-            note(f"wandb failed ({brief(error)}). The run is not affected, and metrics.jsonl has every step.")
-            self.working = False
+    def __init__(self, folder: Path, project: str | None, parameter_count: int, uploads_model: bool) -> None:
+        self.folder, self.uploads_model = folder, uploads_model
+        self.session = session = WandbSession()
+        self.table_sent_at = -math.inf
+        self.has_new_samples = False
+        with session.optional():
+            _, metadata = read_run(folder)
+            config = _config(folder, parameter_count)
+            session.start(project, metadata["wandb_id"], config, folder, 4 * parameter_count if uploads_model else 0)
+            if session.working and project not in (projects := projects_of(folder)):
+                self.log(read_rows(folder))
+                self.has_new_samples = (folder / SAMPLES).exists()
+                write_json(folder / PROJECTS, {"projects": [*projects, project]})
+            if session.working and session.run.settings.save_code and (folder / "code").is_dir():
+                session.in_background(
+                    partial(session.run.log_code, str(folder / "code"), f"code-{config['code_hash']}")
+                )
 
-    def _start(self, project: str | None, run_id: str, config: dict[str, Any], folder: Path) -> None:
+    def log(self, rows: Iterable[Row]) -> None:
+        for row in filter(is_sent, rows):
+            if self.session.working:
+                with self.session.optional():
+                    self.session.run.log(row)
+                    if "val_loss" in row:
+                        self._summarize()
+
+    def _summarize(self) -> None:
+        """Left to itself the summary has the last figures, which need not be the kept model's."""
+        kept = weights_metadata(self.folder)
+        figures = {key: float(kept[key]) for key in ("val_loss", "val_bits_per_byte") if key in kept}
+        if "step" in kept:
+            self.session.run.summary.update(figures | {"best_step": int(kept["step"])})
+
+    def log_samples(self) -> None:
+        self.has_new_samples = True
+        is_due = time.monotonic() >= self.table_sent_at + TABLE_SECONDS
+        if self.session.working and is_due and not self.session.is_uploading():
+            self._send_table()
+
+    def _send_table(self) -> None:
         import wandb
 
-        def init(offline: bool) -> Any:
-            mode: Any = {"mode": "offline"} if offline else {"resume": "allow"}
-            if not in_sweep():  # whose agent names the project and the run
-                mode |= {"project": project, "id": run_id}
-            return wandb.init(
-                name=os.environ.get("WANDB_NAME") or folder.name,
-                dir=os.environ.get("WANDB_DIR") or folder,
-                config=config,
-                reinit="create_new",  # the calling program may have a run of its own
-                settings=wandb.Settings(init_timeout=TIMEOUT, finish_timeout=TIMEOUT, console="off", silent=True),
-                **mode,
-            )
+        def send() -> None:
+            columns = ["step", "prompt", "text"]
+            samples = deque(read_rows(self.folder, SAMPLES), MAX_TABLE_ROWS)
+            table = wandb.Table(columns=list(columns), data=[[row[key] for key in columns] for row in samples])
+            self.session.run.log({"samples": table})
 
-        settings = wandb.setup().settings
-        if settings.mode == "disabled":
-            return
-        if settings.mode in ("offline", "dryrun"):
-            why = "it is set to"
-        elif wandb.run is None and not wandb.login(prompt=False, verify=False):  # it says no while a run is open
-            why = "it has no key (see wandb login)"
-        elif not _answers(settings.base_url):
-            why = "the service does not answer"
-        else:
-            try:
-                self.run = init(offline=False)
-                note(f"wandb: {self.run.url}")
-            except wandb.Error as error:
-                why = f"it could not start online ({brief(error)})"
-                # The id stays taken until a teardown, which would also end the calling program's runs.
-                if wandb.run or getattr(wandb.setup(), "most_recent_active_run", None):
-                    run_id += "-offline"
-                else:
-                    with suppress(SystemExit):
-                        wandb.teardown()
-        if self.run is None:
-            self.run = init(offline=True)
-            note(f"wandb logs offline, as {why}. To upload: wandb sync {shlex.quote(str(Path(self.run.dir).parent))}")
-        # wandb drops rows whose own step goes back, as ours can on resume. So ours is a field.
-        self.run.define_metric("*", step_metric="step")
-        self.working = True
+        self.table_sent_at, self.has_new_samples = time.monotonic(), False
+        self.session.in_background(send)
 
-    def log(self, rows: list[dict[str, Any]]) -> None:
-        """Send the first 100 rows, then one a second, and every evaluation."""
-        for row in rows:
-            self.row_count += 1
-            if self.working and (self.row_count <= 100 or "val_loss" in row or row["seconds"] >= self.logged_at + 1):
-                self.logged_at = row["seconds"]
-                with self._optional():
-                    self.run.log(row)
-        row = rows[-1]
-        due = "val_loss" in row or row["seconds"] >= self.sampled_at + 60
-        if self.working and due and row["seconds"] >= self.sampled_at + 50 * self.sample_seconds:
-            started = time.perf_counter()
-            self.log_sample(row["step"])
-            self.sampled_at, self.sample_seconds = row["seconds"], time.perf_counter() - started
+    def finish(self, is_finished: bool, exit_code: int = 0) -> None:
+        session = self.session
+        if session.working:
+            with session.optional():
+                self._summarize()
+                is_keeping_up = session.wait_for_uploads()
+                if is_keeping_up and self.has_new_samples:
+                    self._send_table()
+                    is_keeping_up = session.wait_for_uploads()
+                if is_finished and self.uploads_model and not (is_keeping_up and self._send_model()):
+                    note(f"wandb did not take the model. To try again, give --out {self.folder} --wandb-model.")
+        session.finish(exit_code)
 
-    def log_sample(self, step: int) -> None:
-        if self.working:
-            with self._optional():
-                import wandb
+    def _send_model(self) -> bool:
+        import wandb
 
-                # Not a Table, which blocks when the service is away.
-                page = f'<pre style="white-space: pre-wrap">{html.escape(self.sample())}</pre>'
-                self.run.log({"step": step, "sample": wandb.Html(page, data_is_not_path=True)})
-
-    def finish(self, exit_code: int) -> None:
-        if self.run:
-            with self._optional():
-                self.run.finish(exit_code)
+        lm = load_language_model(str(self.folder), "cpu", "float32")
+        artifact = wandb.Artifact(f"model-{self.session.run.id}", "model")
+        with tempfile.TemporaryDirectory() as scratch:
+            exported = Path(scratch, slug(self.folder.resolve().name) or "model")
+            export = Export(lm.model, lm.tokenizer, lm.generation, lm.origin)
+            export_folder(export, exported, training_facts(str(self.folder)))
+            artifact.add_dir(str(exported))  # which copies the files
+        self.session.in_background(partial(self.session.run.log_artifact, artifact))
+        return self.session.wait_for_uploads()
 
 
-def _answers(url: str) -> bool:
-    """wandb would go on trying for longer than its own time limit."""
-    import requests
+def projects_of(folder: Path) -> list[str | None]:
+    if (folder / PROJECTS).exists():
+        return read_json(folder / PROJECTS).get("projects", [])
+    return read_run(folder)[1].get("wandb_projects", [])  # as upgrade.py gives them
 
-    try:
-        return requests.post(f"{url}/graphql", json={"query": "{__typename}"}, timeout=3).status_code < 500
-    except requests.RequestException:
-        return False
+
+def log_finished_run(folder: Path, project: str | None, uploads_model: bool) -> None:
+    project = project or next(reversed(projects_of(folder)), None) or read_run(folder)[0].get("wandb")
+    if project in projects_of(folder) and not uploads_model:
+        note(f"It has been logged to {project} already. If that was offline, upload it with wandb sync.")
+        return
+    with open_tensors(folder / "model.safetensors", framework="numpy") as file:
+        parameter_count = sum(math.prod(file.get_slice(name).get_shape()) for name in file.keys())
+    WandbLog(folder, project, parameter_count, uploads_model).finish(is_finished=True)

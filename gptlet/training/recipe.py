@@ -1,4 +1,4 @@
-"""The learning rate's curve, and the rules that choose what the user left unset. docs/training.md explains them."""
+"""The rules that choose what the user left unset. docs/training.md explains them."""
 
 import math
 from dataclasses import replace
@@ -12,7 +12,6 @@ from gptlet.tokens.corpus import Corpus
 from gptlet.tokens.examples import Examples
 from gptlet.tokens.tokenizing import MAX_VOCAB
 
-DECAY = 0.7  # the share of the budget over which the rate falls to zero
 SHAPES = [  # (n_layer, n_embd, context)
     (1, 64, 32),
     (1, 96, 32),
@@ -32,9 +31,17 @@ MIN_TOKENS = 32
 MIN_VAL_EXAMPLES, MIN_VAL_TOKENS = 100, 2000
 
 
-def lr_scale(warmed_up: float, progress: float) -> float:
-    """A linear warm-up, a plateau, and a linear decay. The arguments are the shares of warm-up and budget done."""
-    return max(0, min(1, warmed_up, (1 - progress) / DECAY))
+def in_steps(settings: Settings, corpus: Corpus) -> Settings:
+    """A budget in epochs or tokens becomes the fewest steps that cover it."""
+    tokens = _tokens_asked_for(settings, len(corpus.train))
+    if not tokens:
+        return settings
+    steps = tokens / (settings.batch_size * corpus.sequence_length(settings.context))
+    return replace(settings, steps=max(1, math.ceil(steps - 1e-6)), epochs=None, tokens=None)  # type: ignore[arg-type]
+
+
+def _tokens_asked_for(settings: Settings, text_tokens: int) -> float | None:
+    return settings.epochs * text_tokens if settings.epochs else settings.tokens
 
 
 def max_epochs(settings: Settings) -> int:
@@ -57,7 +64,7 @@ def efficiency(n_embd: int) -> float:
 
 def max_vocab(settings: Settings, flops_per_second: float) -> int:
     """A small budget cannot afford a large head, however long the text is."""
-    if not flops_per_second:  # the budget is in steps
+    if not flops_per_second:  # the budget is not in minutes
         return MAX_VOCAB
     return max(2560, _power_of_two(4096 * (flops_per_second * 60 * settings.minutes / 1e13) ** 0.25))
 
@@ -73,6 +80,8 @@ def _fill(settings: Settings, **chosen: object) -> Settings:
 
 def affordable_tokens(settings: Settings, text_tokens: int, vocab_size: int, flops_per_second: float) -> float:
     """The tokens that the budget pays for. With --steps the text alone decides, so it is repeatable."""
+    if tokens := _tokens_asked_for(settings, text_tokens):
+        return tokens
     if not settings.minutes:
         return 2 * text_tokens if settings.init else max(text_tokens, min(4 * text_tokens, 1e8))
     flops = flops_per_second * efficiency(settings.n_embd) * 60 * settings.minutes
@@ -166,7 +175,7 @@ def _eval_tokens(settings: Settings, tokens: float, val_tokens: int, vocab_size:
     if settings.val and not settings.init and val_tokens <= 0.8 * tokens:  # the user's own is worth scoring whole
         return max(1, val_tokens)
     affordable = 0.15 * tokens  # a forward pass costs under a third of a training pass, so this is 5% of the budget
-    if settings.steps:
+    if not settings.minutes:
         affordable = max(affordable, 1e13 / flops_per_token(settings.model_config(vocab_size)))
     return max(1, min(val_tokens, max(int(affordable), 4 * settings.context)))
 
