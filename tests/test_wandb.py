@@ -4,7 +4,6 @@ import gzip
 import json
 import os
 import shutil
-import subprocess
 import sys
 import threading
 import tomllib
@@ -53,6 +52,7 @@ class Service(BaseHTTPRequestHandler):
         elif "RunResumeStatus" in query and variables["name"] in self.server.run_ids:
             tail = json.dumps([json.dumps(row) for row in self.server.history[-1:]])
             bucket = {"id": "b", "name": variables["name"], "historyLineCount": len(self.server.history)}
+            bucket |= {"eventsLineCount": 0, "logLineCount": 0}
             bucket |= {"historyTail": tail, "eventsTail": "[]", "summaryMetrics": "{}", "config": "{}", "tags": []}
             data = {"model": {"id": "p", "name": "demo", "bucket": bucket | {"wandbConfig": '{"t": 1}'}}}
         elif "CreateRunFiles" in query:
@@ -117,10 +117,7 @@ def offline_records(run=RUN, kind=None):
     """Of all the parts, in order."""
     records = []
     for file in sorted(Path(run).glob("wandb/offline-run-*/*.wandb")):
-        core = Path(wandb.__file__).parent / "bin" / "wandb-core"  # which `wandb leet` starts, a second later
-        out = subprocess.run(
-            [core, "leet", "inspect", "--no-observability", "--json", file], capture_output=True, check=True
-        ).stdout
+        out = finish(start("-m", "wandb", "leet", "inspect", "--json", file)).stdout
         records += map(json.loads, out.splitlines())
     return [record[kind] for record in records if kind in record] if kind else records
 
@@ -212,7 +209,6 @@ def test_an_offline_run_that_was_resumed_syncs_as_one_history(service, monkeypat
         train(out=RUN)
         wandb.teardown()
     command = capsys.readouterr().err.rpartition("To upload: ")[2].splitlines()[0]
-    service.away = lambda query: False
     synced = finish(start("-m", *command.split()))
     history = [row for row in service.history if "train_loss" in row]
     assert [row["step"] for row in history] == list(range(1, 13)), synced.stderr
