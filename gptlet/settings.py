@@ -2,7 +2,7 @@
 
 import math
 import re
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, Literal
 
 from gptlet.errors import require
@@ -85,6 +85,8 @@ class Settings(TextSettings, GPTConfig):
     """A preset (gpu-small, gpt2-124m, ...) or a TOML file of settings. Flags beat it."""
     init: str = option()
     """Fine-tune this model: gpt2, distilgpt2, a hub id or a folder."""
+    add_token: tuple[str, ...] = ()
+    """With --init: make this string one token, which the model learns."""
     minutes: float = option(minimum=0.001, maximum=10**7)
     """Train for this long in all. Unset: 2, or 10 with --init."""
     steps: int = option(minimum=1, maximum=10**12)
@@ -93,6 +95,8 @@ class Settings(TextSettings, GPTConfig):
     """Or for this many passes over the training text."""
     tokens: int = option(minimum=1, maximum=10**15)
     """Or on this many tokens."""
+    max_epochs: int = option(minimum=1)
+    """With --minutes, stop after this many passes over the text. Unset: 40, or in a fine-tune 5, and 15 of pairs."""
 
     n_layer: int = option(minimum=1, maximum=1000)
     """Transformer blocks."""
@@ -112,11 +116,15 @@ class Settings(TextSettings, GPTConfig):
     micro_batch_size: int = option(minimum=1)
     """Sequences in each forward pass. Unset: as many as fit."""
     optimizer: Literal["muon", "adamw"] = option()
-    """Unset: muon (with AdamW for embeddings and vectors), or adamw with --init."""
+    """Unset: muon (with AdamW for embeddings and vectors), or adamw to fine-tune a large model."""
+    lora: int = option(minimum=0, maximum=4096)
+    """With --init: train only a change of this rank to each matrix (LoRA). 0 is off. Unset: where it helps."""
     lr: float = option(minimum=0, maximum=10**6)
     """AdamW's peak learning rate."""
     position_lr: float = option(minimum=0, maximum=10**6)
     """AdamW's peak rate for the position embeddings. Unset: --lr, or a fifth of it after a quick start."""
+    new_token_lr: float = option(minimum=0, maximum=10**6)
+    """With --init: AdamW's peak rate for the embeddings of added tokens, which are never frozen."""
     freeze_embeddings: bool = option()
     """Leave the token embeddings, which are also the head, as they start. Unset: only in a short fine-tune."""
     muon_lr: float = option(minimum=0, maximum=10**6)
@@ -208,6 +216,17 @@ class Settings(TextSettings, GPTConfig):
 DEFAULTS = asdict(Settings())
 
 
+def fill(settings: Settings, **chosen: object) -> Settings:
+    """What is set already stays."""
+    unset = {name: value for name, value in chosen.items() if getattr(settings, name) is None}
+    return replace(settings, **unset)  # type: ignore[arg-type]
+
+
+def rounded(value: float) -> float:
+    """To two digits, as a person would choose a setting."""
+    return float(f"{value:.2g}")
+
+
 @dataclass(frozen=True)
 class PrepareFlags(TextSettings):
     """Tokenize TEXT once, into a folder that is then a TEXT itself."""
@@ -262,6 +281,8 @@ class SampleSettings:
     r"""End a sample just before this string; \n is a newline."""
     raw: bool = False
     """Continue the prompt as it is, without the model's template for questions or its own sampling settings."""
+    system: str = option()
+    """For a model of conversations: the system prompt. Unset: the one that all of its examples had."""
     cache: bool = True
     """Keep earlier tokens' keys and values. With --no-cache they are computed again for each new token."""
 
@@ -283,5 +304,7 @@ class SampleFlags(SampleSettings, ModelSettings):
     """Text to continue. Several run in batches, and - reads one from standard input."""
     compile: bool = False
     """Decode with torch.compile and, on a GPU, CUDA graphs. It starts slowly."""
+    copied: bool = False
+    """Say how much of each sample is verbatim from the run's training text, in spans of 50 characters or more."""
     json: bool = False
     """Print a line of JSON for each sample: prompt, text, token_ids and finish."""

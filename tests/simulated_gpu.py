@@ -45,9 +45,8 @@ class Card:
             storage = tensor.untyped_storage()
             if self.allocated + storage.nbytes() > self.memory:
                 raise torch.OutOfMemoryError("CUDA out of memory")
-            storage.on_card = True
             self.allocate(storage.nbytes())
-            weakref.finalize(storage, self.allocate, -storage.nbytes())
+            storage.on_card = weakref.finalize(storage, self.allocate, -storage.nbytes())
         return tensor
 
     def allocate(self, byte_count):
@@ -169,6 +168,7 @@ class Functions(TorchFunctionMode):
             self.card.uploads += not (non_blocking and hasattr(tensor.untyped_storage(), "pinned"))
             return self.card.mark(moved)
         self.card.reads += 1
+        moved.untyped_storage().on_card()  # which gives the card its memory back
         del moved.untyped_storage().on_card
         return moved
 

@@ -43,7 +43,8 @@ def test_runs_show_their_best_figures_with_only_what_differs(cli):
 
 def test_runs_that_differ_only_in_their_seed_get_a_mean_and_a_spread(cli):
     arms = [[train(seed=seed, **arm) for seed in range(3)] for arm in ({}, {"schedule": "cosine"})]
-    others = [train(seed=5, steps=7), train(seed=6, precision="bfloat16")]
+    others = [train(seed=5, steps=7), train(seed=6, precision="bfloat16"), train(seed=7, steps=6)]
+    train(out=others[-1], seed=7)
     found, table = listed(cli), cli("runs")[1]
     for arm in arms:
         losses = [min(row.get("val_loss", 99) for row in rows(run)) for run in arm]
@@ -52,7 +53,7 @@ def test_runs_that_differ_only_in_their_seed_get_a_mean_and_a_spread(cli):
             assert found[run.name]["seeds"]["runs"] == list(map(str, arm))
             assert found[run.name]["seeds"]["val_loss"] == {"mean": mean, "std": std}
         assert f"{mean:.3f} ± {std:.3f}" in table
-    assert [found[run.name]["seeds"] for run in others] == [None, None]
+    assert [found[run.name]["seeds"] for run in others] == [None] * 3 and "(extended at step 6)" in table
 
 
 @pytest.mark.parametrize("width", [60, 80, 200])

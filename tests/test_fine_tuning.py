@@ -4,10 +4,11 @@ import math
 
 import pytest
 import torch
-from helpers import RUN, logits_of, rows, stopped, write
+from helpers import RUN, logits_of, rows, settings_of, stopped, train, write
 from safetensors.torch import load_file
 
 import gptlet
+from gptlet.text.sources import built_in_text
 
 NEW = "Hey diddle diddle, the cat and the fiddle.\n" * 200
 
@@ -36,10 +37,22 @@ def test_fine_tuning_cannot_change_shape_or_tokenizer(trained, clash):
         gptlet.train("book.txt", init=trained, **clash)
 
 
-def test_a_short_fine_tune_leaves_the_embeddings_unless_told_otherwise(trained):
+def test_lora_leaves_the_embeddings_unless_told_otherwise(trained):
     def moved(**settings):
         run = gptlet.train("book.txt", init=trained, steps=5, val_fraction=0, **settings)
         name = "transformer.wte.weight"
         return not load_file(run / "model.safetensors")[name].equal(load_file(trained / "model.safetensors")[name])
 
-    assert not moved() and moved(freeze_embeddings=False) and moved(lr=1e-4)
+    assert not moved(lora=2) and moved(lora=2, freeze_embeddings=False) and moved(lr=1e-4)
+
+
+def test_training_on_from_a_small_run_is_no_worse_than_starting_over(trained):
+    write("new.txt", built_in_text()[-60_000:])
+    options = {"text": "new.txt", "steps": 100, "context": 32, "batch_size": None}
+    losses = [rows(train(**options, **start))[-1]["val_loss"] for start in ({"init": trained}, {"tokenizer": trained})]
+    assert losses[0] < losses[1]
+
+
+def test_a_small_run_goes_on_with_its_own_optimizer():
+    for optimizer in ("muon", "adamw"):
+        assert settings_of(train(init=train(optimizer=optimizer)))["optimizer"] == optimizer

@@ -68,6 +68,12 @@ def test_two_processes_weigh_pairs_by_their_scored_tokens_as_one_does():
     assert_same_as_one_process(**settings)
 
 
+def test_two_processes_train_adapters_and_new_tokens_as_one_does(trained):
+    settings = {"init": trained, "lora": 2, "add_token": "the object", "steps": 8, "keep": "last"}
+    assert "find_unused_parameters" not in succeeded(torchrun(*TWO, **settings)).stderr
+    assert_same_as_one_process(**settings)
+
+
 def test_two_agents_train_as_two_nodes_even_with_one_sequence_between_them():
     with socket.create_server(("127.0.0.1", 0)) as free:
         meeting = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"]

@@ -221,6 +221,8 @@ def test_a_finished_run_is_logged_once_as_it_was_recorded(offline, capsys):
         assert train(wandb="demo") == RUN
     assert steps_sent() == list(range(1, 13)) and "logged to demo already" in capsys.readouterr().err
     assert before.items() <= files_of(RUN).items()
+    train(out=RUN, steps=14)
+    assert steps_sent() == list(range(1, 15))
     assert config_sent()["parameter_count"] == sum(weight.numel() for weight in gptlet.load(RUN).model.parameters())
 
 

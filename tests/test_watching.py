@@ -60,7 +60,7 @@ def test_a_model_of_pairs_answers_its_prompt(capsys):
     run = train((), steps=60, sample_every=60, **options)
     assert samples(run) == [{"step": 60, "prompt": "Is it?", "text": "No"}]
     assert "  | Q: Is it?\n  | A: No" in capsys.readouterr().err
-    with pytest.raises(gptlet.Error, match="leaves no room for an answer"):
+    with pytest.raises(gptlet.Error, match="--prompt cannot be used.*no room for an answer"):
         train((), prompt="Why? " * 10, out="other", **options)
 
 

@@ -23,7 +23,7 @@ class Flags(EvalSettings, ModelSettings):
 
 def run(flags: Flags) -> None:
     lm = gptlet.load(flags.model, flags.device, flags.precision, tokenizer=flags.tokenizer)
-    figures = lm.evaluate(**values_of(EvalSettings, flags))
+    figures = lm.evaluate(**values_of(EvalSettings, flags) | {"text": flags.text or None})
     if flags.json:
         show(json.dumps(figures))
         return

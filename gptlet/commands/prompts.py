@@ -34,10 +34,11 @@ def at_a_terminal() -> bool:
     return bool(sys.stdin and sys.stdin.isatty() and sys.stdout.isatty())
 
 
-def ask_for_prompts() -> Iterator[str]:
+def ask_for_prompts(is_chat: bool) -> Iterator[str]:
     with suppress(ImportError):
         import readline  # noqa: F401 (gives input() its history and line editing)
-    note("Type some text for the model to continue; \\n is a newline. Ctrl-C stops a sample, Ctrl-D leaves.")
+    what = "a message, or an empty line for a new chat" if is_chat else "some text for the model to continue"
+    note(f"Type {what}; \\n is a newline. Ctrl-C stops a sample, Ctrl-D leaves.")
     with suppress(EOFError):
         while True:
             yield input("> ").replace("\\n", "\n")

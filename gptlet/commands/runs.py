@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from gptlet.errors import require
-from gptlet.files import RUNS, user_path
+from gptlet.files import RUNS, is_empty, user_path
 from gptlet.settings import option
 from gptlet.terminal import note, show
 
@@ -30,7 +30,7 @@ def _runs_in(folder: Path) -> list[Path]:
     """The folder itself, unless it only holds runs. Of those, book-2 comes before book-10."""
     if (folder / "run.toml").exists() or not (folder == RUNS or any(folder.glob("*/run.toml"))):
         return [folder]
-    children = [child for child in folder.glob("[!.]*") if child.is_dir()]
+    children = [child for child in folder.glob("[!.]*") if child.is_dir() and not is_empty(child)]
     return sorted(children, key=lambda child: re.sub(r"\d+", lambda digits: digits[0].zfill(20), child.name))
 
 

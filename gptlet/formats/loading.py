@@ -107,8 +107,8 @@ def _read_weights(stored: StoredModel, vocab_size: int) -> dict[str, Tensor]:
             weights[PREFIXES.sub("", name)] = weight
     if stored.activation:
         weights = _gpt2s_own(weights, stored)
-        if "wte.weight" in weights:
-            weights["wte.weight"] = _resized(weights["wte.weight"], stored, vocab_size)
+    if "wte.weight" in weights:
+        weights["wte.weight"] = _resized(weights["wte.weight"], stored, vocab_size)
     return {name: flip(name, weight) for name, weight in weights.items()}
 
 

@@ -38,6 +38,7 @@ def save_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
     }
     if tokenizer.form == "pairs":
         config |= {"chat_template": chat_template(tokenizer.system), "gptlet_system": tokenizer.system}
+        config["gptlet_turns"] = tokenizer.has_turns
     elif tokenizer.form == "lines":
         config |= {"bos_token": tokenizer.end_token, "add_bos_token": True}
     write_json(folder / "tokenizer_config.json", config)
@@ -79,7 +80,7 @@ def load_tokenizer(model: str) -> Tokenizer:
             return Tokenizer(backend, named, "lines")
         system = config.get("gptlet_system") or ""
         if config.get("chat_template") == chat_template(system):
-            return Tokenizer(backend, named, "pairs", system)
+            return Tokenizer(backend, named, "pairs", system, bool(config.get("gptlet_turns")))
         return Tokenizer(backend, named)
     except Error:
         raise
@@ -109,7 +110,7 @@ def _open_foreign(folder: Path) -> tuple[tokenizers.Tokenizer, dict[str, Any]]:
         "extra_special_tokens": [str(token) for token in theirs.extra_special_tokens],
         "split_special_tokens": theirs.split_special_tokens,
         "chat_template": theirs.chat_template,
-        **{key: theirs.init_kwargs.get(key) for key in ("gptlet_form", "gptlet_system")},
+        **{key: theirs.init_kwargs.get(key) for key in ("gptlet_form", "gptlet_system", "gptlet_turns")},
     }
 
 

@@ -23,6 +23,9 @@ def run_toml(values: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(run, dict) or run.get("format_version") not in (1, 2):
         return values
     settings = {"form": "text", "keep": "best"} | EARLIER_READING | values
+    if "init" in settings:
+        settings = {"lora": 0, "new_token_lr": 0.0, "max_epochs": 15 if settings["form"] == "pairs" else 5} | settings
+    settings = {"max_epochs": 40} | settings
     settings.pop("bigram_steps", None)  # they came before the first step, so the checkpoint has what they taught
     run = {"version": "0.1.0"} | run
     run["init_hash"] = run.get("init_hash") or settings.get("init", "")

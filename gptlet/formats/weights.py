@@ -32,7 +32,8 @@ def named_weights(model: nn.Module) -> dict[str, Tensor]:
     return dict(first.values())
 
 
-def has_gpt2_weights(model: GPT) -> bool:
+def has_gpt2_weights(model: GPT, but_for: tuple[str, ...] = ()) -> bool:
+    """Weights whose names end as in `but_for` do not count."""
     config, d = model.config, model.config.n_embd
     block = {"ln_1": (d,), "attn.c_attn": (3 * d, d), "attn.c_proj": (d, d)}
     block |= {"ln_2": (d,), "mlp.c_fc": (4 * d, d), "mlp.c_proj": (d, 4 * d)}
@@ -42,17 +43,21 @@ def has_gpt2_weights(model: GPT) -> bool:
     for name, shape in layers.items():
         shapes[f"{name}.weight"] = shape
         shapes[f"{name}.bias"] = shape[:1]
-    return shapes == {name: weight.shape for name, weight in named_weights(model).items()}
+    return shapes == {name: weight.shape for name, weight in named_weights(model).items() if not name.endswith(but_for)}
 
 
-def count_parameters(model: nn.Module) -> int:
-    return sum(weight.numel() for weight in model.parameters())
+def count_parameters(model: nn.Module, but_for: tuple[str, ...] = ()) -> int:
+    return sum(weight.numel() for name, weight in model.named_parameters() if not name.endswith(but_for))
+
+
+def outline_of(config: GPTConfig) -> GPT:
+    """With shapes and no values, since the model may be too large to build."""
+    try:
+        with torch.device("meta"):
+            return empty_model(config)
+    except (RuntimeError, NotImplementedError):  # an edited __init__ that reads a tensor's values
+        return empty_model(config)
 
 
 def parameters_of(config: GPTConfig) -> int:
-    """The count for a model that may be too large to build."""
-    try:
-        with torch.device("meta"):
-            return count_parameters(empty_model(config))
-    except (RuntimeError, NotImplementedError):  # an edited __init__ that reads a tensor's values
-        return count_parameters(empty_model(config))
+    return count_parameters(outline_of(config))

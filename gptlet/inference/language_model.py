@@ -2,7 +2,7 @@
 
 import os
 import secrets
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from itertools import count
@@ -19,7 +19,7 @@ from gptlet.formats.exporting import Export, export_folder
 from gptlet.formats.generation import Generation
 from gptlet.formats.weights import count_parameters
 from gptlet.hashing import hashed
-from gptlet.inference import inside, tasks
+from gptlet.inference import chat, inside, tasks
 from gptlet.inference.compiled import CompiledDecode
 from gptlet.inference.continuation import Continuation, Sample
 from gptlet.inference.half_weights import HalfWeights
@@ -31,7 +31,7 @@ from gptlet.model.sampling import Sampling
 from gptlet.runtime import device_of, free_memory, own_torch_state
 from gptlet.settings import EvalSettings, SampleSettings, require_few_enough, values_of
 from gptlet.terminal import note, size
-from gptlet.text.template import ask
+from gptlet.text.template import Turn, ask
 from gptlet.tokens.tokenizer import Tokenizer
 
 Texts = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -68,6 +68,44 @@ class LanguageModel:
         [batch] = self._batches([prompt], settings)
         return filter(None, self._extend(batch, settings, 0, 1))
 
+    def chat(self, messages: Iterable[Mapping[str, str]], **options: Any) -> Sample:
+        """The reply of a model of conversations. If the context fills, the oldest turns are dropped."""
+        row, pieces = self.reply(chat.turns_of(messages), options)
+        for _ in pieces:
+            pass
+        return row.sample()
+
+    def reply(self, turns: list[Turn], options: dict[str, Any]) -> tuple[Continuation, Iterator[str]]:
+        """Internal: the reply as it grows, and its pieces."""
+        settings = self._settings([turns[-1].text], options)
+        require(self._answers(settings), "a chat needs a model that was trained on examples, and no raw. Use generate.")
+        require(settings.num_samples == 1, "a chat has one reply. For another, ask again.")
+        if turns[0].role == "system":
+            require(settings.system is None, "this chat has a system message, so leave system= out.")
+        elif system := self._system(settings):
+            turns = [Turn("system", system), *turns]
+        prompts, is_whole = chat.prompts_for(turns, self.tokenizer, self.model.config.context)
+        self._require_room(prompts[-1])
+        require_rows(self.model, self.tokenizer, prompts[0])
+        limits = self._max_tokens(prompts[-1], settings), settings.min_new_tokens
+        row = Continuation(turns[-1].text, prompts[0], settings.stop, self._end_ids(), *limits, is_answer=True)
+        return row, filter(None, self._reply_pieces(row, prompts, is_whole, settings))
+
+    def _reply_pieces(
+        self, row: Continuation, prompts: list[list[int]], is_whole: bool, settings: SampleSettings
+    ) -> Iterator[str]:
+        """Each time that the context fills, the reply goes on from the next prompt, which has less history."""
+        randomness, context = self._randomness(settings, slice(0, 1), 1), self.model.config.context
+        for prompt_ids in prompts:
+            ids = prompt_ids + row.token_ids
+            room = min(row.max_tokens - len(row.token_ids), context - len(ids) + 1)
+            if room > 0 and not row.finish:
+                is_whole = is_whole and prompt_ids is prompts[0]
+                rest = replace(settings, min_new_tokens=max(0, settings.min_new_tokens - len(row.token_ids)))
+                yield from self._as_text([row], self._tokens([ids], rest, randomness), room)
+        if not is_whole:
+            note(f"The oldest turns were dropped, to fit the context of {context:,} tokens.")
+
     def each_sample(self, prompts: str | Sequence[str], **options: Any) -> Iterator[Sample]:
         """Internal: `generate`, without holding more than a batch of samples at a time."""
         prompts = _strings(prompts, "prompt")
@@ -84,8 +122,9 @@ class LanguageModel:
         start = self.tokenizer.before or [self.generation.token_ids(self.tokenizer.eot)["bos_token_id"]]
         return score_sentences(self.model, self.tokenizer, _strings(sentences, "sentence"), start)
 
-    def evaluate(self, text: Texts = (), **options: Any) -> dict[str, Any]:
+    def evaluate(self, text: Texts | None = None, **options: Any) -> dict[str, Any]:
         """The figures of `gptlet eval --json`, whose flags are the options. With no text, on a run's own split."""
+        require(text not in ([], ()), "the list of texts to score is empty. Name a file.")
         with as_errors(), own_torch_state():
             return tasks.evaluate(self, EvalSettings(**checked(EvalSettings, {"text": text, **options})))
 
@@ -130,6 +169,10 @@ class LanguageModel:
             given = defaults | given
         settings = SampleSettings(**given)
         settings = replace(settings, cache=settings.cache and self._cache_works)
+        require(
+            settings.system is None or self._answers(settings),
+            "--system is for a model that was trained on conversations, without --raw. Put the words in the prompt.",
+        )
         require_few_enough(len(prompts), settings)
         return replace(settings, seed=secrets.randbits(63)) if settings.seed is None else settings
 
@@ -139,11 +182,22 @@ class LanguageModel:
     def _answers(self, settings: SampleSettings) -> bool:
         return self.tokenizer.form == "pairs" and not settings.raw
 
+    def _system(self, settings: SampleSettings) -> str:
+        return self.tokenizer.system if settings.system is None else settings.system
+
+    def _require_room(self, question_ids: list[int]) -> None:
+        context = self.model.config.context
+        require(
+            len(question_ids) < context,
+            f"the question has {len(question_ids):,} tokens in its template, and the model's context is {context:,}, "
+            "which leaves no room for an answer. Shorten it.",
+        )
+
     def _encode(self, prompt: str, settings: SampleSettings) -> list[int]:
         """As the model's training text had it."""
         tokenizer = self.tokenizer
         if self._answers(settings):
-            return tokenizer.encode_array(ask(prompt, tokenizer.system), special=False).tolist()
+            return tokenizer.encode_array(ask(prompt, self._system(settings)), special=False).tolist()
         ids = tokenizer.encode(prompt) if tokenizer.form == "text" else tokenizer.encode_array(prompt).tolist()
         if tokenizer.form == "lines" and ids[:1] != [tokenizer.eot]:  # every item began so
             ids.insert(0, tokenizer.eot)
@@ -159,11 +213,10 @@ class LanguageModel:
             ids = self._encode(prompt, settings)
             require_rows(self.model, self.tokenizer, ids)
             if self._answers(settings):
-                asked = f"the question has {len(ids):,} tokens in its template, and the model's context is {context:,}"
-                require(len(ids) < context, f"{asked}, which leaves no room for an answer. Shorten it.")
+                self._require_room(ids)
                 room = self._max_tokens(ids, settings)
                 if room < min(settings.max_new_tokens, context // 4) and not has_noted_a_cut:
-                    note(f"An answer can have only {room:,} tokens, since {asked}.")
+                    note(f"An answer can have only {room:,} tokens: the question fills the rest of the context.")
                     has_noted_a_cut = True
             elif len(ids) > context and not has_noted_a_cut:
                 note(f"The prompt has {len(ids):,} tokens, and the model sees only the last {context:,}.")
@@ -215,15 +268,15 @@ class LanguageModel:
 
     def _extend(self, rows: list[Continuation], settings: SampleSettings, first: int, total: int) -> Iterator[str]:
         """`rows` are those from number `first` of `total`."""
-        device = device_of(self.model)
-        generator = torch.Generator(device).manual_seed(hashed("sample", settings.seed))
-        # Every batch draws the numbers of all rows and takes its own, so the text does not depend on the batches.
-        mine = slice(first, first + len(rows))
-        randomness = (
-            torch.rand(total, 1, device=device, generator=generator, dtype=torch.float32)[mine] for _ in count()
-        )
+        randomness = self._randomness(settings, slice(first, first + len(rows)), total)
         steps = self._tokens([row.prompt_ids for row in rows], settings, randomness)
         return self._as_text(rows, steps, settings.max_new_tokens)
+
+    def _randomness(self, settings: SampleSettings, mine: slice, total: int) -> Iterator[Tensor]:
+        """Every batch draws the numbers of all rows and takes its own, so the text does not depend on the batches."""
+        device = device_of(self.model)
+        generator = torch.Generator(device).manual_seed(hashed("sample", settings.seed))
+        return (torch.rand(total, 1, device=device, generator=generator, dtype=torch.float32)[mine] for _ in count())
 
     def _tokens(
         self, prompts: list[list[int]], settings: SampleSettings, randomness: Iterator[Tensor]

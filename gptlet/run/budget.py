@@ -10,7 +10,6 @@ from gptlet.run.clock import Clock, StopRequest
 from gptlet.run.folder import State
 from gptlet.runtime import Runtime
 from gptlet.settings import Settings
-from gptlet.training.recipe import max_epochs
 
 
 @dataclass
@@ -37,7 +36,7 @@ class Budget:
         if self.settings.steps:
             self.step_limit = self.settings.steps - state.start_step
         else:  # the steps that use the text up
-            self.step_limit = math.ceil(max_epochs(self.settings) * self.text_tokens / self.step_tokens)
+            self.step_limit = math.ceil(self.settings.max_epochs * self.text_tokens / self.step_tokens)
 
     def start(self, clock: Clock, request: StopRequest) -> None:
         self.clock, self.request = clock, request

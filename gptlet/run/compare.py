@@ -39,6 +39,7 @@ class RunSummary:
     status: str | None = None  # finished, unfinished or diverged
     steps: int | None = None
     seconds: float | None = None
+    extended_at: int | None = None  # the step at which it was last given a larger budget
     best_step: int | None = None
     val_loss: float | None = None
     val_bits_per_byte: float | None = None
@@ -64,6 +65,7 @@ def _summarize(folder: Path) -> RunSummary:
     if (folder / CHECKPOINT).exists():
         state = read_state(folder)
         summary.steps, summary.seconds = int(state.step), float(state.seconds)
+        summary.extended_at = state.start_step or None
         summary.status = "finished" if state.finished else "unfinished"
     if summary.status != "finished":  # it has come further than its last save
         for row in read_rows(folder):
@@ -117,7 +119,7 @@ def _experiment(run: RunSummary) -> str:
     """All that its command said but the seed. What gptlet chose for a budget in minutes varies with the machine."""
     names = {*run.given, *BUDGET, *EXECUTION} - {"seed", "text", "val", "micro_batch_size", *WATCHING}
     said = {name: run.settings.get(name) for name in sorted(names) if run.settings.get(name) != DEFAULTS.get(name)}
-    return repr((run.code, run.settings["text"][0], run.settings["val"][0], said))
+    return repr((run.code, run.extended_at, run.settings["text"][0], run.settings["val"][0], said))
 
 
 def _add_seeds(summaries: list[RunSummary]) -> None:

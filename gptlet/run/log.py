@@ -108,7 +108,7 @@ class Log:
         row = rows[-1]
         line, pace = f"step {row['step']:,}", ""
         self.recent_losses += [each["train_loss"] for each in rows if "train_loss" in each]
-        del self.recent_losses[:-20]
+        del self.recent_losses[: -min(20, 1 + row["step"] // 20)]  # early on, a longer mean would lag far behind
         if "train_loss" in row:
             line += f"  train loss {sum(self.recent_losses) / len(self.recent_losses):.3f}"
         line += "".join(f"  {key} {value:.4g}" for key, value in row.items() if key not in USUAL)

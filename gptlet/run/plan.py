@@ -10,28 +10,30 @@ from typing import Any
 from gptlet import __version__
 from gptlet.errors import Error, require
 from gptlet.files import is_empty, user_path
-from gptlet.flags import overlay
+from gptlet.flags import flag, overlay
 from gptlet.formats.generation import Generation, load_generation
 from gptlet.formats.huggingface import StoredModel, open_model, tokenizer_for, weight_files
 from gptlet.formats.loading import load_model
 from gptlet.formats.tensors import require_utf8, weights_metadata
 from gptlet.formats.tokenizer_files import load_tokenizer
-from gptlet.formats.weights import parameters_of
+from gptlet.formats.weights import count_parameters, has_gpt2_weights, outline_of, parameters_of
 from gptlet.model.config import GPTConfig
 from gptlet.run import choosing, stored_text
 from gptlet.run.code import Code, edited_since
-from gptlet.run.folder import CHECKPOINT, WAY_OUT, State, is_run, locked, read_rows, read_run, read_state
+from gptlet.run.folder import CHECKPOINT, WAY_OUT, State, is_run, locked, read_rows, read_run, read_state, run_of
 from gptlet.run.wandb_log import projects_of
 from gptlet.run.wandb_session import in_sweep
-from gptlet.runtime import Runtime, choose_device
+from gptlet.runtime import Runtime, choose_device, free_memory
 from gptlet.settings import EXECUTION, MODEL_OPTIONS, Settings
 from gptlet.terminal import count, duration, note
 from gptlet.text.sources import short_name
 from gptlet.tokens.corpus import Corpus, open_corpus
+from gptlet.tokens.examples import Examples
 from gptlet.tokens.identity import Texts, find_texts
 from gptlet.tokens.preparing import cached_corpus
 from gptlet.tokens.tokenizer import Tokenizer
-from gptlet.training import recipe
+from gptlet.training import fine_tuning, recipe
+from gptlet.training.matmul import training_dtype
 from gptlet.training.memory import memory_needs, sequences_that_fit, sequences_worth_having
 from gptlet.training.speed import peak_flops
 
@@ -88,6 +90,8 @@ def _plan_for_run(
     choosing.require_same_settings(folder, stored, metadata, given)
     choosing.require_no_less_budget(folder, stored, state or State(), given)
     values = overlay(stored_text.with_paths_found(stored, folder), given) | {"form": stored["form"]}
+    if "wandb" not in given and (projects := projects_of(folder)):  # it may have been logged only once it was finished
+        values["wandb"] = projects[-1]
     texts = texts or _texts_of_run(folder, values, metadata, given)
 
     edited = edited_since(folder, metadata, code)
@@ -95,7 +99,7 @@ def _plan_for_run(
         return replace(_plan_new(values, texts, metadata, world_size), folder=folder)
 
     settings = Settings(**values)
-    _require_a_project(settings.wandb_model, settings.wandb or projects_of(folder))
+    _require_a_project(settings.wandb_model, settings.wandb)
     is_finished = state.finished and state.budget == settings.budget and bool(weights_metadata(folder))
     if edited:
         since = f"the code has been edited since: {', '.join(edited)}"
@@ -174,12 +178,15 @@ def _plan_new(given: dict[str, Any], texts: Texts, metadata: dict[str, Any], wor
     settings = Settings(**given)
     _require_a_project(settings.wandb_model, settings.wandb)
     settings = replace(settings, **settings.budget)  # type: ignore[arg-type]
+    for name in ("lora", "add_token", "new_token_lr"):
+        require(settings.init or not getattr(settings, name), f"{flag(name)} is for fine-tuning. Add --init MODEL.")
     base = open_model(settings.init) if settings.init else None
     tokenizer = None
     if base:
         tokenizer = tokenizer_for(base, None if settings.tokenizer == "auto" else settings.tokenizer)
+        tokenizer = tokenizer.with_tokens(settings.add_token) if settings.add_token else tokenizer
         weight_files(base)  # so that a download comes, or fails, before the work of tokenizing
-        settings = recipe.with_shape_of(base.config, settings)
+        settings = fine_tuning.with_shape_of(base.config, settings)
         inherited = {name: getattr(base.config, name) for name in MODEL_OPTIONS if name not in given}
         tokenizer_name = settings.init if settings.tokenizer == "auto" else settings.tokenizer
         settings = replace(settings, tokenizer=tokenizer_name, **inherited)
@@ -193,10 +200,24 @@ def _plan_new(given: dict[str, Any], texts: Texts, metadata: dict[str, Any], wor
     settings = replace(settings, form=corpus.form)  # type: ignore[arg-type]
     if settings.val_fraction is None:
         settings = replace(settings, val_fraction=corpus.manifest.get("val_fraction"))
-    settings = recipe.resolve(settings, corpus, base.config if base else None, flops)
+    settings = recipe.resolve(settings, corpus, _as_base(base, settings) if base else None, flops)
     if settings.tokenizer == "auto" and "vocab_size" in corpus.manifest:
         settings = replace(settings, vocab_size=corpus.manifest["vocab_size"])
     return _assemble(settings, metadata, texts, corpus, tokenizer or corpus.tokenizer, base, flops)
+
+
+def _as_base(stored: StoredModel, settings: Settings) -> fine_tuning.Base:
+    run, outline = run_of(stored.path), outline_of(stored.config)
+    device = choose_device(settings.device)
+    runtime = Runtime(device, training_dtype(settings, device))
+    shortest = replace(settings, context=settings.context or min(256, stored.config.context), lora=0)
+    needs = sum(memory_needs(stored.config, count_parameters(outline), shortest, runtime))
+    return fine_tuning.Base(
+        stored.config,
+        trained_with=read_run(run)[0] if run else {},
+        has_gpt2_weights=bool(stored.activation) and has_gpt2_weights(outline),
+        fits_in_full=needs < 0.9 * free_memory(device),
+    )
 
 
 def _measure_speed(settings: Settings, world_size: int) -> float:
@@ -232,7 +253,8 @@ def _assemble(
     if revisions := texts.revisions():
         metadata = metadata | {"revisions": revisions}
     # Cached tokens may have come with the same tokenizer under other names for its special tokens.
-    tokenizer = replace(tokenizer, form=corpus.form, system=corpus.tokenizer.system)
+    has_turns = isinstance(corpus.train, Examples) and corpus.train.has_several_turns()
+    tokenizer = replace(tokenizer, form=corpus.form, system=corpus.tokenizer.system, has_turns=has_turns)
     return Plan(settings, metadata | hashes, corpus.folder.absolute(), config, tokenizer, generation, flops)
 
 

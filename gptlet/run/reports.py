@@ -2,6 +2,7 @@
 
 import math
 import os
+import time
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
@@ -11,6 +12,7 @@ from torch.optim import Optimizer
 
 from gptlet.errors import Error
 from gptlet.formats.tensors import weights_metadata
+from gptlet.inference import copying
 from gptlet.inference.language_model import LanguageModel
 from gptlet.inference.loading import load_language_model
 from gptlet.run.budget import Budget
@@ -27,6 +29,8 @@ from gptlet.tokens.corpus import Corpus
 from gptlet.tokens.examples import Examples
 from gptlet.training.matmul import uses_onednn
 from gptlet.training.recipe import affordable_tokens, in_steps
+
+MAX_SEARCHED = 50_000_000  # bytes of training text, which take a few seconds to search for copies
 
 
 def announce(plan: Plan, corpus: Corpus, runtime: Runtime, folder: Path, optimizer: Optimizer | None = None) -> None:
@@ -89,7 +93,9 @@ def _recipe(settings: Settings, optimizer: Optimizer | None) -> str:
     on_embeddings = "" if embedding_decay in (None, decay) else f" ({embedding_decay:g} on embeddings)"
     parts += [f"weight decay {decay:g}{on_embeddings}", f"dropout {settings.dropout:g}"]
     if settings.schedule != "wsd" or settings.min_lr:
-        parts.append(f"{settings.schedule} schedule")
+        parts.append(f"{settings.schedule} schedule" + (f" down to {settings.min_lr:g}" if settings.min_lr else ""))
+    if settings.lora:
+        parts.append(f"LoRA of rank {settings.lora}")
     if settings.freeze_embeddings:
         parts.append("embeddings frozen")
     return ", ".join(parts)
@@ -169,6 +175,16 @@ def sample_of(lm: LanguageModel, corpus: Corpus, settings: Settings) -> Iterator
         yield from lm.stream(opening, max_new_tokens=120, seed=settings.seed, stop="\n" * 6)
 
 
+def _say_how_much_is_copied(lm: LanguageModel, corpus: Corpus, settings: Settings, shown: str, more: int) -> None:
+    texts = [shown]
+    if more:
+        opening = opening_words(corpus, settings)
+        samples = lm.generate(opening, num_samples=more, max_new_tokens=120, seed=settings.seed ^ 1)
+        texts += [sample.text for sample in samples]
+    copies = copying.find_copies(texts, copying.training_text(corpus))
+    note(f"\nOf this sample{f' and {more} more' if more else ''}, {copying.describe(copies)}.")
+
+
 def show_sample(folder: Path, corpus: Corpus, settings: Settings) -> None:
     try:
         lm = load_language_model(str(folder), "cpu", "auto")
@@ -177,8 +193,12 @@ def show_sample(folder: Path, corpus: Corpus, settings: Settings) -> None:
         return
     questions = "Held-out questions" if len(corpus.val) else "Questions that it was trained on"
     note("\n" + {"text": "A sample:", "lines": "Some samples:", "pairs": f"{questions}:"}[corpus.form])
+    started, text = time.perf_counter(), ""
     for piece in sample_of(lm, corpus, settings):
         show(piece, end="")
+        text += piece
     show("")
+    if corpus.form == "text" and corpus.train.byte_count <= MAX_SEARCHED:
+        _say_how_much_is_copied(lm, corpus, settings, text, more=3 if time.perf_counter() - started < 2 else 0)
     arguments = {"text": '"Your opening words"', "lines": '"" --num-samples 20', "pairs": '"Your question"'}
     note(f"\nFor more: {command('sample', '--model', folder)} {arguments[corpus.form]}")

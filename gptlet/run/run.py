@@ -42,7 +42,8 @@ from gptlet.terminal import note
 from gptlet.text.in_memory import DOCUMENTS, is_from_memory
 from gptlet.text.sources import absolute
 from gptlet.tokens.corpus import Corpus
-from gptlet.training.accelerate import compiles
+from gptlet.training import lora, new_tokens
+from gptlet.training.accelerate import ADDED_IN_TRAINING, compiles
 from gptlet.training.batches import eval_batches
 from gptlet.training.embeddings import start_from_text
 from gptlet.training.evaluate import Batches, evaluate
@@ -92,6 +93,8 @@ class Run:
             model = empty_model(config, kind)
         elif settings.init:
             model = load_to_fine_tune(open_model(settings.init), config, kind)
+            if ids := [self.plan.tokenizer.vocab[token] for token in settings.add_token]:
+                new_tokens.start_at_the_mean(model, ids)
         else:
             model = kind(config)
             initialize(model, classic=settings.initial_weights == "classic")
@@ -100,12 +103,16 @@ class Run:
                     start_from_text(model, self.corpus.train)
                 [self.state.seconds] = self.runtime.all_reduce([clock.now()], "MAX")
                 self.state.start_seconds = self.state.seconds  # the schedule begins with the first step
+        if settings.lora:
+            lora.add_adapters(model, settings.lora)
+        if settings.new_token_lr and (ids := list(self.plan.tokenizer.new_tokens.values())):
+            new_tokens.train_apart(model, ids)
         return model.to(self.runtime.device).train()
 
     def track(self, model: GPT, optimizer: Optimizer, **others: Any) -> None:
         """Restore these if the run resumes, and save them from here on. `others` need `state_dict` and its loader."""
         self.model, self.optimizer = model, optimizer
-        plan = replace(self.plan, parameter_count=count_parameters(model))
+        plan = self.plan = replace(self.plan, parameter_count=count_parameters(model, but_for=ADDED_IN_TRAINING))
         announce(plan, self.corpus, self.runtime, self.folder, optimizer)
         optimizer.register_step_pre_hook(lambda *_: setattr(self, "updating", True))
         checkpoint = Checkpoint(self.folder, model, optimizer, others)
@@ -129,7 +136,7 @@ class Run:
             [seconds] = runtime.all_reduce([clock.now()], "MAX")
             self.budget.save_seconds = 4 * seconds  # later saves have the optimizer's state and the model too
         if runtime.rank == 0 and (settings.wandb or in_sweep()):
-            self.log.wandb = WandbLog(self.folder, settings.wandb, count_parameters(self.model), settings.wandb_model)
+            self.log.wandb = WandbLog(self.folder, settings.wandb, self.plan.parameter_count, settings.wandb_model)
         clock = self.cleanup.enter_context(Clock(self.state.seconds))
         self.budget.start(clock, self.cleanup.enter_context(stop_requests()))
         self.log.start()

@@ -70,7 +70,11 @@ def _seed_cells(run: RunSummary, left_out: list[str]) -> list[str]:
 
 
 def _settings(run: RunSummary, left_out: list[str]) -> str:
-    return " ".join(_setting(name, value) for name, value in run.settings.items() if name not in left_out)
+    unused_budgets = [name for name in BUDGET if run.settings.get(name) is None]
+    words = [_setting(name, value) for name, value in run.settings.items() if name not in left_out + unused_budgets]
+    if run.extended_at:
+        words.append(f"(extended at step {run.extended_at:,})")
+    return " ".join(words)
 
 
 def _setting(name: str, value: Any) -> str:

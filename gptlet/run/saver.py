@@ -3,7 +3,8 @@
 import os
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from gptlet.errors import Error, brief, require
@@ -19,6 +20,7 @@ from gptlet.run.folder import Row, State, read_state
 from gptlet.run.plan import Plan
 from gptlet.runtime import Runtime
 from gptlet.terminal import note
+from gptlet.training import lora, new_tokens
 
 RETRY_WAITS = (1.0, 4.0)  # seconds, before giving up on a save that has no later chance
 
@@ -106,7 +108,8 @@ class Saver:
             folder.parent.mkdir(exist_ok=True)
             with draft_folder(folder) as draft:
                 (draft / "model").mkdir()
-                write_model(self.model, self.tokenizer, self.generation, draft / "model", {"step": str(step)})
+                with self._merged():
+                    write_model(self.model, self.tokenizer, self.generation, draft / "model", {"step": str(step)})
                 shutil.rmtree(folder, ignore_errors=True)  # a resumed run may take this step again
                 os.replace(draft / "model", folder)
 
@@ -120,10 +123,16 @@ class Saver:
         state.loss_scale = self.runtime.scaler.state_dict()
         self.checkpoint.save(state)
 
+    @contextmanager
+    def _merged(self) -> Iterator[None]:
+        with lora.merged(self.model), new_tokens.merged(self.model):
+            yield
+
     def _write_model(self, metadata: dict[str, str]) -> None:
-        activation = gpt2_activation(self.model)
+        with self._merged():
+            activation = gpt2_activation(self.model)
+            save_weights(self.model, activation, self.folder, metadata)
+        save_config(self.model.config, activation, self.generation.token_ids(self.tokenizer.eot), self.folder)
         if not activation and not self.has_said_edited:
             note("This model is not GPT-2 any more. Its folder says so, and only this code will run it.")
             self.has_said_edited = True
-        save_weights(self.model, activation, self.folder, metadata)
-        save_config(self.model.config, activation, self.generation.token_ids(self.tokenizer.eot), self.folder)

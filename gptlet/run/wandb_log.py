@@ -142,4 +142,5 @@ def log_finished_run(folder: Path, project: str | None, uploads_model: bool) -> 
         return
     with open_tensors(folder / "model.safetensors", framework="numpy") as file:
         parameter_count = sum(math.prod(file.get_slice(name).get_shape()) for name in file.keys())
+    note(f"Logging what it recorded{', and its model,' if uploads_model else ''} to {project}.")
     WandbLog(folder, project, parameter_count, uploads_model).finish(is_finished=True)

@@ -6,7 +6,7 @@ import textwrap
 import time
 from pathlib import Path
 
-from gptlet.errors import brief
+from gptlet.errors import Error, brief
 from gptlet.inference.language_model import LanguageModel
 from gptlet.run.budget import Budget
 from gptlet.run.folder import SAMPLES
@@ -37,7 +37,10 @@ class Watcher:
         data = corpus.val if len(corpus.val) else corpus.train
         if not settings.prompt and isinstance(data, Examples):
             self.prompts, self.is_raw = (data.first_exchange(0).prompt,), True
-        lm.generate(self.prompts, max_new_tokens=0, raw=self.is_raw)  # refuses a prompt now, and not in mid-run
+        try:  # now, and not in mid-run
+            lm.generate(self.prompts, max_new_tokens=0, raw=self.is_raw)
+        except Error as error:
+            raise Error(f"--prompt cannot be used: {error}") from error
 
     def is_due(self) -> bool:
         """The last step's sample is drawn when the run is over, and off its clock."""

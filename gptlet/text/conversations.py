@@ -7,7 +7,6 @@ from gptlet.text.layouts import (
     CHOICES,
     QUESTIONS,
     RECORD_MARKS,
-    ROLES,
     SYSTEMS,
     TEXTS,
     TURN_MARKS,
@@ -21,7 +20,7 @@ from gptlet.text.layouts import (
     usual,
     value_of,
 )
-from gptlet.text.template import Turn
+from gptlet.text.template import ROLES, Turn
 
 
 class UnusableRecord(Exception):

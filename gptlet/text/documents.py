@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from gptlet.errors import Error, require
 from gptlet.settings import ReadSettings
 from gptlet.text.characters import CHUNK, UnusableFile, find_encoding, open_text
-from gptlet.text.fields import choose_field, text_of
+from gptlet.text.fields import choose_field, is_named_turn, text_of
 from gptlet.text.layouts import layout_of
 from gptlet.text.records import Number, arrow_records, hub_records, json_records, notebook_text, pandas_rows
 from gptlet.text.report import ReadReport
@@ -106,7 +106,8 @@ def read_source(source: Source, settings: ReadSettings, splits: list[str], repor
         message = f"{source.name} holds token ids, which cannot be mixed with text. Give one kind."
         raise UnusableFile(message, "token ids")
     else:
-        yield from _read_fields(read_records(source, settings, splits, report), source, settings, report)
+        records = read_records(source, settings, splits, report, grouped=None if settings.field else is_named_turn)
+        yield from _read_fields(records, source, settings, report)
 
 
 def _read_plain(source: Source, settings: ReadSettings, report: ReadReport) -> Iterator[str]:

@@ -8,8 +8,12 @@ from typing import Any
 from gptlet.text.characters import UnusableFile
 from gptlet.text.sources import Source
 from gptlet.text.tables import NUMBER
+from gptlet.text.template import ROLES
 
 MAX_DEPTH = 20
+# The keys of a turn in a chat between named people.
+NAMES = ("role", "from", "speaker", "sender", "sender_name", "author", "name")
+SPOKEN = ("content", "text", "value", "message", "utterance")
 # Two words, or some Chinese, Japanese or Korean.
 WORDS = re.compile(r"[^\W\d]\S? [^\W\d]|[^\x00-\x7f]{8}|[\u2e80-\ud7af]{2}")
 
@@ -18,6 +22,8 @@ def strings_in(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str
     """Every string in a record, under a name like messages.content."""
     if isinstance(value, str):
         yield path, value
+    elif depth <= 1 and (chat := named_chat(value)):
+        yield path, chat
     elif isinstance(value, list) and depth < MAX_DEPTH:
         for item in value:
             yield from strings_in(item, path, depth + 1)
@@ -40,10 +46,32 @@ def _pick(value: Any, keys: list[str], depth: int = 0) -> list[str]:
     return [value] if isinstance(value, str) and value and not keys else []
 
 
+def _first_of(turn: dict[str, Any], keys: tuple[str, ...]) -> str:
+    return next((text for key in keys if (text := "\n".join(_pick(turn, [key])))), "")
+
+
+def named_chat(value: Any) -> str:
+    """A list of turns between named people, as "Name: words" on a line each. Of any other value, nothing."""
+    if not (isinstance(value, list) and all(isinstance(turn, dict) for turn in value)):
+        return ""
+    turns = [(_first_of(turn, NAMES), _first_of(turn, SPOKEN)) for turn in value]
+    if not any(name and words and name.strip().lower() not in ROLES for name, words in turns):
+        return ""
+    return "\n".join(f"{name}: {words}" if name else words for name, words in turns if words)
+
+
+def is_named_turn(value: Any) -> bool:
+    """With nothing else in it, by which it might be a record of its own."""
+    is_pair = isinstance(value, dict) and len(value) == 2
+    return is_pair and bool(value.keys() & {"role", "from", "speaker"}) and bool(named_chat([value]))
+
+
 def text_of(record: Any, field: str) -> str:
     """Several strings under one name, as the turns of a chat are, get a line each."""
     if isinstance(record, dict) and isinstance(record.get(field), str):
         return record[field]
+    if chat := named_chat(record.get(field) if isinstance(record, dict) else record):
+        return chat
     return "\n".join(_pick(record, field.lower().split(".") if isinstance(record, dict) else []))
 
 

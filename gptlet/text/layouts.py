@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any, TypeGuard
 
 from gptlet.text.fields import strings_in, text_of
-from gptlet.text.template import Turn
+from gptlet.text.template import ROLES, Turn
 
 Record = dict[str, Any]
 
@@ -37,11 +37,6 @@ TEXTS = ("content", "value", "text", "parts", "input_text")
 TURN_MARKS = ("weight", "loss_weight", "loss", "train")  # 0 or false: it is there as context
 TURN_KEYS = (*SPEAKERS, *TEXTS, *TURN_MARKS)
 RECORD_MARKS = ("label", "kto_tag")  # false: it is an example of a bad answer
-ROLES = {
-    **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot"), "assistant"),
-}
 # Three words and a full stop, eight words, or a stretch of Chinese or Japanese.
 SENTENCE = re.compile(r"(?:\S+ ){2}\S*[.?!](?:\s|$)|(?:\S+ ){7}\S|[\u2e80-\ud7af]{8}")
 

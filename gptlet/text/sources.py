@@ -79,7 +79,10 @@ def _expand(text: str, file_splits: bool, skipped: Counter[str]) -> list[Source]
     if path.is_file():
         return [_file(path, text)]
     require(not path.exists() or path.is_dir(), f"{text} is a pipe or a device. Save it as a file first.")
-    require(not (path / "run.toml").exists(), f"{text} is a run, not a text. To resume it, use --out.")
+    require(
+        not (path / "run.toml").exists(),
+        f"{text} is a run, not a text. To resume it, use --out, and to score it, --model.",
+    )
     top, matches = (path, None) if path.is_dir() else (glob_root(path), glob_matches(path))
     require(
         path.is_dir() or matches,

@@ -4,6 +4,11 @@ import json
 from typing import NamedTuple
 
 END_OF_TEXT = "<|endoftext|>"
+ROLES = {  # by the names that files give them
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot"), "assistant"),
+}
 
 
 class Turn(NamedTuple):

@@ -21,7 +21,7 @@ Encoded = tuple[np.ndarray, np.ndarray]  # ids, and whether each is scored
 
 
 def encode_example(example: list[Exchange], tokenizer: Tokenizer) -> Encoded:
-    """A line has no prompt, so end-of-text stands before it. In a user's words, special tokens are plain text."""
+    """A line has no prompt, so end-of-text stands before it. In a user's words, end-of-text is plain text."""
     ids: list[int] = []
     scored: list[bool] = []
     for prompt, answer, is_scored in example:
@@ -87,6 +87,13 @@ class Examples:
         ids = np.where(inside, self.tokens.windows(rows["start"], len(places)), self.tokenizer.eot)
         scored = inside & self.scored[(rows["start"][:, None] + places) % len(self.scored)]
         return ids[:, :-1], np.where(scored, ids, IGNORE)[:, 1:]
+
+    def has_several_turns(self) -> bool:
+        """Whether, in a sample of the examples, end-of-text comes anywhere before the end."""
+        for row in self.rows[:: max(1, len(self.rows) // 1000)]:
+            if self.tokenizer.eot in self.tokens.windows(row["start"][None], row["length"])[0, 1:-1]:
+                return True
+        return False
 
     def first_exchange(self, number: int) -> Exchange:
         [inputs], [targets] = self.padded(np.array([number]))

@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -33,6 +33,7 @@ class Tokenizer:
     named: dict[str, Any]  # the special tokens by their roles, as tokenizer_config.json has them
     form: str = "text"  # of what its model was trained on: text, lines or pairs
     system: str = ""  # the prompt that all of those pairs began with
+    has_turns: bool = False  # whether some of those went on after their first answer
 
     def __post_init__(self) -> None:
         self.definition = json.loads(self.backend.to_str())
@@ -73,12 +74,13 @@ class Tokenizer:
         return b"".join(self.token_bytes[index] for index in ids).decode(errors="replace")
 
     def encode_array(self, text: str, continues: bool = False, special: bool = True) -> np.ndarray:
-        """`continues` marks a piece from the middle of a text. Unless `special`, special tokens are plain text."""
+        """`continues` marks a piece from the middle of a text. Unless `special`, only new tokens are recognised."""
         if not text.isascii():  # half a surrogate pair becomes U+FFFD
             text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
         if self._any_added.search(text):
-            self.backend.encode_special_tokens = bool(self.named.get("split_special_tokens")) or not special
-            return np.array(self.backend.encode(text, add_special_tokens=False).ids, dtype=np.uint32)
+            backend = self.backend if special else self._backend_for_examples
+            backend.encode_special_tokens = bool(self.named.get("split_special_tokens")) or not special
+            return np.array(backend.encode(text, add_special_tokens=False).ids, dtype=np.uint32)
         if self.add_prefix_space and text and not continues and not text.startswith(" "):
             text = " " + text
         parts, start = [np.zeros(0, dtype=np.uint32)], 0
@@ -98,6 +100,30 @@ class Tokenizer:
             parts.append(np.array([self.eot], dtype=np.uint32))
             parts.append(self.encode_array(document))
         return np.concatenate(parts)
+
+    @cached_property
+    def new_tokens(self) -> dict[str, int]:
+        """Those that were added after the merges were learned, and so perhaps after the model was trained."""
+        last_merged = int(self._id_of_rank.max())
+        return {text: self.vocab[text] for text in self.added if self.vocab[text] > last_merged and text != END_OF_TEXT}
+
+    @cached_property
+    def _backend_for_examples(self) -> tokenizers.Tokenizer:
+        """Someone adds a token in order to use it. Only one that ends an answer must never come from a user's words."""
+        usable = set() if self.named.get("split_special_tokens") else self.new_tokens.keys() - {self.end_token}
+        added = [token | {"special": False} if text in usable else token for text, token in self.added.items()]
+        return tokenizers.Tokenizer.from_str(json.dumps(self.definition | {"added_tokens": added}))
+
+    def with_tokens(self, tokens: Sequence[str]) -> "Tokenizer":
+        for token in tokens:
+            require(token.strip() and token.isprintable(), f"--add-token takes printable characters, not {token!r}.")
+            require(
+                token not in self.vocab and len(self.encode_array(token, continues=True)) > 1,
+                f"{token!r} is a token already. Leave --add-token out for it.",
+            )
+        backend = tokenizers.Tokenizer.from_str(self.backend.to_str())
+        backend.add_tokens([tokenizers.AddedToken(token, normalized=False) for token in tokens])
+        return replace(self, backend=backend)
 
     @cached_property
     def byte_counts(self) -> np.ndarray:

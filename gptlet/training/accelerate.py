@@ -16,6 +16,8 @@ from gptlet.settings import Settings
 from gptlet.terminal import note
 from gptlet.training.matmul import choose_products
 
+ADDED_IN_TRAINING = (".lora.a", ".lora.b", "new_tokens.change")
+
 
 def accelerate(model: GPT, settings: Settings, runtime: Runtime) -> nn.Module:
     """Return what the training step should call. It shares its weights with `model`."""
@@ -38,7 +40,7 @@ def accelerate(model: GPT, settings: Settings, runtime: Runtime) -> nn.Module:
             process_group=dist.new_group(backend=backend),
             gradient_as_bucket_view=True,
             # GPT-2 uses all of its weights in every pass. Make this True if your edit leaves one of those out.
-            find_unused_parameters=not has_gpt2_weights(model),
+            find_unused_parameters=not has_gpt2_weights(model, but_for=ADDED_IN_TRAINING),
         )
     return network
 

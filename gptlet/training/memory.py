@@ -7,6 +7,7 @@ from gptlet.model.config import GPTConfig
 from gptlet.runtime import Runtime, free_memory, total_memory
 from gptlet.settings import Settings
 from gptlet.terminal import count, note, size
+from gptlet.training.lora import adapter_parameters
 
 
 def memory_needs(config: GPTConfig, parameters: int, settings: Settings, runtime: Runtime) -> tuple[float, float]:
@@ -14,6 +15,10 @@ def memory_needs(config: GPTConfig, parameters: int, settings: Settings, runtime
     # Weights, gradients and two moments (or Muon's one and its work space), all in float32. DDP adds its buckets.
     fixed = (20 if runtime.world_size > 1 else 16) * parameters
     fixed += 12 * config.vocab_size * config.n_embd  # the tied weights get a gradient as the head and as embeddings
+    if settings.lora:  # A frozen weight has none of those but itself, and in mixed precision its 16-bit copy.
+        fixed = (4 if runtime.dtype == torch.float32 else 6) * parameters
+        fixed += 20 * adapter_parameters(config.n_layer, config.n_embd, settings.lora)
+        fixed += (4 if settings.freeze_embeddings else 24) * config.vocab_size * config.n_embd
 
     # From here on, bytes for one token.
     is_float32 = runtime.dtype == torch.float32
@@ -43,7 +48,9 @@ def sequences_that_fit(
             f"{size(fixed + each)}, and {runtime.device} has {size(free)} free."
         )
         way_out = "Choose a smaller model or --context, or try --activation-checkpointing."
-        may_fit = 16 * parameters < total_memory(runtime.device)
+        if settings.init and not settings.lora:
+            way_out = "Add --lora 16, choose a smaller model or --context, or try --activation-checkpointing."
+        may_fit = (4 if settings.lora else 16) * parameters < total_memory(runtime.device)
         if may_fit:
             way_out += " To try all the same, give --micro-batch-size 1."
         if insists and may_fit:

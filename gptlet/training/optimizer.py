@@ -13,13 +13,15 @@ from gptlet.settings import Settings
 
 def make_optimizer(model: nn.Module, settings: Settings, dtype: torch.dtype) -> Optimizer:
     """Each group's rate is its peak, which train.py scales by the schedule."""
-    tokens, positions, matrices, vectors = [], [], [], []
+    tokens, positions, matrices, vectors, new_tokens = [], [], [], [], []
     for_muon = defaultdict(list)  # by shape, and by the number of matrices stacked in the weight
     for name, weight in model.named_parameters():
         if weight.ndim < 2:
             vectors.append(weight)
         elif name == "wte.weight":
             tokens.append(weight.requires_grad_(False) if settings.freeze_embeddings else weight)
+        elif name == "new_tokens.change":
+            new_tokens.append(weight)
         elif name == "wpe.weight":
             positions.append(weight)
         elif name.startswith("h.") and weight.ndim == 2 and settings.optimizer == "muon":
@@ -36,6 +38,8 @@ def make_optimizer(model: nn.Module, settings: Settings, dtype: torch.dtype) -> 
         {"params": matrices},
         {"params": vectors, "weight_decay": 0.0},
     ]
+    if new_tokens:
+        groups.append({"params": new_tokens, "lr": settings.new_token_lr, "weight_decay": 0.0})
     betas = (settings.beta1, settings.beta2)
     adamw = AdamW(groups, lr=settings.lr, betas=betas, weight_decay=settings.weight_decay, fused=True)
     if not for_muon:

@@ -7,10 +7,12 @@ import numpy as np
 
 from gptlet.errors import require
 from gptlet.model.config import GPTConfig
-from gptlet.settings import Settings
+from gptlet.settings import Settings, fill, rounded
 from gptlet.tokens.corpus import Corpus
 from gptlet.tokens.examples import Examples
 from gptlet.tokens.tokenizing import MAX_VOCAB
+from gptlet.training import fine_tuning
+from gptlet.training.fine_tuning import Base
 
 SHAPES = [  # (n_layer, n_embd, context)
     (1, 64, 32),
@@ -27,6 +29,7 @@ SHAPES = [  # (n_layer, n_embd, context)
     (12, 768, 1024),
 ]
 MIN_TOKENS = 32
+MAX_EPOCHS = 40  # past this, more passes over the same text no longer make a better model
 # Fewer held-out examples than this, with fewer scored tokens too, are too noisy a judge to choose a model.
 MIN_VAL_EXAMPLES, MIN_VAL_TOKENS = 100, 2000
 
@@ -42,13 +45,6 @@ def in_steps(settings: Settings, corpus: Corpus) -> Settings:
 
 def _tokens_asked_for(settings: Settings, text_tokens: int) -> float | None:
     return settings.epochs * text_tokens if settings.epochs else settings.tokens
-
-
-def max_epochs(settings: Settings) -> int:
-    """Past this, more passes over the same text no longer make a better model."""
-    if settings.init:
-        return 15 if settings.form == "pairs" else 5
-    return 40
 
 
 def flops_per_token(config: GPTConfig) -> int:
@@ -73,11 +69,6 @@ def _power_of_two(value: float) -> int:
     return 2 ** max(0, round(math.log2(value)))
 
 
-def _fill(settings: Settings, **chosen: object) -> Settings:
-    unset = {name: value for name, value in chosen.items() if getattr(settings, name) is None}
-    return replace(settings, **unset)  # type: ignore[arg-type]
-
-
 def affordable_tokens(settings: Settings, text_tokens: int, vocab_size: int, flops_per_second: float) -> float:
     """The tokens that the budget pays for. With --steps the text alone decides, so it is repeatable."""
     if tokens := _tokens_asked_for(settings, text_tokens):
@@ -86,28 +77,28 @@ def affordable_tokens(settings: Settings, text_tokens: int, vocab_size: int, flo
         return 2 * text_tokens if settings.init else max(text_tokens, min(4 * text_tokens, 1e8))
     flops = flops_per_second * efficiency(settings.n_embd) * 60 * settings.minutes
     tokens = flops / flops_per_token(settings.model_config(vocab_size))
-    return min(tokens, max_epochs(settings) * text_tokens)
+    return min(tokens, settings.max_epochs * text_tokens)
 
 
-def resolve(settings: Settings, corpus: Corpus, base: GPTConfig | None, flops_per_second: float) -> Settings:
+def resolve(settings: Settings, corpus: Corpus, base: Base | None, flops_per_second: float) -> Settings:
     """Fill in the settings of a new run. `base` is the model to fine-tune, whose shape they have already."""
     if not (isinstance(corpus.train, Examples) and isinstance(corpus.val, Examples)):
-        return _resolve(_fill(settings, keep="best"), corpus, base, flops_per_second)
+        return _resolve(fill(settings, keep="best"), corpus, base, flops_per_second)
     # Examples are sized as a text whose context is their mean length, less the work that padding wastes.
     longest = max(corpus.train.lengths.max(), corpus.val.lengths.max(initial=0))
-    context = settings.context or min(16 * math.ceil(longest / 16), base.context if base else 1024)
+    context = settings.context or min(16 * math.ceil(longest / 16), base.config.context if base else 1024)
     fitting = corpus.within(context)
     assert isinstance(fitting.train, Examples) and isinstance(fitting.val, Examples)
     require(len(fitting.train), f"no example is left. {corpus.too_long(context)}\nRaise --context, or shorten them.")
     can_judge = len(fitting.val.rows) >= MIN_VAL_EXAMPLES or fitting.val.rows["scored"].sum() >= MIN_VAL_TOKENS
-    settings = _fill(settings, keep="best" if can_judge else "last")
+    settings = fill(settings, keep="best" if can_judge else "last")
     mean = fitting.train.lengths.mean()
     padded = np.percentile(fitting.train.lengths, 95)
     as_text = replace(settings, context=max(2, round(mean)) if len(fitting.train.rows) > 1 else 2)
     return replace(_resolve(as_text, fitting, base, flops_per_second * mean / padded), context=context)
 
 
-def _resolve(settings: Settings, corpus: Corpus, base: GPTConfig | None, flops_per_second: float) -> Settings:
+def _resolve(settings: Settings, corpus: Corpus, base: Base | None, flops_per_second: float) -> Settings:
     text_tokens, vocab_size = len(corpus.train), corpus.tokenizer.vocab_size
     require(
         text_tokens >= MIN_TOKENS,
@@ -118,19 +109,26 @@ def _resolve(settings: Settings, corpus: Corpus, base: GPTConfig | None, flops_p
         (settings.context or 0) < text_tokens,
         f"--context {settings.context} needs more text than these {text_tokens:,} tokens. Lower it.",
     )
+    if base and not fine_tuning.needs_gentleness(base, settings):  # it is trained as a new model of its shape would be
+        as_new = fine_tuning.as_it_was_trained(settings, base, text_tokens)
+        return replace(_resolve(as_new, corpus, None, flops_per_second), init=settings.init)
     if base:
-        at_full_context = _fill(settings, context=base.context)
-        is_large = affordable_tokens(at_full_context, text_tokens, vocab_size, flops_per_second) > 2000 * base.context
-        settings = _fill(settings, context=min(base.context if is_large else 256, base.context, text_tokens // 8))
+        settings = fill(settings, max_epochs=15 if settings.form == "pairs" else 5)
+        at_full_context = fill(settings, context=base.config.context)
+        tokens = affordable_tokens(at_full_context, text_tokens, vocab_size, flops_per_second)
+        settings = fill(settings, context=min(fine_tuning.context_for(base, tokens), text_tokens // 8))
     else:
-        settings = _choose_shape(settings, text_tokens, vocab_size, flops_per_second)
+        settings = _choose_shape(fill(settings, max_epochs=MAX_EPOCHS), text_tokens, vocab_size, flops_per_second)
 
     tokens = affordable_tokens(settings, text_tokens, vocab_size, flops_per_second)
-    settings = _fill(settings, batch_size=_batch_size(settings, tokens, text_tokens))
+    settings = fill(settings, batch_size=_batch_size(settings, tokens, text_tokens))
     if settings.steps:
         tokens = settings.steps * settings.batch_size * settings.context
-    settings = _fine_tuning_recipe(settings, tokens, text_tokens) if base else _recipe(settings, tokens, text_tokens)
-    return _fill(settings, eval_tokens=_eval_tokens(settings, tokens, len(corpus.val), vocab_size))
+    if base:
+        settings = fine_tuning.gentle_recipe(settings, base, tokens, text_tokens)
+    else:
+        settings = _recipe(settings, tokens, text_tokens)
+    return fill(settings, eval_tokens=_eval_tokens(settings, tokens, len(corpus.val), vocab_size))
 
 
 def _choose_shape(settings: Settings, text_tokens: int, vocab_size: int, flops_per_second: float) -> Settings:
@@ -157,7 +155,7 @@ def with_shape(settings: Settings, n_layer: int, n_embd: int, context: int) -> S
     head_size = 32 if n_embd < 256 else 64
     divisors = [n for n in range(1, n_embd + 1) if n_embd % n == 0]
     n_head = min(divisors, key=lambda n: abs(n_embd / n - head_size))
-    return _fill(settings, n_layer=n_layer, n_embd=n_embd, n_head=n_head, context=context)
+    return fill(settings, n_layer=n_layer, n_embd=n_embd, n_head=n_head, context=context)
 
 
 def _batch_size(settings: Settings, tokens: float, text_tokens: int) -> int:
@@ -180,35 +178,22 @@ def _eval_tokens(settings: Settings, tokens: float, val_tokens: int, vocab_size:
     return max(1, min(val_tokens, max(int(affordable), 4 * settings.context)))
 
 
-def with_shape_of(base: GPTConfig, settings: Settings) -> Settings:
-    shape = {name: getattr(base, name) for name in ("n_layer", "n_head", "n_embd")}
-    for name, value in shape.items():
-        require(
-            getattr(settings, name) in (None, value),
-            f"{settings.init} has {name} = {value}, and fine-tuning cannot change it. Leave it unset.",
-        )
-    require(
-        (settings.context or 0) <= base.context,
-        f"{settings.init} has a context of {base.context}, and --context cannot be longer. Lower it.",
-    )
-    return _fill(settings, **shape)
-
-
 def _recipe(settings: Settings, tokens: float, text_tokens: int) -> Settings:
     steps = tokens / (settings.batch_size * settings.context)
     epochs = tokens / text_tokens
     short = steps < 4000
     muon = settings.optimizer != "adamw"
     lr = 0.015 * (64 / settings.n_embd) ** 0.8 if muon else 0.5 / settings.n_embd
-    settings = _fill(settings, lr=_rounded(lr))
+    settings = fill(settings, lr=rounded(lr))
     if settings.initial_weights == "quick":  # its sinusoids are nearly right already
-        settings = _fill(settings, position_lr=_rounded(settings.lr / 5))
+        settings = fill(settings, position_lr=rounded(settings.lr / 5))
     # The more often the text repeats, the more it takes to keep a model from learning it by heart.
-    weight_decay = _rounded(min(0.3, max(0.01, 0.025 * epochs))) if muon else 0.1
-    if muon and settings.weight_decay is None:
+    weight_decay = rounded(min(0.3, max(0.01, 0.025 * epochs))) if muon else 0.1
+    # Of pairs, a question's words get little gradient until the model attends to them, and would fade before it did.
+    if muon and settings.weight_decay is None and settings.form != "pairs":
         max_decay = min(3, 2 * epochs / steps / (settings.lr or 1))  # so that an embedding lasts half an epoch
-        settings = _fill(settings, embedding_decay=max(weight_decay, _rounded(min(max_decay, 0.14 * (epochs - 1)))))
-    return _fill(
+        settings = fill(settings, embedding_decay=max(weight_decay, rounded(min(max_decay, 0.14 * (epochs - 1)))))
+    return fill(
         settings,
         optimizer="muon",
         muon_lr=0.03 if steps < 600 else 0.02 if steps < 1500 else 0.012,
@@ -216,28 +201,5 @@ def _recipe(settings: Settings, tokens: float, text_tokens: int) -> Settings:
         beta1=0.7 if short and muon else 0.9,
         beta2=0.99 if short else 0.95,
         weight_decay=weight_decay,
-        dropout=_rounded(min(epochs, 40) / 300) if epochs > 10 else 0.0,
+        dropout=rounded(min(epochs, 40) / 300) if epochs > 10 else 0.0,
     )
-
-
-def _fine_tuning_recipe(settings: Settings, tokens: float, text_tokens: int) -> Settings:
-    lr, epochs = _rounded(0.08 / settings.n_embd), tokens / text_tokens
-    if settings.lr is None and tokens < 1e6:  # too few to move the embeddings, which cost a fifth of a step
-        settings = _fill(settings, freeze_embeddings=True)
-        if settings.form == "pairs":  # a format is largely a matter of where things stand
-            settings = _fill(settings, lr=_rounded(lr / 2), position_lr=20 * lr)
-    return _fill(
-        settings,
-        optimizer="adamw",
-        lr=lr,
-        muon_lr=5 * lr,
-        muon_momentum=0.95,
-        beta1=0.9,
-        beta2=0.99,
-        weight_decay=0.01,
-        dropout=0.1 if epochs > 2 else 0.0,
-    )
-
-
-def _rounded(value: float) -> float:
-    return float(f"{value:.2g}")

@@ -1,0 +1,85 @@
+"""The recipe for --init, which depends on what the base model is."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from gptlet.errors import require
+from gptlet.model.config import GPTConfig
+from gptlet.settings import Settings, fill, rounded
+
+LARGE = 20_000_000  # weights in the blocks. distilgpt2 has twice as many
+SHORT = 1_000_000  # tokens of training
+RANK = 16
+
+
+@dataclass(frozen=True)
+class Base:
+    config: GPTConfig
+    trained_with: dict[str, Any]  # its run.toml, if it is a run
+    has_gpt2_weights: bool  # both in its files and in this code, so that no matrix starts afresh
+    fits_in_full: bool  # whether there is memory to train all of its weights
+
+
+def with_shape_of(base: GPTConfig, settings: Settings) -> Settings:
+    shape = {name: getattr(base, name) for name in ("n_layer", "n_head", "n_embd")}
+    for name, value in shape.items():
+        require(
+            getattr(settings, name) in (None, value),
+            f"{settings.init} has {name} = {value}, and fine-tuning cannot change it. Leave it unset.",
+        )
+    require(
+        (settings.context or 0) <= base.context,
+        f"{settings.init} has a context of {base.context}, and --context cannot be longer. Lower it.",
+    )
+    return fill(settings, **shape)
+
+
+def needs_gentleness(base: Base, settings: Settings) -> bool:
+    """A large model knows more than a new text can teach it. A small one is better off learning as it did before."""
+    is_large = 12 * base.config.n_layer * base.config.n_embd**2 >= LARGE
+    return is_large or bool(settings.lora) or (settings.lr is not None and settings.optimizer != "muon")
+
+
+def as_it_was_trained(settings: Settings, base: Base, text_tokens: int) -> Settings:
+    """With its context and its optimizer, and no --init, so that the rest is chosen as for a new model."""
+    if "init" not in base.trained_with:
+        settings = fill(settings, optimizer=base.trained_with.get("optimizer"))
+    context = min(base.config.context, text_tokens // 8)
+    settings = fill(settings, context=context, lora=0, new_token_lr=_new_token_lr(settings))
+    return replace(settings, init=None)  # type: ignore[arg-type]
+
+
+def context_for(base: Base, tokens: float) -> int:
+    """Short windows make more steps of few tokens. A long fine-tune would forget the later positions."""
+    context = base.config.context
+    return context if tokens > 2000 * context else min(256, context)
+
+
+def gentle_recipe(settings: Settings, base: Base, tokens: float, text_tokens: int) -> Settings:
+    is_ours_to_choose = settings.lr is None and settings.optimizer is None and base.has_gpt2_weights
+    learns_faster = tokens < SHORT and settings.form == "text"
+    settings = fill(settings, lora=RANK if is_ours_to_choose and (learns_faster or not base.fits_in_full) else 0)
+
+    lr = rounded(0.08 / settings.n_embd)
+    if settings.lora:
+        settings = fill(settings, freeze_embeddings=True, lr=rounded(10 * lr))
+    elif settings.lr is None and tokens < SHORT:  # too few to move the embeddings, which cost a fifth of a step
+        settings = fill(settings, freeze_embeddings=True)
+        if settings.form == "pairs":  # a format is largely a matter of where things stand
+            settings = fill(settings, lr=rounded(lr / 2), position_lr=20 * lr)
+    return fill(
+        settings,
+        optimizer="adamw",
+        lr=lr,
+        new_token_lr=_new_token_lr(settings),
+        muon_lr=5 * lr,
+        muon_momentum=0.95,
+        beta1=0.9,
+        beta2=0.99,
+        weight_decay=0.01,
+        dropout=0.1 if tokens > 2 * text_tokens else 0.0,
+    )
+
+
+def _new_token_lr(settings: Settings) -> float:
+    return rounded(2 / settings.n_embd)
