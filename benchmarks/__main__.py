@@ -3,11 +3,11 @@ import os
 import tempfile
 from pathlib import Path
 
-from benchmarks import kernels, machine, precision, prepare, quality, sampling, training
+from benchmarks import kernels, machine, pairs, precision, prepare, quality, sampling, training
 from gptlet import Error
 from gptlet.runtime import choose_device
 
-NAMES = ("sampling", "training", "cache", "kernels", "prepare", "quality", "precision")
+NAMES = ("sampling", "training", "cache", "kernels", "prepare", "quality", "pairs", "precision")
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Time gptlet beside its rivals.")
 parser.add_argument("which", nargs="*", help=f"any of {', '.join(NAMES)}. Unset: the first two")
 parser.add_argument("--device", default="auto")
@@ -49,5 +49,7 @@ with tempfile.TemporaryDirectory() as name:
         quality.report(
             device, arguments.rounds, scratch, arguments.text, arguments.seconds, arguments.baseline, arguments.plot
         )
+    if "pairs" in which:
+        pairs.report(device, scratch, arguments.text)
     if "precision" in which:
         precision.report(device, arguments.rounds, scratch, arguments.text)

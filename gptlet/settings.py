@@ -126,7 +126,9 @@ class Settings(TextSettings, GPTConfig):
     new_token_lr: float = option(minimum=0, maximum=10**6)
     """With --init: AdamW's peak rate for the embeddings of added tokens, which are never frozen."""
     freeze_embeddings: bool = option()
-    """Leave the token embeddings, which are also the head, as they start. Unset: only in a short fine-tune."""
+    """Do not train the token embeddings, which are also the head. Unset: with LoRA, and in a short fine-tune."""
+    match_frequencies: bool = option()
+    """With --init: first fit the head to how common each token is in the text. Unset: only in a short fine-tune."""
     muon_lr: float = option(minimum=0, maximum=10**6)
     """Muon's peak learning rate."""
     muon_momentum: float = option(minimum=0, maximum=0.999)

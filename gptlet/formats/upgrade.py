@@ -24,7 +24,8 @@ def run_toml(values: dict[str, Any]) -> dict[str, Any]:
         return values
     settings = {"form": "text", "keep": "best"} | EARLIER_READING | values
     if "init" in settings:
-        settings = {"lora": 0, "new_token_lr": 0.0, "max_epochs": 15 if settings["form"] == "pairs" else 5} | settings
+        lacked = {"lora": 0, "new_token_lr": 0.0, "match_frequencies": False}
+        settings = lacked | {"max_epochs": 15 if settings["form"] == "pairs" else 5} | settings
     settings = {"max_epochs": 40} | settings
     settings.pop("bigram_steps", None)  # they came before the first step, so the checkpoint has what they taught
     run = {"version": "0.1.0"} | run

@@ -178,7 +178,7 @@ def _plan_new(given: dict[str, Any], texts: Texts, metadata: dict[str, Any], wor
     settings = Settings(**given)
     _require_a_project(settings.wandb_model, settings.wandb)
     settings = replace(settings, **settings.budget)  # type: ignore[arg-type]
-    for name in ("lora", "add_token", "new_token_lr"):
+    for name in ("lora", "add_token", "new_token_lr", "match_frequencies"):
         require(settings.init or not getattr(settings, name), f"{flag(name)} is for fine-tuning. Add --init MODEL.")
     base = open_model(settings.init) if settings.init else None
     tokenizer = None

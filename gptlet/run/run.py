@@ -42,7 +42,8 @@ from gptlet.terminal import note
 from gptlet.text.in_memory import DOCUMENTS, is_from_memory
 from gptlet.text.sources import absolute
 from gptlet.tokens.corpus import Corpus
-from gptlet.training import lora, new_tokens
+from gptlet.tokens.examples import Examples
+from gptlet.training import frequencies, lora, new_tokens
 from gptlet.training.accelerate import ADDED_IN_TRAINING, compiles
 from gptlet.training.batches import eval_batches
 from gptlet.training.embeddings import start_from_text
@@ -129,6 +130,8 @@ class Run:
         settings, runtime = self.settings, self.runtime
         if settings.init and not self.plan.state and len(self.corpus.val):  # the original is the model to beat
             self.state.pending_eval = self.log.new_row()
+        elif not self.plan.state:
+            self._match_frequencies()
         runtime.on_rank0(self._write_start)
         if not self.plan.state:
             with Clock() as clock:
@@ -201,6 +204,8 @@ class Run:
         self.log.write([row], budget.progress())
         state.pending_eval = None
         state.finished = is_last
+        if self.step == 0:  # only now that the original has been scored and kept
+            self._match_frequencies()
         budget.tick()
 
     def is_over(self) -> bool:
@@ -245,6 +250,13 @@ class Run:
                     self.log.close(sys.exception())
         if signal := self.budget.signal or self.budget.request.signal:
             exit_as_signalled(signal)
+
+    def _match_frequencies(self) -> None:
+        if self.settings.match_frequencies:
+            data = self.corpus.train
+            tokens = data.tokens if isinstance(data, Examples) else data
+            biases, direction = self.runtime.on_rank0(lambda: frequencies.logit_biases(self.model, tokens))
+            frequencies.add_to_head(self.model, biases, direction)
 
     def _write_start(self) -> None:
         if not self.plan.state:  # of a run that never took a step

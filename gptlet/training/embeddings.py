@@ -13,7 +13,7 @@ SAMPLE = 2**20  # tokens
 MAX_ROWS, NEIGHBOURS = 4096, 256
 
 
-def _sample_of_text(tokens: Tokens) -> Tensor:
+def sample_of_text(tokens: Tokens) -> Tensor:
     """(runs, time) ids, from all over the text."""
     runs = max(1, min(len(tokens), SAMPLE) // 1024)
     starts = np.arange(runs) * (len(tokens) // runs)
@@ -22,7 +22,7 @@ def _sample_of_text(tokens: Tokens) -> Tensor:
 
 def embeddings_from_text(tokens: Tokens, vocab_size: int, n_embd: int) -> Tensor:
     """(vocab, n_embd) rows of length 1, or 0 if rare: the left singular vectors of the bigram table."""
-    ids = _sample_of_text(tokens)
+    ids = sample_of_text(tokens)
     counts, order = ids.flatten().bincount(minlength=vocab_size).double().sort(descending=True, stable=True)
     ranks = order.argsort()[ids]  # 0 is the commonest token
     by_chance = counts[:MAX_ROWS, None] * counts[:NEIGHBOURS] / ids.numel() + 0.5  # (rows, neighbours)

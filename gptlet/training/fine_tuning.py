@@ -34,10 +34,13 @@ def with_shape_of(base: GPTConfig, settings: Settings) -> Settings:
     return fill(settings, **shape)
 
 
+def _is_large(base: Base) -> bool:
+    return 12 * base.config.n_layer * base.config.n_embd**2 >= LARGE
+
+
 def needs_gentleness(base: Base, settings: Settings) -> bool:
     """A large model knows more than a new text can teach it. A small one is better off learning as it did before."""
-    is_large = 12 * base.config.n_layer * base.config.n_embd**2 >= LARGE
-    return is_large or bool(settings.lora) or (settings.lr is not None and settings.optimizer != "muon")
+    return _is_large(base) or bool(settings.lora) or (settings.lr is not None and settings.optimizer != "muon")
 
 
 def as_it_was_trained(settings: Settings, base: Base, text_tokens: int) -> Settings:
@@ -45,7 +48,7 @@ def as_it_was_trained(settings: Settings, base: Base, text_tokens: int) -> Setti
     if "init" not in base.trained_with:
         settings = fill(settings, optimizer=base.trained_with.get("optimizer"))
     context = min(base.config.context, text_tokens // 8)
-    settings = fill(settings, context=context, lora=0, new_token_lr=_new_token_lr(settings))
+    settings = fill(settings, context=context, lora=0, match_frequencies=False, new_token_lr=_new_token_lr(settings))
     return replace(settings, init=None)  # type: ignore[arg-type]
 
 
@@ -57,12 +60,16 @@ def context_for(base: Base, tokens: float) -> int:
 
 def gentle_recipe(settings: Settings, base: Base, tokens: float, text_tokens: int) -> Settings:
     is_ours_to_choose = settings.lr is None and settings.optimizer is None and base.has_gpt2_weights
-    learns_faster = tokens < SHORT and settings.form == "text"
-    settings = fill(settings, lora=RANK if is_ours_to_choose and (learns_faster or not base.fits_in_full) else 0)
+    is_short_text = tokens < SHORT and settings.form == "text"
+    may_change_head = is_ours_to_choose and settings.freeze_embeddings is None and _is_large(base)
+    settings = fill(settings, match_frequencies=may_change_head and is_short_text)
+    settings = fill(settings, lora=RANK if is_ours_to_choose and (is_short_text or not base.fits_in_full) else 0)
 
     lr = rounded(0.08 / settings.n_embd)
     if settings.lora:
-        settings = fill(settings, freeze_embeddings=True, lr=rounded(10 * lr))
+        settings = fill(settings, freeze_embeddings=True, lr=rounded(6 * lr))
+        if is_short_text:  # its steps are few, and too much momentum wastes them
+            settings = fill(settings, beta1=0.6, position_lr=rounded(settings.lr / 5))
     elif settings.lr is None and tokens < SHORT:  # too few to move the embeddings, which cost a fifth of a step
         settings = fill(settings, freeze_embeddings=True)
         if settings.form == "pairs":  # a format is largely a matter of where things stand

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from gptlet.model.gpt import GPT
 
 MATRICES = ("attn.c_attn", "attn.c_proj", "mlp.c_fc", "mlp.c_proj")
+SCALE = 4  # the paper's alpha / rank. It lets B A move faster than the vectors, which share its learning rate
 
 
 class Adapter(nn.Module):
@@ -25,7 +26,7 @@ class Adapter(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """Two thin products. Forming B A would cost as much as training W."""
-        narrow = F.linear(x, self.a)  # (..., rank)
+        narrow = SCALE * F.linear(x, self.a)  # (..., rank)
         return F.linear(narrow, self.b)  # (..., n_out)
 
 
@@ -53,7 +54,7 @@ def merged(model: GPT) -> Iterator[None]:
             weight, adapter = layer.weight.data, layer.lora
             parked.append((layer, adapter, weight.cpu()))  # a card may have no room for both
             # As (in, out) in memory, like the file, so that saving needs no further copy.
-            transposed = (adapter.a.data.T @ adapter.b.data.T).add_(weight.T)
+            transposed = (SCALE * adapter.a.data.T @ adapter.b.data.T).add_(weight.T)
             layer.weight.data, layer.lora = transposed.T, None
         yield
     finally:
