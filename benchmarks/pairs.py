@@ -33,7 +33,7 @@ def tasks(draw: random.Random, words: list[str]) -> dict[str, Callable[[], Pair]
         return "Reverse: " + " ".join(chosen), " ".join(reversed(chosen))
 
     def fields() -> Pair:
-        buyer = draw.choice("Henry Mary John Alice Peter Susan David Laura James Emma".split())
+        buyer = draw.choice(["Henry", "Mary", "John", "Alice", "Peter", "Susan", "David", "Laura", "James", "Emma"])
         item, count = draw.choice(words), draw.randint(2, 99)
         return f"{buyer} ordered {count} boxes of {item}.", f"item: {item}; count: {count}; buyer: {buyer}"
 

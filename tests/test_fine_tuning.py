@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from helpers import RUN, logits_of, rows, settings_of, stopped, train, write
+from helpers import RUN, TEXT, assert_same_weights, ctrl_c, logits_of, rows, settings_of, stopped, train, write
 from safetensors.torch import load_file
 
 import gptlet
@@ -56,3 +56,22 @@ def test_training_on_from_a_small_run_is_no_worse_than_starting_over(trained):
 def test_a_small_run_goes_on_with_its_own_optimizer():
     for optimizer in ("muon", "adamw"):
         assert settings_of(train(init=train(optimizer=optimizer)))["optimizer"] == optimizer
+
+
+@pytest.mark.parametrize("val_fraction", [0, 0.05])
+def test_matching_frequencies_alone_lowers_the_loss_after_the_original_is_scored(trained, val_fraction):
+    write("new.txt", TEXT.upper())
+    options = {"text": "new.txt", "init": trained, "lr": 0, "steps": 2, "val_fraction": val_fraction}
+    plain, matched = (rows(train(match_frequencies=on, **options)) for on in (False, True))
+    assert matched[-1]["train_loss"] < plain[-1]["train_loss"] - 0.5
+    assert matched[0].get("val_loss") == plain[0].get("val_loss")
+
+
+@pytest.mark.parametrize("stop", [KeyboardInterrupt, "Ctrl-C"])
+def test_frequencies_are_matched_once_in_a_resumed_run(trained, stop):
+    def leave():
+        raise stop
+
+    options = {"init": trained, "lora": 2, "match_frequencies": True, "keep": "last"}
+    stopped(0, ctrl_c if stop == "Ctrl-C" else leave, **options)
+    assert_same_weights(train(**options), train(out="unbroken", **options))

@@ -47,6 +47,7 @@ class Plan:
     tokenizer: Tokenizer
     generation: Generation
     flops: float  # a second, as `peak_flops` gives them, or 0 if the budget is not in minutes
+    base_activation: str | None  # of the model that it starts from, if that is GPT-2
     folder: Path | None = None  # a new run takes one only when it is sure to start
     state: State | None = None  # of the run that is resumed
     has_other_code: bool = False  # than that which trained it so far
@@ -255,7 +256,8 @@ def _assemble(
     # Cached tokens may have come with the same tokenizer under other names for its special tokens.
     has_turns = isinstance(corpus.train, Examples) and corpus.train.has_several_turns()
     tokenizer = replace(tokenizer, form=corpus.form, system=corpus.tokenizer.system, has_turns=has_turns)
-    return Plan(settings, metadata | hashes, corpus.folder.absolute(), config, tokenizer, generation, flops)
+    activation = base.activation if base else None
+    return Plan(settings, metadata | hashes, corpus.folder.absolute(), config, tokenizer, generation, flops, activation)
 
 
 def _require_a_step_to_fit(settings: Settings, texts: Texts, flops: float) -> None:

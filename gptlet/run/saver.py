@@ -11,7 +11,7 @@ from gptlet.errors import Error, brief, require
 from gptlet.files import draft_folder
 from gptlet.formats.huggingface import open_model
 from gptlet.formats.loading import load_model
-from gptlet.formats.reference import gpt2_activation
+from gptlet.formats.reference import computes_gpt2, gpt2_activation
 from gptlet.formats.saving import save_config, save_weights, write_model
 from gptlet.formats.tensors import weights_metadata
 from gptlet.model.gpt import GPT
@@ -43,6 +43,7 @@ class Saver:
     def __init__(self, folder: Path, model: GPT, checkpoint: Checkpoint, plan: Plan, runtime: Runtime) -> None:
         self.folder, self.model, self.checkpoint, self.runtime = folder, model, checkpoint, runtime
         self.tokenizer, self.generation = plan.tokenizer, plan.generation
+        self.base_activation = None if plan.state else plan.base_activation
         kept = weights_metadata(folder) if plan.state and (folder / "config.json").exists() else {}
         self.has_model = bool(kept)
         self.keeps_best = plan.settings.keep == "best"
@@ -130,7 +131,11 @@ class Saver:
 
     def _write_model(self, metadata: dict[str, str]) -> None:
         with self._merged():
-            activation = gpt2_activation(self.model)
+            # Before any step these are a GPT-2's own weights, and a quick look shows whether the code still runs them.
+            is_original = (
+                metadata["step"] == "0" and self.base_activation and computes_gpt2(self.model, self.base_activation)
+            )
+            activation = self.base_activation if is_original else gpt2_activation(self.model)
             save_weights(self.model, activation, self.folder, metadata)
         save_config(self.model.config, activation, self.generation.token_ids(self.tokenizer.eot), self.folder)
         if not activation and not self.has_said_edited:
