@@ -46,7 +46,7 @@ def test_a_budget_in_minutes_is_kept_by_the_clock_evaluation_included(monkeypatc
 
 def test_a_budget_that_is_spent_before_the_first_step_takes_one_step(monkeypatch):
     monkeypatch.setattr("gptlet.run.clock.Clock.now", lambda self: 100)
-    assert len(rows(train(minutes=1))) == 1
+    assert len(rows(train(minutes=1, min_lr=0.001))) == 1
 
 
 def test_a_text_that_is_used_up_ends_the_run_early(capsys):

@@ -1,10 +1,23 @@
 """--init"""
 
 import math
+import shutil
 
 import pytest
 import torch
-from helpers import RUN, TEXT, assert_same_weights, ctrl_c, logits_of, rows, settings_of, stopped, train, write
+from helpers import (
+    RUN,
+    TEXT,
+    assert_same_weights,
+    ctrl_c,
+    logits_of,
+    rows,
+    settings_of,
+    stopped,
+    train,
+    write,
+    write_records,
+)
 from safetensors.torch import load_file
 
 import gptlet
@@ -51,6 +64,14 @@ def test_training_on_from_a_small_run_is_no_worse_than_starting_over(trained):
     options = {"text": "new.txt", "steps": 100, "context": 32, "batch_size": None}
     losses = [rows(train(**options, **start))[-1]["val_loss"] for start in ({"init": trained}, {"tokenizer": trained})]
     assert losses[0] < losses[1]
+
+
+def test_the_longer_a_small_model_has_trained_the_lower_are_the_rates_of_a_brief_run(trained):
+    veteran = shutil.copytree(trained, "veteran")
+    write_records("veteran/metrics.jsonl", [{"step": 1, "token_count": 5000 * 12 * 128}])
+    fresh, gentle = (settings_of(train(init=base, out=f"from-{i}")) for i, base in enumerate((trained, veteran)))
+    for name in ("lr", "muon_lr", "position_lr"):
+        assert gentle[name] == pytest.approx(fresh[name] / 10, rel=0.05)
 
 
 def test_a_small_run_goes_on_with_its_own_optimizer():

@@ -104,7 +104,7 @@ def outline(name, n_layer, n_embd, trained):
 def test_it_is_the_default_for_a_short_fine_tune_of_a_large_model(trained, cli, flags, is_on):
     large = outline("large", 6, 768, trained)
     _, out, err = cli("train", "book.txt", "--init", large, "--dry-run", "--steps=50", *flags.split())
-    assert "Recipe" in out and ("LoRA of rank 16" in out) == is_on, err
+    assert "Recipe" in out and ("LoRA of rank 32" in out) == is_on, err
 
 
 def test_gpt2_xl_fits_a_t4_by_default(card, trained, cli):
@@ -112,15 +112,17 @@ def test_gpt2_xl_fits_a_t4_by_default(card, trained, cli):
     _, out, err = cli("train", "long.txt", "--init", outline("xl", 48, 1600, trained), "--steps=9000", "--dry-run")
     assert "refused" not in err and ("LoRA" in out) == (card.name == "T4")
     config = GPTConfig(50257, 1024, 48, 25, 1600)  # with OpenAI's vocabulary too
-    settings = Settings(lora=16, freeze_embeddings=True, context=256)
+    settings = Settings(lora=32, freeze_embeddings=True, context=256)
     assert (
         sum(memory.memory_needs(config, 1_557_611_200, settings, Runtime(torch.device("cuda"), torch.float16))) < 13e9
     )
 
 
-def test_the_estimate_is_near_the_cards_peak_which_saving_does_not_raise(card, cli):
+def test_it_trains_and_saves_on_a_card_with_little_more_memory_than_the_estimate(card, cli):
     base = train(out="base", n_embd=256, n_layer=4, steps=1, optimizer="adamw", tokenizer="bytes", val_fraction=0)
     arguments = ["--init", base, "--lora=4", "--steps=2", "--batch-size=2", "--device=cuda", "--eval-tokens=32"]
-    err = cli("train", "book.txt", *arguments)[2]
-    estimate = 1e6 * float(err.split(" MB for tensors")[0].split()[-1])
-    assert 0.95 * card.peak < estimate < 1.4 * card.peak
+    plan = cli("train", "book.txt", *arguments, "--dry-run")[1]
+    card.memory = 1.05e6 * float(plan.split(" MB for tensors")[0].split()[-1])
+    status, _, err = cli("train", "book.txt", *arguments)
+    assert status == 0 and card.peak > 0.7 * card.memory, err
+    assert "ran out" not in err and "refused" in cli("train", "book.txt", *arguments, "--lora=0", "--dry-run")[2]

@@ -213,9 +213,14 @@ def _as_base(stored: StoredModel, settings: Settings) -> fine_tuning.Base:
     runtime = Runtime(device, training_dtype(settings, device))
     shortest = replace(settings, context=settings.context or min(256, stored.config.context), lora=0)
     needs = sum(memory_needs(stored.config, count_parameters(outline), shortest, runtime))
+    trained_with = read_run(run)[0] if run else {}
+    tokens_seen = 20 * count_parameters(outline)  # as is usual, where nothing says otherwise
+    if run and "init" not in trained_with:
+        tokens_seen = max((row.get("token_count", 0) for row in read_rows(run)), default=0) or tokens_seen
     return fine_tuning.Base(
         stored.config,
-        trained_with=read_run(run)[0] if run else {},
+        trained_with,
+        tokens_seen,
         has_gpt2_weights=bool(stored.activation) and has_gpt2_weights(outline),
         fits_in_full=needs < 0.9 * free_memory(device),
     )
@@ -256,7 +261,8 @@ def _assemble(
     # Cached tokens may have come with the same tokenizer under other names for its special tokens.
     has_turns = isinstance(corpus.train, Examples) and corpus.train.has_several_turns()
     tokenizer = replace(tokenizer, form=corpus.form, system=corpus.tokenizer.system, has_turns=has_turns)
-    activation = base.activation if base else None
+    has_its_options = base and all(getattr(config, name) == getattr(base.config, name) for name in MODEL_OPTIONS)
+    activation = base.activation if base and has_its_options else None
     return Plan(settings, metadata | hashes, corpus.folder.absolute(), config, tokenizer, generation, flops, activation)
 
 

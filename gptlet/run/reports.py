@@ -176,9 +176,9 @@ def sample_of(lm: LanguageModel, corpus: Corpus, settings: Settings) -> Iterator
 
 
 def _say_how_much_is_copied(lm: LanguageModel, corpus: Corpus, settings: Settings, shown: str, more: int) -> None:
-    texts = [shown]
+    opening = opening_words(corpus, settings)
+    texts = [shown.removeprefix(opening)]
     if more:
-        opening = opening_words(corpus, settings)
         samples = lm.generate(opening, num_samples=more, max_new_tokens=120, seed=settings.seed ^ 1)
         texts += [sample.text for sample in samples]
     copies = copying.find_copies(texts, copying.training_text(corpus))

@@ -9,13 +9,14 @@ from gptlet.settings import Settings, fill, rounded
 
 LARGE = 20_000_000  # weights in the blocks. distilgpt2 has twice as many
 SHORT = 1_000_000  # tokens of training
-RANK = 16
+RANK = 32
 
 
 @dataclass(frozen=True)
 class Base:
     config: GPTConfig
     trained_with: dict[str, Any]  # its run.toml, if it is a run
+    tokens_seen: int
     has_gpt2_weights: bool  # both in its files and in this code, so that no matrix starts afresh
     fits_in_full: bool  # whether there is memory to train all of its weights
 
@@ -43,13 +44,24 @@ def needs_gentleness(base: Base, settings: Settings) -> bool:
     return _is_large(base) or bool(settings.lora) or (settings.lr is not None and settings.optimizer != "muon")
 
 
-def as_it_was_trained(settings: Settings, base: Base, text_tokens: int) -> Settings:
-    """With its context and its optimizer, and no --init, so that the rest is chosen as for a new model."""
+def as_a_new_model(settings: Settings, base: Base) -> Settings:
+    """With its own optimizer, and no --init, so that the rest is chosen as for a new model of its shape."""
     if "init" not in base.trained_with:
         settings = fill(settings, optimizer=base.trained_with.get("optimizer"))
-    context = min(base.config.context, text_tokens // 8)
-    settings = fill(settings, context=context, lora=0, match_frequencies=False, new_token_lr=_new_token_lr(settings))
+    settings = fill(settings, lora=0, match_frequencies=False, new_token_lr=_new_token_lr(settings))
     return replace(settings, init=None)  # type: ignore[arg-type]
+
+
+def for_training_on(given: Settings, as_new: Settings, base: Base, tokens: float) -> Settings:
+    """A run that is under a fiftieth as long as the base's could not learn again what full rates would wipe out."""
+    scale = min(1, (50 * tokens / base.tokens_seen) ** 0.5)
+    chosen = [name for name in ("lr", "position_lr", "muon_lr") if getattr(given, name) is None]
+    rates: dict[str, Any] = {name: rounded(scale * rate) for name in chosen if (rate := getattr(as_new, name))}
+    return replace(as_new, init=given.init, **rates)
+
+
+def max_epochs(settings: Settings) -> int:
+    return 15 if settings.form == "pairs" else 5
 
 
 def context_for(base: Base, tokens: float) -> int:
@@ -67,7 +79,7 @@ def gentle_recipe(settings: Settings, base: Base, tokens: float, text_tokens: in
 
     lr = rounded(0.08 / settings.n_embd)
     if settings.lora:
-        settings = fill(settings, freeze_embeddings=True, lr=rounded(6 * lr))
+        settings = fill(settings, freeze_embeddings=True, lr=rounded(8 * lr))
         if is_short_text:  # its steps are few, and too much momentum wastes them
             settings = fill(settings, beta1=0.6, position_lr=rounded(settings.lr / 5))
     elif settings.lr is None and tokens < SHORT:  # too few to move the embeddings, which cost a fifth of a step

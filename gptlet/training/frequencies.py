@@ -12,7 +12,7 @@ from gptlet.runtime import device_of
 from gptlet.tokens.shards import Tokens
 from gptlet.training.embeddings import sample_of_text
 
-WINDOWS, LENGTH = 16, 128  # what the model reads, to show what it expects
+WINDOWS, LENGTH = 12, 128  # what the model reads, to show what it expects
 TRUST = 0.8  # less than 1, since training will close part of the gap again
 
 

@@ -13,9 +13,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from gptlet.model.gpt import GPT
+from gptlet.runtime import device_of, free_memory
 
 MATRICES = ("attn.c_attn", "attn.c_proj", "mlp.c_fc", "mlp.c_proj")
-SCALE = 4  # the paper's alpha / rank. It lets B A move faster than the vectors, which share its learning rate
+SCALE = 5  # the paper's alpha / rank. It lets B A move faster than the vectors, which share its learning rate
 
 
 class Adapter(nn.Module):
@@ -47,12 +48,13 @@ def _add_change(layer: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
 @contextmanager
 def merged(model: GPT) -> Iterator[None]:
     """For a while, the model has W + B A and no adapters. W is kept, since subtracting would not restore it exactly."""
+    layers: list[Any] = [layer for layer in model.modules() if isinstance(getattr(layer, "lora", None), Adapter)]
+    has_room = 1.25 * sum(layer.weight.nbytes for layer in layers) < free_memory(device_of(model))
     parked = []
-    layers: list[Any] = [layer for layer in model.modules() if getattr(layer, "lora", None) is not None]
     try:
         for layer in layers:
             weight, adapter = layer.weight.data, layer.lora
-            parked.append((layer, adapter, weight.cpu()))  # a card may have no room for both
+            parked.append((layer, adapter, weight if has_room else weight.cpu()))
             # As (in, out) in memory, like the file, so that saving needs no further copy.
             transposed = (SCALE * adapter.a.data.T @ adapter.b.data.T).add_(weight.T)
             layer.weight.data, layer.lora = transposed.T, None

@@ -49,7 +49,7 @@ def sequences_that_fit(
         )
         way_out = "Choose a smaller model or --context, or try --activation-checkpointing."
         if settings.init and not settings.lora:
-            way_out = "Add --lora 16, choose a smaller model or --context, or try --activation-checkpointing."
+            way_out = "Add --lora 32, choose a smaller model or --context, or try --activation-checkpointing."
         may_fit = (4 if settings.lora else 16) * parameters < total_memory(runtime.device)
         if may_fit:
             way_out += " To try all the same, give --micro-batch-size 1."

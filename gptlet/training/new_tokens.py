@@ -5,7 +5,6 @@ So a change to those rows alone is trained beside the embeddings, at its own lea
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -58,8 +57,8 @@ def train_apart(model: GPT, ids: list[int]) -> None:
 @contextmanager
 def merged(model: GPT) -> Iterator[None]:
     """For a while, the embeddings have the change in them."""
-    new_tokens: Any = getattr(model, "new_tokens", None)
-    if new_tokens is None:
+    new_tokens = getattr(model, "new_tokens", None)
+    if not isinstance(new_tokens, NewTokens):
         yield
         return
     wte = model.wte.weight.data

@@ -109,25 +109,28 @@ def _resolve(settings: Settings, corpus: Corpus, base: Base | None, flops_per_se
         (settings.context or 0) < text_tokens,
         f"--context {settings.context} needs more text than these {text_tokens:,} tokens. Lower it.",
     )
-    if base and not fine_tuning.needs_gentleness(base, settings):  # it is trained as a new model of its shape would be
-        as_new = fine_tuning.as_it_was_trained(settings, base, text_tokens)
-        return replace(_resolve(as_new, corpus, None, flops_per_second), init=settings.init)
+    is_gentle = base is not None and fine_tuning.needs_gentleness(base, settings)
+    settings = fill(settings, max_epochs=fine_tuning.max_epochs(settings) if is_gentle else MAX_EPOCHS)
     if base:
-        settings = fill(settings, max_epochs=15 if settings.form == "pairs" else 5)
         at_full_context = fill(settings, context=base.config.context)
         tokens = affordable_tokens(at_full_context, text_tokens, vocab_size, flops_per_second)
         settings = fill(settings, context=min(fine_tuning.context_for(base, tokens), text_tokens // 8))
     else:
-        settings = _choose_shape(fill(settings, max_epochs=MAX_EPOCHS), text_tokens, vocab_size, flops_per_second)
+        settings = _choose_shape(settings, text_tokens, vocab_size, flops_per_second)
+    given = settings
+    if base and not is_gentle:
+        settings = fine_tuning.as_a_new_model(settings, base)
 
     tokens = affordable_tokens(settings, text_tokens, vocab_size, flops_per_second)
     settings = fill(settings, batch_size=_batch_size(settings, tokens, text_tokens))
     if settings.steps:
         tokens = settings.steps * settings.batch_size * settings.context
-    if base:
+    if not base:
+        settings = _recipe(settings, tokens, text_tokens)
+    elif is_gentle:
         settings = fine_tuning.gentle_recipe(settings, base, tokens, text_tokens)
     else:
-        settings = _recipe(settings, tokens, text_tokens)
+        settings = fine_tuning.for_training_on(given, _recipe(settings, tokens, text_tokens), base, tokens)
     return fill(settings, eval_tokens=_eval_tokens(settings, tokens, len(corpus.val), vocab_size))
 
 
@@ -173,6 +176,8 @@ def _eval_tokens(settings: Settings, tokens: float, val_tokens: int, vocab_size:
     if settings.val and not settings.init and val_tokens <= 0.8 * tokens:  # the user's own is worth scoring whole
         return max(1, val_tokens)
     affordable = 0.15 * tokens  # a forward pass costs under a third of a training pass, so this is 5% of the budget
+    if settings.lora:  # whose training pass is cheaper, and whose original is scored too
+        affordable /= 2
     if not settings.minutes:
         affordable = max(affordable, 1e13 / flops_per_token(settings.model_config(vocab_size)))
     return max(1, min(val_tokens, max(int(affordable), 4 * settings.context)))

@@ -38,6 +38,7 @@ def _trial_settings(settings: Settings, n_embd: int) -> Settings:
     settings = recipe.with_shape(replace(settings, n_layer=1, context=CONTEXT, dropout=0.0), 1, n_embd, CONTEXT)
     # A wide model's real batches are large enough to hide Muon's work.
     optimizer = "adamw" if settings.init or settings.n_embd > 256 else settings.optimizer or "muon"
+    settings = replace(settings, min_lr=0.0)
     return replace(
         settings, optimizer=optimizer, lr=1e-4, muon_lr=1e-4, muon_momentum=0.9, beta1=0.9, beta2=0.9, weight_decay=0.1
     )
