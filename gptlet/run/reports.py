@@ -187,7 +187,7 @@ def _say_how_much_is_copied(lm: LanguageModel, corpus: Corpus, settings: Setting
 
 def show_sample(folder: Path, corpus: Corpus, settings: Settings) -> None:
     try:
-        lm = load_language_model(str(folder), "cpu", "auto")
+        lm = load_language_model(str(folder), "cpu", "float32")  # one sample would not repay making 16-bit copies
     except Error as error:  # train.py may have changed the model after building it
         note(f"There is no sample, since {error}")
         return
