@@ -14,6 +14,7 @@ from benchmarks.common import print_table, text_of
 
 Pair = tuple[str, str]
 EXAMPLES, QUESTIONS = 500, 200
+HARD = ("phone", "reverse", "hyphens")  # which get twice the epochs
 
 
 def tasks(draw: random.Random, words: list[str]) -> dict[str, Callable[[], Pair]]:
@@ -68,6 +69,7 @@ def exact_share(name: str, text: Path | None, out: Path, **settings: Any) -> flo
 def report(device: torch.device, scratch: Path, text: Path | None) -> None:
     rows = []
     for name, make in tasks(random.Random(1), ["guilt", "wound", "tea", "detain", "excused"]).items():
-        share = exact_share(name, text, scratch / name, epochs=6, device=str(device))
-        rows.append([name, " -> ".join(make()), f"{share:.1%}"])
-    print_table("Exact answers after 6 epochs", ["Task", "Example", "Right"], rows)
+        epochs = 6 if name in HARD else 3
+        share = exact_share(name, text, scratch / name, epochs=epochs, device=str(device))
+        rows.append([name, " -> ".join(make()), str(epochs), f"{share:.1%}"])
+    print_table("Exact answers", ["Task", "Example", "Epochs", "Right"], rows)
