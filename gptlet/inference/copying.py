@@ -100,6 +100,8 @@ def _outermost(ends: list[int]) -> list[tuple[int, int]]:
 
 def describe(copies: list[Copies]) -> str:
     share = sum(each.length for each in copies) / max(1, sum(len(each.text) for each in copies))
+    if all(len(each.text) < MIN_SPAN for each in copies):
+        return f"too little was written to tell: only a span of {MIN_SPAN} characters counts as copied"
     if not share:
         return f"no span of {MIN_SPAN} characters is verbatim from the training text"
     longest = max(len(each.longest) for each in copies)

@@ -78,7 +78,8 @@ class LanguageModel:
     def reply(self, turns: list[Turn], options: dict[str, Any]) -> tuple[Continuation, Iterator[str]]:
         """Internal: the reply as it grows, and its pieces."""
         settings = self._settings([turns[-1].text], options)
-        require(self._answers(settings), "a chat needs a model that was trained on examples, and no raw. Use generate.")
+        require(self.tokenizer.form == "pairs", "a chat needs a model that was trained on examples. Use generate.")
+        require(not settings.raw, "a chat is always put in the model's template. For raw text, use generate.")
         require(settings.num_samples == 1, "a chat has one reply. For another, ask again.")
         if turns[0].role == "system":
             require(settings.system is None, "this chat has a system message, so leave system= out.")
@@ -96,15 +97,17 @@ class LanguageModel:
     ) -> Iterator[str]:
         """Each time that the context fills, the reply goes on from the next prompt, which has less history."""
         randomness, context = self._randomness(settings, slice(0, 1), 1), self.model.config.context
+        has_noted = False
         for prompt_ids in prompts:
             ids = prompt_ids + row.token_ids
             room = min(row.max_tokens - len(row.token_ids), context - len(ids) + 1)
             if room > 0 and not row.finish:
-                is_whole = is_whole and prompt_ids is prompts[0]
+                if not has_noted and not (is_whole and prompt_ids is prompts[0]):
+                    line_end = "\n" if row.token_ids else ""  # of a reply that is being shown
+                    note(f"{line_end}The oldest turns were dropped, to fit the context of {context:,} tokens.")
+                    has_noted = True
                 rest = replace(settings, min_new_tokens=max(0, settings.min_new_tokens - len(row.token_ids)))
                 yield from self._as_text([row], self._tokens([ids], rest, randomness), room)
-        if not is_whole:
-            note(f"The oldest turns were dropped, to fit the context of {context:,} tokens.")
 
     def each_sample(self, prompts: str | Sequence[str], **options: Any) -> Iterator[Sample]:
         """Internal: `generate`, without holding more than a batch of samples at a time."""

@@ -70,7 +70,9 @@ def _differences(folder: Path, said: dict[str, str], code: Code) -> list[str]:
     if metadata.get("version") != __version__ or "command" not in metadata:
         return ["it was trained, in whole or in part, by another version of the code"]
     names = [name for name in metadata["command"] | said if metadata["command"].get(name) != said.get(name)]
-    differences = [f"its {'text' if name == 'text' else flag(name)} was another" for name in names]
+    if len(budgets := [name for name in names if name in BUDGET]) > 1:  # of two kinds
+        names = [*(name for name in names if name not in budgets), "budget"]
+    differences = [f"its {name if name in ('text', 'budget') else flag(name)} was another" for name in names]
     if edited := edited_since(folder, metadata, code):
         differences.append(f"the code has been edited: {', '.join(edited)}")
     return differences

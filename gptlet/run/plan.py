@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from gptlet import __version__
 from gptlet.errors import Error, require
 from gptlet.files import is_empty, user_path
@@ -198,6 +200,7 @@ def _plan_new(given: dict[str, Any], texts: Texts, metadata: dict[str, Any], wor
     if flops and given.keys() & {"batch_size", "context", "n_layer", "n_embd"}:
         _require_a_step_to_fit(settings, texts, flops)
     corpus = _tokenize(texts, settings, tokenizer, flops)
+    _note_unused_tokens(settings.add_token, corpus)
     settings = replace(settings, form=corpus.form)  # type: ignore[arg-type]
     if settings.val_fraction is None:
         settings = replace(settings, val_fraction=corpus.manifest.get("val_fraction"))
@@ -224,6 +227,14 @@ def _as_base(stored: StoredModel, settings: Settings) -> fine_tuning.Base:
         has_gpt2_weights=bool(stored.activation) and has_gpt2_weights(outline),
         fits_in_full=needs < 0.9 * free_memory(device),
     )
+
+
+def _note_unused_tokens(added: tuple[str, ...], corpus: Corpus) -> None:
+    tokens = corpus.train.tokens if isinstance(corpus.train, Examples) else corpus.train
+    for token in added:
+        if corpus.tokenizer.vocab[token] not in tokens.windows(np.array([0]), min(len(tokens), 2**20)):
+            where = "The text" if len(tokens) <= 2**20 else "The text's first million tokens"
+            note(f"{where} never had {token!r}, so the model may not learn it. Check its spelling.")
 
 
 def _measure_speed(settings: Settings, world_size: int) -> float:

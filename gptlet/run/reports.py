@@ -201,4 +201,7 @@ def show_sample(folder: Path, corpus: Corpus, settings: Settings) -> None:
     if corpus.form == "text" and corpus.train.byte_count <= MAX_SEARCHED:
         _say_how_much_is_copied(lm, corpus, settings, text, more=3 if time.perf_counter() - started < 2 else 0)
     arguments = {"text": '"Your opening words"', "lines": '"" --num-samples 20', "pairs": '"Your question"'}
-    note(f"\nFor more: {command('sample', '--model', folder)} {arguments[corpus.form]}")
+    if lm.tokenizer.has_turns:
+        note(f"\nTo chat, and with --system TEXT to give a system prompt: {command('sample', '--model', folder)}")
+    else:
+        note(f"\nFor more: {command('sample', '--model', folder)} {arguments[corpus.form]}")

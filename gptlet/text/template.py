@@ -61,4 +61,6 @@ def ask(question: str, system: str) -> str:
 
 
 def question_in(prompt: str, system: str) -> str:
-    return prompt.removeprefix(f"{system}\n").removeprefix("Q: ").removesuffix("\nA:")
+    """To show. A system prompt other than the usual one, `system`, goes before it in brackets."""
+    own_system, _, question = prompt.removeprefix(f"{system}\n").removesuffix("\nA:").partition("Q: ")
+    return f"[{own_system.strip()}] {question}" if own_system else question
