@@ -44,6 +44,7 @@ PARTS = [
     Part("GPT-2 124M: training, eager", measuring("train", "eager"), 60),
     Part("GPT-2 124M: training in transformers", measuring("train", "transformers"), 50),
     Part("GPT-2 124M: decoding, eager and in transformers", measuring("decode", "eager"), 70),
+    Part("GPT-2 124M: a LoRA fine-tune", measuring("lora"), 50),
     Part("GPT-2 124M: training, compiled", measuring("train", "compiled"), 130),
     Part("GPT-2 124M: decoding, compiled", measuring("decode", "compiled"), 130),
     Part("Tests that compile", [*PYTEST, "cuda and compiles"], 200),

@@ -81,6 +81,18 @@ def train(scratch: Path, how: str) -> None:
     print(f"Peak memory: {size(peak)}{estimate}")
 
 
+def lora(scratch: Path) -> None:
+    """From random weights, since there may be no network. It reads the built-in text."""
+    steps = 40 if REAL else 3
+    folder = random_folder(scratch, CONFIG)
+    run = gptlet.train(init=folder, out=scratch / "lora", lora=32, steps=steps, eval_tokens=256, device="cuda")
+    first, *_, last = rows = list(read_rows(run))
+    assert last["val_loss"] < first["val_loss"]
+    speed = (rows[-2]["token_count"] - rows[1]["token_count"]) / (rows[-2]["seconds"] - rows[1]["seconds"])
+    print(f"The validation loss fell from {first['val_loss']:.2f} to {last['val_loss']:.2f}.")
+    print(f"Tokens/s: {timed(f'{speed:,.0f}')}\nPeak memory: {size(torch.cuda.max_memory_allocated(CUDA))}")
+
+
 def decode(scratch: Path, how: str) -> None:
     folder = random_folder(scratch, CONFIG)
     lm = gptlet.load(folder, "cuda", "auto" if REAL else "float16", compile=how == "compiled")

@@ -41,6 +41,11 @@ def draft_folder(target: Path) -> Iterator[Path]:
         raise
 
 
+def stream_folder(draft: Path) -> Path:
+    """Beside a draft: for what must outlast a kill, after which the next draft has another name."""
+    return draft.with_name(f"{draft.name.rsplit('.', 2)[0]}.stream{DRAFT}")
+
+
 def remove_drafts(folder: Path, pattern: str = "*") -> None:
     """Those that a killed process left. Call it only while holding the lock of what they were for."""
     for draft in folder.glob(f".{pattern}{DRAFT}"):

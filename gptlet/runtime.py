@@ -97,7 +97,12 @@ def choose_device(name: str) -> torch.device:
             f"there is no cuda:{index}: this machine has cuda:0 to cuda:{count - 1}. "
             "Name one of those, and start at most one process for each.",
         )
-        return torch.device("cuda", index)
+        lack = _lack_of_kernels(index)
+        if not lack:
+            return torch.device("cuda", index)
+        require(kind == "auto", lack)
+        _note_once(f"{lack} Going on with the CPU.")
+        return CPU
     require(kind != "mps" or alone, "gloo cannot all-reduce on MPS. Start one process, without torchrun.")
     if kind in ("auto", "mps") and torch.backends.mps.is_available() and alone:
         return torch.device("mps")
@@ -114,6 +119,23 @@ def choose_device(name: str) -> torch.device:
     if unused_card:
         _note_once(unused_card)
     return torch.device("cpu")
+
+
+def _lack_of_kernels(index: int) -> str:
+    """torch calls a card available even if it was built with no kernels for it."""
+    built_for = re.findall(r"(sm|compute)_(\d+)", " ".join(torch.cuda.get_arch_list()))
+    if not built_for:  # as for AMD's cards
+        return ""
+    major, minor = torch.cuda.get_device_capability(index)
+    card = 10 * major + minor
+    # Machine code (sm) runs on later cards of its own generation, and PTX (compute) on any later card.
+    if any(int(arch) <= card and (kind == "compute" or int(arch) // 10 == major) for kind, arch in built_for):
+        return ""
+    build = "CUDA 12.6" if card < min(int(arch) for _, arch in built_for) else "the newest CUDA"
+    return (
+        f"torch {torch.__version__} has no kernels for the {torch.cuda.get_device_name(index)} (sm_{card}). "
+        f"To use that card, install torch's build for {build} from pytorch.org."
+    )
 
 
 def native_bfloat16(device: torch.device) -> bool:

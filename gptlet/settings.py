@@ -305,7 +305,7 @@ class SampleFlags(SampleSettings, ModelSettings):
     prompt: tuple[str, ...] = ()
     """Text to continue. Several run in batches, and - reads one from standard input."""
     compile: bool = False
-    """Decode with torch.compile and, on a GPU, CUDA graphs. It starts slowly."""
+    """On a GPU, decode with torch.compile and CUDA graphs. It starts slowly."""
     copied: bool = False
     """Say how much of each sample is verbatim from the run's training text, in spans of 50 characters or more."""
     json: bool = False

@@ -5,6 +5,7 @@ import signal
 import threading
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from importlib import import_module
 from pathlib import Path
 
 # One thread each: tests run side by side, and results are bit-equal only at one thread count.
@@ -33,6 +34,7 @@ def workplace(tmp_path_factory, monkeypatch, request):
     if not request.node.get_closest_marker("plots"):  # drawing loss.png is half of a tiny run's time
         monkeypatch.setattr("gptlet.run.log.plot_losses", lambda folder: None)
     if torch.backends.mps.is_available():
+        import_module("torch._dynamo")  # which fails if it is first imported after this
         monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
     if not request.node.get_closest_marker("cuda") and torch.cuda.is_available():  # so --device auto is the CPU
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)

@@ -193,6 +193,7 @@ def torch_cuda(card):
     return {
         "torch.cuda.is_available": lambda: True,
         "torch.cuda.device_count": lambda: 1,
+        "torch.cuda.get_arch_list": lambda: ["sm_75", "sm_90"],
         "torch.cuda.device": lambda device: nullcontext(),
         "torch.cuda.get_device_name": lambda device=None: f"simulated {card.name}",
         "torch.cuda.get_device_capability": lambda device=None: card.capability,

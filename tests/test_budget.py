@@ -14,6 +14,7 @@ from helpers import (
     RUN,
     TEXT,
     assert_same_weights,
+    before_step,
     flags,
     is_finished,
     rows,
@@ -27,6 +28,7 @@ from helpers import (
 )
 
 import gptlet
+from gptlet.run.checkpoint import Checkpoint
 from gptlet.run.clock import Clock
 
 
@@ -42,6 +44,20 @@ def test_a_budget_in_minutes_is_kept_by_the_clock_evaluation_included(monkeypatc
     log = rows(train(minutes=1, eval_every=20, initial_weights="classic"))
     assert log[-1]["seconds"] == now[-1] == pytest.approx(60, abs=1)
     assert log[-1]["lr"] < 0.1 * max(row["lr"] for row in log)
+
+
+def test_slow_saves_take_a_bounded_share_of_the_time(monkeypatch):
+    now, saves, save = [0.0], [], Checkpoint.save
+
+    def slow_save(*arguments):
+        saves.append(save(*arguments))
+        now[0] += 60
+
+    monkeypatch.setattr("gptlet.run.clock.Clock.now", lambda self: now[0])
+    monkeypatch.setattr(Checkpoint, "save", slow_save)
+    before_step(monkeypatch, lambda step: now.__setitem__(0, now[0] + 100))
+    train(steps=60, eval_every=60)
+    assert 3 < len(saves) <= 3 + 0.05 * 6000 / 60  # beside those before and after the first step, and the last
 
 
 def test_a_budget_that_is_spent_before_the_first_step_takes_one_step(monkeypatch):

@@ -1,8 +1,10 @@
 """What can be proved of torch.compile without a GPU, and the rest of it with one."""
 
 import copy
+import itertools
 import shutil
 import time
+from dataclasses import replace
 
 import pytest
 import torch
@@ -22,7 +24,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
 
 import gptlet
-from gptlet.inference.compiled import StaticKVCache
+from gptlet.inference.compiled import CompiledDecode, StaticKVCache
 from gptlet.inference.half_weights import place_for_inference
 from gptlet.model.generate import decode, prefill
 from gptlet.runtime import Runtime
@@ -54,6 +56,11 @@ def counting(counter, monkeypatch):
 def test_training_compiles_one_graph_that_gives_the_eager_result(counting, settings):
     eager, compiled = (train(out=str(on), compile=on, eval_every=4, n_layer=1, **settings) for on in (False, True))
     assert_close(logits_of(compiled), logits_of(eager), atol=0.05 if "precision" in settings else 1e-3, rtol=0)
+    assert counting.frame_count == 1
+
+
+def test_micro_batches_and_evaluations_need_no_second_graph(counting, trained):
+    train(compile=True, eval_every=2, steps=4, micro_batch_size=2, init=trained, lora=2, add_token="the object")
     assert counting.frame_count == 1
 
 
@@ -139,14 +146,42 @@ def test_a_cuda_graph_writes_what_the_eager_step_does(trained, capsys):
     assert torch.cuda.memory_allocated() <= allocated + 2**16 and "without torch.compile" not in capsys.readouterr().err
 
 
+def plain_and_compiled(run):
+    """As a GPU would have them. On a CPU, `load` never compiles."""
+    plain = gptlet.load(run, "cpu")
+    return plain, replace(plain, _compiled=CompiledDecode())
+
+
+def test_a_cpu_decodes_without_compiling(trained, monkeypatch, capsys):
+    monkeypatch.setattr(torch, "compile", None)
+    assert gptlet.load(trained, "cpu", compile=True).generate("a") and "faster without" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("fails_at", [0, 5])
+def test_decoding_survives_a_compiled_step_that_fails_half_way(trained, monkeypatch, capsys, fails_at):
+    calls = itertools.count()
+
+    def failing(*arguments):
+        logits = decode(*arguments)
+        if next(calls) == fails_at:
+            raise RuntimeError("CUDA error: operation failed due to a previous error during capture")
+        return logits
+
+    monkeypatch.setattr(torch, "compile", lambda *_, **__: failing)
+    plain, compiled = plain_and_compiled(trained)
+    for _ in range(2):
+        assert compiled.generate(["The", "A list"], seed=0) == plain.generate(["The", "A list"], seed=0)
+    assert capsys.readouterr().err.count("without torch.compile") == 1
+
+
 def test_compiled_sampling_compiles_once_for_many_calls(trained, counting):
-    plain, compiled = (gptlet.load(trained, "cpu", compile=on) for on in (False, True))
+    plain, compiled = plain_and_compiled(trained)
     for prompt in ("A rather long prompt comes first", "The", "and"):
         assert compiled.generate(prompt, seed=0, max_new_tokens=40) == plain.generate(prompt, seed=0, max_new_tokens=40)
     assert counting.frame_count == 1
 
 
 def test_compiled_streams_share_no_cache(trained, counting):
-    plain, compiled = (gptlet.load(trained, "cpu", compile=on) for on in (False, True))
+    plain, compiled = plain_and_compiled(trained)
     ours, theirs = (zip(lm.stream("a", seed=1), lm.stream("b", seed=2), strict=False) for lm in (compiled, plain))
     assert list(ours) == list(theirs)

@@ -53,6 +53,7 @@ def test_a_card_that_torch_cannot_use_is_noted(monkeypatch, capsys):
 def two_cards(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "get_arch_list", list)
 
 
 def test_the_second_card_is_the_one_that_is_waited_for(two_cards, monkeypatch):
@@ -60,6 +61,37 @@ def test_the_second_card_is_the_one_that_is_waited_for(two_cards, monkeypatch):
     monkeypatch.setattr(torch.accelerator, "synchronize", waited_for.append)
     runtime.Runtime(runtime.choose_device("cuda:1")).synchronize()
     assert waited_for == [torch.device("cuda", 1)]  # or the speed that sizes the model would be timed on an idle card
+
+
+@pytest.mark.parametrize(
+    ("capability", "advice"),
+    [((6, 1), "CUDA 12.6"), ((7, 0), "CUDA 12.6"), ((7, 5), ""), ((8, 9), ""), ((12, 0), "newest")],
+)
+def test_a_card_that_torch_has_no_kernels_for_is_passed_over(two_cards, monkeypatch, capsys, capability, advice):
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_80", "sm_86", "sm_90"])
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: capability)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda index: "card")
+    assert runtime.choose_device("auto").type == ("cpu" if advice else "cuda") and advice in capsys.readouterr().err
+    if advice:
+        with pytest.raises(gptlet.Error, match="has no kernels"):
+            runtime.choose_device("cuda")
+
+
+def test_on_a_card_examples_come_in_few_widths_with_the_same_loss(gpu, monkeypatch):
+    pairs = [{"question": "a" * length, "answer": "b"} for length in range(1, 241, 6)]
+    options = {"documents": pairs, "tokenizer": "bytes", "context": 250, "batch_size": 1, "n_layer": 1, "steps": 40}
+    options |= {"precision": "float32", "optimizer": "adamw"}
+    on_a_cpu, widths, get_batch = train((), out="cpu", **options), set(), script().get_batch
+
+    def noting_widths(*arguments):
+        batch = get_batch(*arguments)
+        widths.update(micro.inputs.shape[1] for micro in batch)
+        return batch
+
+    monkeypatch.setattr(script(), "get_batch", noting_widths)
+    on_a_card = train((), out="card", device=gpu, **options)
+    assert len(widths) <= 16 and max(widths) == 250
+    assert rows(on_a_card)[-1]["train_loss"] == pytest.approx(rows(on_a_cpu)[-1]["train_loss"], rel=0.02)
 
 
 def test_a_card_past_the_last_is_refused(two_cards):

@@ -48,6 +48,18 @@ def test_every_weight_has_one_optimizer_even_one_that_a_reader_adds(optimizer):
     assert sorted(trained) == sorted(map(id, model.parameters()))
 
 
+def test_muon_in_float16_follows_float32_even_for_a_tiny_gradient(gpu):
+    settings = Settings(optimizer="muon", lr=0.0, muon_lr=1, muon_momentum=0.9, weight_decay=0, beta1=0.9, beta2=0.9)
+    changes = []
+    for dtype in (torch.float32, torch.float16):
+        model = random_model(gpu)
+        weight = model.h[0].mlp.c_fc.weight
+        before, weight.grad = weight.detach().clone(), 1e-7 * torch.randn(weight.shape).to(gpu)
+        make_optimizer(model, settings, dtype).step()
+        changes.append(weight.detach() - before)
+    assert 0 < (changes[1] - changes[0]).norm() < 0.02 * changes[0].norm()
+
+
 def test_newton_schulz_brings_singular_values_near_one():
     torch.manual_seed(0)
     values = torch.linalg.svdvals(orthogonalize(torch.randn(3, 96, 24) * torch.logspace(0, -1, 24)))

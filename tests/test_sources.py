@@ -137,9 +137,12 @@ def revisions(monkeypatch):
     """A stand-in for the hub: the texts of a dataset's revisions, of which the last is the newest."""
     datasets, hub, texts = pytest.importorskip("datasets"), pytest.importorskip("huggingface_hub"), []
     monkeypatch.setattr(hub, "dataset_info", lambda name, **_: hub.DatasetInfo(id=name, sha=f"r{len(texts) - 1}"))
-    monkeypatch.setattr(
-        datasets, "load_dataset", lambda *_, revision, **__: {"train": [{"text": texts[int(revision[1:])]}]}
-    )
+
+    def load_dataset(*_, revision, **__):
+        return {"train": datasets.Dataset.from_dict({"text": [texts[int(revision[1:])]]}).to_iterable_dataset()}
+
+    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
+    monkeypatch.setattr(datasets, "load_dataset_builder", None)
     return texts
 
 

@@ -27,6 +27,7 @@ def run(flags: Flags) -> None:
             key = folder.name.removeprefix(".").replace(".", "-").partition("-")[0]
             with locked_beside(folder.with_name(key)):
                 remove_drafts(folder, "text*")  # of a download
+                remove_drafts(folder.parent, f"{key}.stream")  # of a hub dataset
                 receipts.remove(folder, receipts.CACHE)
     if flags.clear:
         remove_drafts(cache_folder(), "documents.json.*")  # which a killed gptlet.train(documents=...) left

@@ -6,8 +6,11 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from gptlet.errors import brief
 from gptlet.model.cache import KVCache
 from gptlet.model.generate import decode
+from gptlet.model.gpt import GPT
+from gptlet.terminal import note
 
 Shape = tuple[int, int, torch.device]  # a cache's batch, capacity and device
 MAX_SHAPES = 8  # torch compiles no more forms of one function
@@ -32,12 +35,27 @@ class CompiledDecode:
     """A CUDA graph is tied to its cache's addresses. So caches are kept, or every call would record another."""
 
     def __init__(self) -> None:
-        self.step = torch.compile(decode, mode="reduce-overhead", dynamic=False)
+        self.decode = torch.compile(decode, mode="reduce-overhead", dynamic=False)
+        self.has_failed = False
         self.caches: dict[Shape, StaticKVCache] = {}
         self.in_use: set[Shape] = set()
 
+    def step(self, model: GPT, cache: KVCache, tokens: Tensor) -> Tensor:
+        """If compiling, recording or replaying fails, this step and all later ones are eager."""
+        if not self.has_failed:
+            lengths = cache.lengths.clone()
+            try:
+                return self.decode(model, cache, tokens)
+            except Exception as error:  # torch raises many kinds
+                note(f"Going on without torch.compile, which failed ({brief(error)}).")
+                self.has_failed = True
+                cache.lengths.copy_(lengths)  # it may have come half-way
+        return decode(model, cache, tokens)
+
     def has_free_cache(self, shape: Shape) -> bool:
-        return shape not in self.in_use and (shape in self.caches or len(self.caches) < MAX_SHAPES)
+        return (
+            not self.has_failed and shape not in self.in_use and (shape in self.caches or len(self.caches) < MAX_SHAPES)
+        )
 
     @contextmanager
     def using_cache(self, shape: Shape) -> Iterator[StaticKVCache]:

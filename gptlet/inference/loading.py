@@ -34,6 +34,9 @@ def load_language_model(
             "With its KV cache this edited model gives other logits, so it samples without one, more slowly.\n"
             "Use the `positions` that each block is given, and let tokens meet only in `attend`."
         )
+    if compile and device.type == "cpu":
+        note("Going on without torch.compile, since a CPU decodes faster without it.")
+        compile = False
     if compile and not can_compile(device):
         note_no_compiler(device)
         compile = False

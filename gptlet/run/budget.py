@@ -11,6 +11,8 @@ from gptlet.run.folder import State
 from gptlet.runtime import Runtime
 from gptlet.settings import Settings
 
+MAX_SAVING_SHARE = 0.05  # of the time. A save can follow every evaluation too
+
 
 @dataclass
 class Budget:
@@ -91,11 +93,12 @@ class Budget:
             cheap_enough = math.ceil(10 * self.eval_tokens / 3 / self.step_tokens)
             return self.steps_done % max(tenth, cheap_enough) == 0
         total_seconds = self.step_seconds / self.step_progress()
-        interval = max(min(total_seconds / 10, 600), 40 * self.evaluation_cost)
+        interval = max(min(total_seconds / 10, 600), 40 * self.evaluation_cost, self.save_seconds / MAX_SAVING_SHARE)
         seconds_left = (1 - self.progress()) * total_seconds
         return self.state.seconds - self.evaluated_at >= interval and seconds_left > interval / 2
 
     def save_due(self) -> bool:
         if self.settings.save_every and self.state.step % self.settings.save_every == 0:
             return True
-        return self.state.seconds - self.saved_at >= min(300, max(60, 50 * self.save_seconds))
+        interval = max(min(300, max(60, 50 * self.save_seconds)), self.save_seconds / MAX_SAVING_SHARE)
+        return self.state.seconds - self.saved_at >= interval

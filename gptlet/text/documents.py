@@ -12,8 +12,9 @@ from gptlet.errors import Error, require
 from gptlet.settings import ReadSettings
 from gptlet.text.characters import CHUNK, UnusableFile, find_encoding, open_text
 from gptlet.text.fields import choose_field, is_named_turn, text_of
+from gptlet.text.hub_stream import hub_records
 from gptlet.text.layouts import layout_of
-from gptlet.text.records import Number, arrow_records, hub_records, json_records, notebook_text, pandas_rows
+from gptlet.text.records import Number, arrow_records, json_records, notebook_text, pandas_rows
 from gptlet.text.report import ReadReport
 from gptlet.text.sources import Source, built_in_text
 from gptlet.text.tables import table_records
@@ -107,7 +108,7 @@ def read_source(source: Source, settings: ReadSettings, splits: list[str], repor
         raise UnusableFile(message, "token ids")
     else:
         records = read_records(source, settings, splits, report, grouped=None if settings.field else is_named_turn)
-        yield from _read_fields(records, source, settings, report)
+        yield from read_fields(records, source, settings, report)
 
 
 def _read_plain(source: Source, settings: ReadSettings, report: ReadReport) -> Iterator[str]:
@@ -118,7 +119,7 @@ def _read_plain(source: Source, settings: ReadSettings, report: ReadReport) -> I
                 yield piece
 
 
-def _read_fields(records: Iterator[Any], source: Source, settings: ReadSettings, report: ReadReport) -> Iterator[str]:
+def read_fields(records: Iterator[Any], source: Source, settings: ReadSettings, report: ReadReport) -> Iterator[str]:
     first_few = list(islice(records, 100))
     if not first_few:
         return

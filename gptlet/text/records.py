@@ -1,4 +1,4 @@
-"""Readers for formats made of records: JSON, notebooks, Arrow and hub datasets."""
+"""Readers for formats made of records: JSON, notebooks and Arrow."""
 
 import json
 import re
@@ -6,11 +6,9 @@ from collections.abc import Callable, Iterator
 from itertools import chain, islice
 from typing import Any, TextIO
 
-from gptlet.errors import Error, brief, require
-from gptlet.terminal import some
+from gptlet.errors import Error, brief
 from gptlet.text.characters import CHUNK, UnusableFile
-from gptlet.text.remote import unreadable_dataset
-from gptlet.text.sources import Source, hub_name
+from gptlet.text.sources import Source
 from gptlet.text.tables import MAX_RECORD, TOO_LARGE
 
 
@@ -118,23 +116,3 @@ def arrow_records(source: Source) -> Iterator[dict[str, Any]]:
         raise Error(
             f"{source.name} is not readable as {source.kind.title()} ({brief(error)}). Get a new copy."
         ) from error
-
-
-def hub_records(source: Source, splits: list[str]) -> Iterator[dict[str, Any]]:
-    """Stream the first of `splits` that the dataset has."""
-    import datasets
-
-    name, config = hub_name(source)
-    try:
-        dataset = datasets.load_dataset(name, config, streaming=True, revision=source.revision or None)
-        split = next((split for split in splits if split in dataset), None)
-        require(split, f"{source.name} has no split {splits[0]}, only {', '.join(dataset)}. Use --split.")
-        yield from dataset[split]
-    except Error:
-        raise
-    except Exception as error:
-        if isinstance(error, ValueError) and re.match("Config name is missing|BuilderConfig .* not found", str(error)):
-            configs = datasets.get_dataset_config_names(name)
-            listed = some(configs, 30)
-            raise Error(f"{name} has the configs {listed}.\nName one, as in hf:{name}:{configs[0]}.") from error
-        raise unreadable_dataset(name, error) from error

@@ -1,15 +1,20 @@
 """Cut the stream of text into blocks: the unit that is tokenized, and held out or trained on."""
 
 import heapq
+import os
 import re
+from collections import deque
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from itertools import chain, count
+from itertools import chain, count, islice
 from typing import Any
+
+import numpy as np
 
 from gptlet.hashing import hashed
 from gptlet.text.template import END_OF_TEXT
-from gptlet.tokens.tokenizer import WORD_END
+from gptlet.tokens.tokenizer import WORD_END, Tokenizer
 
 BLOCK = 4096  # characters, roughly
 LINE_END = re.compile(r"\n(?<=\S\n)")  # with the literal first, the search is fast
@@ -54,6 +59,31 @@ def _next_cut(text: str, at: int, size: int) -> int:
         return word.end()
     document = text.find(END_OF_TEXT, at, limit + len(END_OF_TEXT))
     return document if document >= 0 else limit
+
+
+def encode_blocks(blocks: Iterable[str], tokenizer: Tokenizer) -> Iterator[np.ndarray]:
+    """Threads are enough, since tiktoken lets go of the interpreter's lock.
+
+    Each call must win that lock back, so many blocks are encoded as one text and then cut apart.
+    """
+    lengths = np.array([len(piece) for piece in tokenizer.token_bytes])
+    lengths[tokenizer.eot] = len(END_OF_TEXT)
+
+    def encode(batch: list[str]) -> list[np.ndarray]:
+        ids = tokenizer.encode_documents("".join(batch))
+        block_ends = np.cumsum([len(block.encode()) for block in batch[:-1]])
+        return np.split(ids, lengths.take(ids).cumsum().searchsorted(block_ends, side="right"))
+
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    stream = iter(blocks)
+    pending: deque[Future[list[np.ndarray]]] = deque()
+    with ThreadPoolExecutor(cores) as pool:
+        while batch := list(islice(stream, 64)):
+            pending.append(pool.submit(encode, batch))
+            if len(pending) > 6 * cores:  # enough to keep them busy while the next megabytes are read
+                yield from pending.popleft().result()
+        for future in pending:
+            yield from future.result()
 
 
 def held_out_flags(fraction: float) -> Iterator[bool]:

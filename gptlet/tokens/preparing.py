@@ -1,5 +1,6 @@
 """Get a corpus for some text: from a prepared folder, from the token cache, or by tokenizing."""
 
+import shutil
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -7,15 +8,25 @@ from typing import Any
 
 from gptlet import receipts
 from gptlet.errors import Error, require
-from gptlet.files import cache_folder, draft_folder, locked_beside, numbered, read_json, user_path, write_json
+from gptlet.files import (
+    cache_folder,
+    draft_folder,
+    locked_beside,
+    numbered,
+    read_json,
+    stream_folder,
+    user_path,
+    write_json,
+)
 from gptlet.flags import flag
 from gptlet.formats.tokenizer_files import save_tokenizer
 from gptlet.formats.upgrade import FORMAT_VERSION
 from gptlet.hashing import hashed
 from gptlet.settings import TextSettings
-from gptlet.terminal import plural, some
+from gptlet.terminal import note, plural, some
 from gptlet.text.folders import MANIFEST, is_prepared
 from gptlet.text.forms import find_form
+from gptlet.text.hub_stream import extent_of
 from gptlet.text.sources import Source, absolute, short_name
 from gptlet.tokens.corpus import Corpus, open_corpus
 from gptlet.tokens.id_files import only_ids
@@ -134,6 +145,9 @@ def _tokenize_into(
     if texts.train.digests:
         require(texts.train.digests.keys() & sources, "--val takes in all of the training text. Name other files.")
 
+    for source in sources:
+        if source.revision and (extent := extent_of(source, settings.split or "train")).files:
+            note(f"{source.name} has {extent}.")
     form = find_form(sources, settings)
     val = texts.val.sources or _validation_split(sources, settings)
     reading = replace(settings, form=form, val=tuple(source.name for source in val))  # type: ignore[arg-type]
@@ -166,6 +180,7 @@ def _tokenize_into(
         )
     save_tokenizer(replace(tokenizer, form=form, system=written.system), folder)
     write_json(folder / MANIFEST, manifest)
+    shutil.rmtree(stream_folder(folder), ignore_errors=True)
 
 
 def _validation_split(sources: Sequence[Source], settings: TextSettings) -> list[Source]:

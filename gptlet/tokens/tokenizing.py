@@ -2,10 +2,7 @@
 
 import copy
 import math
-import os
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -13,15 +10,18 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from gptlet.files import stream_folder
 from gptlet.settings import TextSettings
 from gptlet.terminal import working
 from gptlet.text.documents import read_text
 from gptlet.text.forms import read_examples
+from gptlet.text.hub_stream import extent_of
 from gptlet.text.report import ReadReport
 from gptlet.text.sources import Source, hub_name
 from gptlet.text.template import END_OF_TEXT
-from gptlet.tokens.blocks import BLOCK, EvenSample, cut_blocks, held_out_flags
+from gptlet.tokens.blocks import BLOCK, EvenSample, cut_blocks, encode_blocks, held_out_flags
 from gptlet.tokens.examples import Encoded, encode_example, write_examples
+from gptlet.tokens.hub_blocks import hub_blocks
 from gptlet.tokens.id_files import id_blocks, only_ids
 from gptlet.tokens.shards import write_shards
 from gptlet.tokens.tokenizer import Tokenizer, learn
@@ -31,6 +31,7 @@ MAX_VOCAB = 32_768  # that is chosen unasked
 VAL_FRACTION = 0.05  # likewise
 MAX_HELD_OUT = 10_000_000  # bytes
 MERGE_SAMPLE = 16_000_000  # characters
+HUB_SAMPLE = 32_000_000  # characters from the start of a hub dataset, so that the rest is downloaded only once
 CHARACTERS_PER_TOKEN = 4  # to judge --max-tokens before there is a tokenizer
 VAL_SPLITS = ["validation", "valid", "val", "dev", "test"]
 
@@ -60,6 +61,10 @@ def _max_characters(settings: TextSettings) -> float:
     return (settings.max_tokens or math.inf) * CHARACTERS_PER_TOKEN
 
 
+def _is_one_hub_dataset(sources: Sequence[Source]) -> bool:
+    return len(sources) == 1 and sources[0].kind == "hub"
+
+
 def _training_blocks(sources: Sequence[Source], settings: TextSettings, report: ReadReport) -> Iterator[str]:
     if settings.form != "text":  # for learning merges. The examples themselves are tokenized by `write_tokens`.
         examples = read_examples(sources, settings, [settings.split or "train"], report)
@@ -87,34 +92,13 @@ def learn_tokenizer(
                 bar(completed=length)
                 if length >= _max_characters(settings):
                     break
+                if length >= HUB_SAMPLE and _is_one_hub_dataset(sources):
+                    whole = extent_of(sources[0], settings.split or "train").byte_count or 10**9
+                    length = int(min(max(length, whole), _max_characters(settings)))
+                    break
         suited = vocab_size_for(length)
         aim = settings.vocab_size or min(suited, max_vocab)
         return learn(sample.blocks(), aim), {"vocab_size": aim, "vocab_size_for_text": suited}
-
-
-def encode_blocks(blocks: Iterable[str], tokenizer: Tokenizer) -> Iterator[np.ndarray]:
-    """Threads are enough, since tiktoken lets go of the interpreter's lock.
-
-    Each call must win that lock back, so many blocks are encoded as one text and then cut apart.
-    """
-    lengths = np.array([len(piece) for piece in tokenizer.token_bytes])
-    lengths[tokenizer.eot] = len(END_OF_TEXT)
-
-    def encode(batch: list[str]) -> list[np.ndarray]:
-        ids = tokenizer.encode_documents("".join(batch))
-        block_ends = np.cumsum([len(block.encode()) for block in batch[:-1]])
-        return np.split(ids, lengths.take(ids).cumsum().searchsorted(block_ends, side="right"))
-
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    stream = iter(blocks)
-    pending: deque[Future[list[np.ndarray]]] = deque()
-    with ThreadPoolExecutor(cores) as pool:
-        while batch := list(islice(stream, 64)):
-            pending.append(pool.submit(encode, batch))
-            if len(pending) > 6 * cores:  # enough to keep them busy while the next megabytes are read
-                yield from pending.popleft().result()
-        for future in pending:
-            yield from future.result()
 
 
 def _same_dataset(one: Source, other: Source) -> bool:
@@ -184,7 +168,7 @@ def write_tokens(
     val_splits = _val_splits(sources, val, settings)
 
     if settings.form == "text":
-        blocks = _training_ids(sources, settings, tokenizer, report, held_out)
+        blocks = _training_ids(sources, settings, tokenizer, report, held_out, folder)
         train_shards = write_shards(blocks, tokenizer, train_stem)
         val_ids: Iterable[np.ndarray] = held_out.blocks()
         if only_ids(val):
@@ -216,11 +200,19 @@ def write_tokens(
 
 
 def _training_ids(
-    sources: Sequence[Source], settings: TextSettings, tokenizer: Tokenizer, report: ReadReport, held_out: EvenSample
+    sources: Sequence[Source],
+    settings: TextSettings,
+    tokenizer: Tokenizer,
+    report: ReadReport,
+    held_out: EvenSample,
+    folder: Path,
 ) -> Iterator[np.ndarray]:
     """The blocks that are not yielded go to `held_out`."""
     if only_ids(sources):
         blocks = id_blocks(sources, tokenizer)
+    elif _is_one_hub_dataset(sources) and _max_characters(settings) >= 400 * BLOCK:  # less is not worth keeping
+        size = None if _fraction(settings) else BLOCK
+        blocks = hub_blocks(sources[0], settings, tokenizer, report, size, stream_folder(folder))
     else:
         blocks = encode_blocks(_training_blocks(sources, settings, report), tokenizer)
     kept = _hold_out(blocks, tokenizer.byte_count, _fraction(settings), held_out)

@@ -34,6 +34,14 @@ def read(data: Data, rows: np.ndarray, context: int) -> tuple[np.ndarray, np.nda
     return windows[:, :-1], windows[:, 1:]
 
 
+def widened(inputs: np.ndarray, targets: np.ndarray, context: int) -> tuple[np.ndarray, np.ndarray]:
+    """Pad to one of four widths in each doubling. cuDNN and MPS build a plan for every shape that they meet."""
+    width = inputs.shape[1]
+    multiple = max(8, 2 ** (width - 1).bit_length() // 8)
+    padding = [(0, 0), (0, max(0, min(context, multiple * math.ceil(width / multiple)) - width))]
+    return np.pad(inputs, padding), np.pad(targets, padding, constant_values=IGNORE)
+
+
 def get_batch(data: Data, settings: Settings, step: int, runtime: Runtime) -> list[MicroBatch]:
     """This process's part of a step's batch."""
     if isinstance(data, Examples):
@@ -51,6 +59,8 @@ def get_batch(data: Data, settings: Settings, step: int, runtime: Runtime) -> li
     passes = math.ceil(len(mine) / settings.micro_batch_size)
     for index, part in enumerate(np.array_split(mine, passes)):
         inputs, targets = read(data, rows[part], settings.context)
+        if isinstance(data, Examples) and runtime.device.type != "cpu":
+            inputs, targets = widened(inputs, targets, settings.context)
         places = None
         if isinstance(data, Examples):  # found here, since a GPU would make the host wait for them
             in_rows, in_columns = np.nonzero(targets != IGNORE)
@@ -82,4 +92,6 @@ def eval_batches(
         if isinstance(data, Tokens):  # in which end-of-text is not scored
             past_the_end = rows[:, None] + 1 + np.arange(targets.shape[1]) >= len(data)
             targets = np.where(past_the_end | (targets == data.tokenizer.eot), IGNORE, targets)
+        elif runtime.device.type != "cpu":
+            inputs, targets = widened(inputs, targets, context)
         yield inputs, targets

@@ -44,9 +44,10 @@ def make_optimizer(model: nn.Module, settings: Settings, dtype: torch.dtype) -> 
     adamw = AdamW(groups, lr=settings.lr, betas=betas, weight_decay=settings.weight_decay, fused=True)
     if not for_muon:
         return adamw
+    matrices_are_on_a_cpu = next(model.parameters()).is_cpu  # where float16 is emulated, and slow
     muon = Muon(
         [{"params": weights, "parts": parts} for (_, parts), weights in for_muon.items()],
-        dtype=torch.bfloat16 if dtype == torch.bfloat16 else torch.float32,
+        dtype=torch.float32 if dtype == torch.float16 and matrices_are_on_a_cpu else dtype,
         lr=settings.muon_lr,
         momentum=settings.muon_momentum,
         weight_decay=settings.weight_decay,
@@ -95,7 +96,10 @@ class Muon(Optimizer):
             nesterov = torch.stack(torch._foreach_lerp(grads, momenta, beta))  # (weights, out, in)
 
             n_out, n_in = nesterov.shape[1] // group["parts"], nesterov.shape[2]
-            updates = orthogonalize(nesterov.view(-1, n_out, n_in).to(self.dtype))
+            updates = nesterov.view(-1, n_out, n_in)
+            if self.dtype == torch.float16:  # in which a small gradient would be zero
+                updates = updates / (updates.norm(dim=(1, 2), keepdim=True) + 1e-7)
+            updates = orthogonalize(updates.to(self.dtype))
             updates = updates.reshape(nesterov.shape).to(nesterov.dtype).contiguous()
             torch._foreach_mul_(weights, 1 - lr * group["weight_decay"])
             scale = math.sqrt(max(1, n_out / n_in))
