@@ -133,6 +133,8 @@ class Settings(TextSettings, GPTConfig):
     """Muon's peak learning rate."""
     muon_momentum: float = option(minimum=0, maximum=0.999)
     """Muon's Nesterov momentum."""
+    newton_schulz_steps: int = option(minimum=1, maximum=100)
+    """The steps by which Muon orthogonalizes an update. Unset: 3 in a narrow model, and 5 in a wide one."""
     beta1: float = option(minimum=0, maximum=0.999)
     """The decay of AdamW's mean gradient."""
     beta2: float = option(minimum=0, maximum=0.99999)
@@ -178,7 +180,7 @@ class Settings(TextSettings, GPTConfig):
     cpu_matmul: Literal["blas", "onednn", "bfloat16"] = option()
     """A CPU's matrix products: float32 by either library, or bfloat16. Unset: by the processor and width."""
     compile: bool = option()
-    """Use torch.compile. Unset: only for long runs on CUDA, where its compilers are installed."""
+    """Use torch.compile. Unset: on CUDA, for a run of about 5 minutes or more, where its compilers are installed."""
     activation_checkpointing: bool = False
     """Recompute activations in the backward pass: slower, in far less memory."""
     dry_run: bool = False

@@ -27,9 +27,11 @@ import gptlet
 from gptlet.inference.compiled import CompiledDecode, StaticKVCache
 from gptlet.inference.half_weights import place_for_inference
 from gptlet.model.generate import decode, prefill
+from gptlet.model.gpt import Block
 from gptlet.runtime import Runtime
 from gptlet.settings import Settings
 from gptlet.training.accelerate import accelerate
+from gptlet.training.speed import measure_speed
 
 
 @pytest.fixture
@@ -86,8 +88,27 @@ def test_with_no_compiler_training_and_sampling_go_on_eagerly(monkeypatch, capsy
 
 
 def test_a_long_run_on_a_card_with_no_triton_is_eager_with_a_note(card, capsys):
-    stopped(0, device="cuda", steps=2000)
+    stopped(0, device="cuda", steps=100_000)
     assert "without torch.compile, which needs Triton" in capsys.readouterr().err and saved_step(RUN) == 1
+
+
+@pytest.mark.parametrize("budget", [{"steps": 2000}, {"minutes": 10, "max_epochs": 1}], ids=str)
+def test_a_run_that_will_be_over_in_seconds_does_not_try_to_compile(card, capsys, budget):
+    stopped(0, device="cuda", **budget)
+    assert "compile" not in capsys.readouterr().err
+
+
+def test_a_card_is_timed_on_steps_that_are_all_launching(card, monkeypatch):
+    now, forward = [0.0], Block.forward
+
+    def launching(*arguments):
+        now[0] += 0.03
+        return forward(*arguments)
+
+    monkeypatch.setattr(Block, "forward", launching)
+    monkeypatch.setattr(time, "perf_counter", lambda: now[0])
+    speed = measure_speed(Settings(minutes=1, n_embd=32), torch.device("cuda", 0), world_size=1)
+    assert speed.shortest_step(n_layer=12) == pytest.approx(0.36)
 
 
 def test_a_deep_copy_of_a_compiled_model_is_a_true_copy(counting):

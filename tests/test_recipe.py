@@ -17,9 +17,9 @@ from gptlet.training.embeddings import embeddings_from_text, sinusoids
 from gptlet.training.recipe import flops_per_token
 
 
-def sized(text_tokens, flops, **given):
+def sized(text_tokens, flops, launch_seconds=0, **given):
     corpus = SimpleNamespace(train=range(text_tokens), val=range(9), tokenizer=SimpleNamespace(vocab_size=2048))
-    return recipe.resolve(Settings(**given), corpus, None, flops)
+    return recipe.resolve(Settings(**given), corpus, None, recipe.Speed(flops, launch_seconds))
 
 
 def test_the_model_grows_with_the_budget():
@@ -29,6 +29,19 @@ def test_the_model_grows_with_the_budget():
 
 def test_a_short_text_keeps_the_model_small_whatever_the_budget():
     assert sized(10**5, 1e15, minutes=60).n_embd <= 192
+
+
+@pytest.mark.parametrize("text_tokens", [300_000, 3 * 10**6, 10**9])
+@pytest.mark.parametrize("minutes", [0.1, 0.25, 2])
+def test_a_fast_cards_batch_is_large_enough_for_the_host_to_launch_every_step(text_tokens, minutes):
+    at_once, slowly = (sized(text_tokens, 1e14, seconds, minutes=minutes) for seconds in (0, 0.009))
+    tokens = recipe.affordable_tokens(at_once, text_tokens, 2048, recipe.Speed(1e14))
+    assert 0.009 * tokens / (slowly.batch_size * slowly.context) <= 60 * minutes
+
+
+def test_a_given_batch_is_regularised_for_the_epochs_that_the_host_has_time_for():
+    given = {"minutes": 0.15, "batch_size": 16, "context": 64}  # so 1,000 steps of 9 ms, which are 4 epochs
+    assert sized(256_000, 1e14, 0.009, **given).weight_decay == 0.025 * 4 < sized(256_000, 1e14, **given).weight_decay
 
 
 def test_with_steps_the_text_alone_decides_the_shape():

@@ -37,7 +37,8 @@ from gptlet.tokens.tokenizer import Tokenizer
 from gptlet.training import fine_tuning, recipe
 from gptlet.training.matmul import training_dtype
 from gptlet.training.memory import memory_needs, sequences_that_fit, sequences_worth_having
-from gptlet.training.speed import peak_flops
+from gptlet.training.recipe import Speed
+from gptlet.training.speed import measure_speed
 
 
 @dataclass
@@ -48,7 +49,7 @@ class Plan:
     config: GPTConfig
     tokenizer: Tokenizer
     generation: Generation
-    flops: float  # a second, as `peak_flops` gives them, or 0 if the budget is not in minutes
+    speed: Speed  # zeros if the budget is not in minutes
     base_activation: str | None  # of the model that it starts from, if that is GPT-2
     folder: Path | None = None  # a new run takes one only when it is sure to start
     state: State | None = None  # of the run that is resumed
@@ -196,18 +197,18 @@ def _plan_new(given: dict[str, Any], texts: Texts, metadata: dict[str, Any], wor
     elif settings.tokenizer != "auto":
         tokenizer = load_tokenizer(settings.tokenizer)
 
-    flops = _measure_speed(settings, world_size)
-    if flops and given.keys() & {"batch_size", "context", "n_layer", "n_embd"}:
-        _require_a_step_to_fit(settings, texts, flops)
-    corpus = _tokenize(texts, settings, tokenizer, flops)
+    speed = _measure_speed(settings, world_size)
+    if speed.flops and given.keys() & {"batch_size", "context", "n_layer", "n_embd"}:
+        _require_a_step_to_fit(settings, texts, speed.flops)
+    corpus = _tokenize(texts, settings, tokenizer, speed.flops)
     _note_unused_tokens(settings.add_token, corpus)
     settings = replace(settings, form=corpus.form)  # type: ignore[arg-type]
     if settings.val_fraction is None:
         settings = replace(settings, val_fraction=corpus.manifest.get("val_fraction"))
-    settings = recipe.resolve(settings, corpus, _as_base(base, settings) if base else None, flops)
+    settings = recipe.resolve(settings, corpus, _as_base(base, settings) if base else None, speed)
     if settings.tokenizer == "auto" and "vocab_size" in corpus.manifest:
         settings = replace(settings, vocab_size=corpus.manifest["vocab_size"])
-    return _assemble(settings, metadata, texts, corpus, tokenizer or corpus.tokenizer, base, flops)
+    return _assemble(settings, metadata, texts, corpus, tokenizer or corpus.tokenizer, base, speed)
 
 
 def _as_base(stored: StoredModel, settings: Settings) -> fine_tuning.Base:
@@ -237,9 +238,9 @@ def _note_unused_tokens(added: tuple[str, ...], corpus: Corpus) -> None:
             note(f"{where} never had {token!r}, so the model may not learn it. Check its spelling.")
 
 
-def _measure_speed(settings: Settings, world_size: int) -> float:
+def _measure_speed(settings: Settings, world_size: int) -> Speed:
     device = choose_device(settings.device)
-    return world_size * peak_flops(settings, device) if settings.minutes else 0
+    return measure_speed(settings, device, world_size) if settings.minutes else Speed()
 
 
 def _tokenize(texts: Texts, settings: Settings, tokenizer: Tokenizer | None, flops: float = 0) -> Corpus:
@@ -257,7 +258,7 @@ def _assemble(
     corpus: Corpus,
     tokenizer: Tokenizer,
     base: StoredModel | None,
-    flops: float,
+    speed: Speed,
 ) -> Plan:
     if too_long := corpus.too_long(settings.context):
         note(too_long)
@@ -274,7 +275,7 @@ def _assemble(
     tokenizer = replace(tokenizer, form=corpus.form, system=corpus.tokenizer.system, has_turns=has_turns)
     has_its_options = base and all(getattr(config, name) == getattr(base.config, name) for name in MODEL_OPTIONS)
     activation = base.activation if base and has_its_options else None
-    return Plan(settings, metadata | hashes, corpus.folder.absolute(), config, tokenizer, generation, flops, activation)
+    return Plan(settings, metadata | hashes, corpus.folder.absolute(), config, tokenizer, generation, speed, activation)
 
 
 def _require_a_step_to_fit(settings: Settings, texts: Texts, flops: float) -> None:

@@ -108,7 +108,7 @@ def _budget(plan: Plan, corpus: Corpus) -> str:
         tokens = float(settings.steps * settings.batch_size * corpus.sequence_length(settings.context))
     else:
         budget = f"{settings.minutes:g} minute{'' if settings.minutes == 1 else 's'}: roughly"
-        tokens = affordable_tokens(settings, len(corpus.train), plan.config.vocab_size, plan.flops)
+        tokens = affordable_tokens(settings, len(corpus.train), plan.config.vocab_size, plan.speed)
     return f"{budget} {count(tokens)} tokens, {tokens / len(corpus.train):,.2f} epochs"
 
 

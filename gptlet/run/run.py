@@ -37,14 +37,14 @@ from gptlet.run.wandb_log import WandbLog
 from gptlet.run.wandb_session import in_sweep
 from gptlet.run.watching import Watcher
 from gptlet.runtime import Runtime
-from gptlet.settings import Settings
+from gptlet.settings import Settings, fill
 from gptlet.terminal import note
 from gptlet.text.in_memory import DOCUMENTS, is_from_memory
 from gptlet.text.sources import absolute
 from gptlet.tokens.corpus import Corpus
 from gptlet.tokens.examples import Examples
 from gptlet.training import frequencies, lora, new_tokens
-from gptlet.training.accelerate import ADDED_IN_TRAINING, compiles
+from gptlet.training.accelerate import ADDED_IN_TRAINING, compiles, compiling_pays
 from gptlet.training.batches import eval_batches
 from gptlet.training.embeddings import start_from_text
 from gptlet.training.evaluate import Batches, evaluate
@@ -67,7 +67,8 @@ class Run:
 
     def __init__(self, plan: Plan, corpus: Corpus, runtime: Runtime, folder: Path, code: Code) -> None:
         self.plan, self.corpus, self.runtime, self.folder, self.code = plan, corpus, runtime, folder, code
-        self.settings = settings = in_steps(plan.settings, corpus)
+        settings = in_steps(plan.settings, corpus)
+        self.settings = settings = fill(settings, compile=compiling_pays(settings, corpus, plan.speed, runtime))
         self.state = replace(plan.state) if plan.state else State()
         eval_tokens = min(settings.eval_tokens, len(corpus.val))
         step_tokens = round(settings.batch_size * corpus.sequence_length(settings.context))

@@ -1,5 +1,6 @@
 """Set a model up for the training step: its matrix products, activation checkpointing, torch.compile and DDP."""
 
+from dataclasses import replace
 from types import MethodType
 from typing import Any
 
@@ -14,9 +15,13 @@ from gptlet.model.gpt import GPT
 from gptlet.runtime import Runtime, can_compile, note_no_compiler
 from gptlet.settings import Settings
 from gptlet.terminal import note
+from gptlet.tokens.corpus import Corpus
 from gptlet.training.matmul import choose_products
+from gptlet.training.recipe import Speed, affordable_tokens
 
 ADDED_IN_TRAINING = (".lora.a", ".lora.b", "new_tokens.change")
+COMPILE_FROM_SECONDS = 280
+USUAL_GPU = Speed(flops=1e14, launch_seconds=0.003, layer_launch_seconds=0.001)  # an estimate
 
 
 def accelerate(model: GPT, settings: Settings, runtime: Runtime) -> nn.Module:
@@ -30,7 +35,7 @@ def accelerate(model: GPT, settings: Settings, runtime: Runtime) -> nn.Module:
     if compiles(settings, runtime):
         note("The first step compiles the model, which can take minutes.")
         network = torch.compile(model, dynamic=settings.form in ("lines", "pairs"))  # whose batches differ in width
-    elif _wants_compile(settings, runtime):
+    elif settings.compile:
         note_no_compiler(runtime.device)
 
     if runtime.world_size > 1:
@@ -46,14 +51,20 @@ def accelerate(model: GPT, settings: Settings, runtime: Runtime) -> nn.Module:
 
 
 def compiles(settings: Settings, runtime: Runtime) -> bool:
-    return _wants_compile(settings, runtime) and can_compile(runtime.device)
+    return bool(settings.compile) and can_compile(runtime.device)
 
 
-def _wants_compile(settings: Settings, runtime: Runtime) -> bool:
-    if settings.compile is not None:
-        return settings.compile
-    is_long = (settings.minutes or 0) >= 10 or (settings.steps or 0) >= 2000
-    return runtime.device.type == "cuda" and is_long and settings.form == "text"
+def compiling_pays(settings: Settings, corpus: Corpus, speed: Speed, runtime: Runtime) -> bool:
+    """Compiling takes a minute or so, and saves a share of the time. So only a run of several minutes repays it."""
+    if runtime.device.type != "cuda" or settings.form != "text":
+        return False
+    vocab_size, step_tokens = corpus.tokenizer.vocab_size, settings.batch_size * settings.context
+    if settings.steps:  # nothing is measured, so that the same command always does the same
+        steps: float = settings.steps
+        speed = replace(USUAL_GPU, flops=runtime.world_size * USUAL_GPU.flops)
+    else:
+        steps = affordable_tokens(settings, len(corpus.train), vocab_size, speed) / step_tokens
+    return steps * speed.step_seconds(settings.model_config(vocab_size), step_tokens) >= COMPILE_FROM_SECONDS
 
 
 def _checkpointed_forward(block: nn.Module, *args: Any, **kwargs: Any) -> Tensor:

@@ -1,7 +1,7 @@
-"""The rules that choose what the user left unset. docs/training.md explains them."""
+"""The rules that choose what the user left unset. `gptlet train --dry-run` prints what they choose."""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -32,6 +32,25 @@ MIN_TOKENS = 32
 MAX_EPOCHS = 40  # past this, more passes over the same text no longer make a better model
 # Fewer held-out examples than this, with fewer scored tokens too, are too noisy a judge to choose a model.
 MIN_VAL_EXAMPLES, MIN_VAL_TOKENS = 100, 2000
+
+
+@dataclass(frozen=True)
+class Speed:
+    """What speed.py measures, for a budget in minutes."""
+
+    flops: float = 0  # a second, of all processes, on a very wide model. `efficiency` gives the share of a narrow one
+    # However little a GPU has to compute, a step lasts until the host has launched its kernels:
+    launch_seconds: float = 0  # those of the embeddings, the loss and the optimizer,
+    layer_launch_seconds: float = 0  # and those of each layer
+
+    def token_seconds(self, config: GPTConfig) -> float:
+        return flops_per_token(config) / (self.flops * efficiency(config.n_embd))
+
+    def shortest_step(self, n_layer: int) -> float:
+        return self.launch_seconds + n_layer * self.layer_launch_seconds
+
+    def step_seconds(self, config: GPTConfig, step_tokens: int) -> float:
+        return max(step_tokens * self.token_seconds(config), self.shortest_step(config.n_layer))
 
 
 def in_steps(settings: Settings, corpus: Corpus) -> Settings:
@@ -69,21 +88,25 @@ def _power_of_two(value: float) -> int:
     return 2 ** max(0, round(math.log2(value)))
 
 
-def affordable_tokens(settings: Settings, text_tokens: int, vocab_size: int, flops_per_second: float) -> float:
+def affordable_tokens(settings: Settings, text_tokens: int, vocab_size: int, speed: Speed) -> float:
     """The tokens that the budget pays for. With --steps the text alone decides, so it is repeatable."""
     if tokens := _tokens_asked_for(settings, text_tokens):
         return tokens
     if not settings.minutes:
         return 2 * text_tokens if settings.init else max(text_tokens, min(4 * text_tokens, 1e8))
-    flops = flops_per_second * efficiency(settings.n_embd) * 60 * settings.minutes
-    tokens = flops / flops_per_token(settings.model_config(vocab_size))
+    config, seconds = settings.model_config(vocab_size), 60 * settings.minutes
+    if settings.batch_size:
+        step_tokens = settings.batch_size * settings.context
+        tokens = step_tokens * seconds / speed.step_seconds(config, step_tokens)
+    else:  # it will be made large enough to keep the device busy
+        tokens = seconds / speed.token_seconds(config)
     return min(tokens, settings.max_epochs * text_tokens)
 
 
-def resolve(settings: Settings, corpus: Corpus, base: Base | None, flops_per_second: float) -> Settings:
+def resolve(settings: Settings, corpus: Corpus, base: Base | None, speed: Speed) -> Settings:
     """Fill in the settings of a new run. `base` is the model to fine-tune, whose shape they have already."""
     if not (isinstance(corpus.train, Examples) and isinstance(corpus.val, Examples)):
-        return _resolve(fill(settings, keep="best"), corpus, base, flops_per_second)
+        return _resolve(fill(settings, keep="best"), corpus, base, speed)
     # Examples are sized as a text whose context is their mean length, less the work that padding wastes.
     longest = max(corpus.train.lengths.max(), corpus.val.lengths.max(initial=0))
     context = settings.context or min(16 * math.ceil(longest / 16), base.config.context if base else 1024)
@@ -95,10 +118,11 @@ def resolve(settings: Settings, corpus: Corpus, base: Base | None, flops_per_sec
     mean = fitting.train.lengths.mean()
     padded = np.percentile(fitting.train.lengths, 95)
     as_text = replace(settings, context=max(2, round(mean)) if len(fitting.train.rows) > 1 else 2)
-    return replace(_resolve(as_text, fitting, base, flops_per_second * mean / padded), context=context)
+    speed = replace(speed, flops=speed.flops * mean / padded)
+    return replace(_resolve(as_text, fitting, base, speed), context=context)
 
 
-def _resolve(settings: Settings, corpus: Corpus, base: Base | None, flops_per_second: float) -> Settings:
+def _resolve(settings: Settings, corpus: Corpus, base: Base | None, speed: Speed) -> Settings:
     text_tokens, vocab_size = len(corpus.train), corpus.tokenizer.vocab_size
     require(
         text_tokens >= MIN_TOKENS,
@@ -113,16 +137,17 @@ def _resolve(settings: Settings, corpus: Corpus, base: Base | None, flops_per_se
     settings = fill(settings, max_epochs=fine_tuning.max_epochs(settings) if is_gentle else MAX_EPOCHS)
     if base:
         at_full_context = fill(settings, context=base.config.context)
-        tokens = affordable_tokens(at_full_context, text_tokens, vocab_size, flops_per_second)
+        tokens = affordable_tokens(at_full_context, text_tokens, vocab_size, speed)
         settings = fill(settings, context=min(fine_tuning.context_for(base, tokens), text_tokens // 8))
     else:
-        settings = _choose_shape(settings, text_tokens, vocab_size, flops_per_second)
+        settings = _choose_shape(settings, text_tokens, vocab_size, speed)
     given = settings
     if base and not is_gentle:
         settings = fine_tuning.as_a_new_model(settings, base)
 
-    tokens = affordable_tokens(settings, text_tokens, vocab_size, flops_per_second)
-    settings = fill(settings, batch_size=_batch_size(settings, tokens, text_tokens))
+    tokens = affordable_tokens(settings, text_tokens, vocab_size, speed)
+    settings = fill(settings, batch_size=_batch_size(settings, tokens, text_tokens, speed))
+    tokens = affordable_tokens(settings, text_tokens, vocab_size, speed)
     if settings.steps:
         tokens = settings.steps * settings.batch_size * settings.context
     if not base:
@@ -131,10 +156,11 @@ def _resolve(settings: Settings, corpus: Corpus, base: Base | None, flops_per_se
         settings = fine_tuning.gentle_recipe(settings, base, tokens, text_tokens)
     else:
         settings = fine_tuning.for_training_on(given, _recipe(settings, tokens, text_tokens), base, tokens)
+    settings = fill(settings, newton_schulz_steps=newton_schulz_steps(settings.n_embd))
     return fill(settings, eval_tokens=_eval_tokens(settings, tokens, len(corpus.val), vocab_size))
 
 
-def _choose_shape(settings: Settings, text_tokens: int, vocab_size: int, flops_per_second: float) -> Settings:
+def _choose_shape(settings: Settings, text_tokens: int, vocab_size: int, speed: Speed) -> Settings:
     """The largest that gets enough tokens for its weights, and has enough text for them."""
     candidates = [
         with_shape(settings, n_layer, n_embd, min(context, text_tokens // 8)) for n_layer, n_embd, context in SHAPES
@@ -144,7 +170,7 @@ def _choose_shape(settings: Settings, text_tokens: int, vocab_size: int, flops_p
         weights = 12 * shaped.n_layer * shaped.n_embd**2
         tokens_per_weight = min(3 * (weights / 4e5) ** 0.35, 20)
         enough = min(tokens_per_weight * weights, 8 * text_tokens)
-        if weights > 10 * text_tokens or affordable_tokens(shaped, text_tokens, vocab_size, flops_per_second) < enough:
+        if weights > 10 * text_tokens or affordable_tokens(shaped, text_tokens, vocab_size, speed) < enough:
             break
         chosen = shaped
     return chosen
@@ -161,13 +187,21 @@ def with_shape(settings: Settings, n_layer: int, n_embd: int, context: int) -> S
     return fill(settings, n_layer=n_layer, n_embd=n_embd, n_head=n_head, context=context)
 
 
-def _batch_size(settings: Settings, tokens: float, text_tokens: int) -> int:
+def newton_schulz_steps(n_embd: int) -> int:
+    """Three do as well as the usual five, in less time, at the widths where that has been measured."""
+    return 3 if n_embd <= 256 else 5
+
+
+def _batch_size(settings: Settings, tokens: float, text_tokens: int, speed: Speed) -> int:
     if not settings.init:
         min_tokens = 512 if settings.n_embd < 128 else 1024  # or Muon's own work would weigh too much
     elif settings.form == "pairs":
         min_tokens = 128
     else:  # in a given time, a fine-tune gains more from many steps than from large ones
         min_tokens = 256 if settings.minutes else 512
+    if settings.minutes:  # a GPU takes no less time over smaller steps than these, so they would not fit the budget
+        share_of_budget = speed.shortest_step(settings.n_layer) / (60 * settings.minutes)
+        min_tokens = max(min_tokens, round(2**0.5 * tokens * share_of_budget))  # √2, since it is rounded below
     step_tokens = min(max(min_tokens, 0.22 * tokens**0.6), 2**19, text_tokens / 4)
     return _power_of_two(step_tokens / settings.context)
 
