@@ -78,4 +78,4 @@ def run(flags: SampleFlags, options: dict[str, Any]) -> None:
 
 
 if __name__ == "__main__":
-    sys.exit(main(["sample", *sys.argv[1:]], script=__file__))  # which reads the flags, and calls run()
+    sys.exit(main(["sample", *sys.argv[1:]], run))  # reads the flags, and calls run(flags, options)

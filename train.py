@@ -11,10 +11,8 @@ import sys
 
 from gptlet.commands import main
 
-if __name__ == "__main__":
-    # main reads the flags, then imports this file as a module, and calls fit() below.
-    # It comes before the other imports so that --help need not wait for torch.
-    sys.exit(main(["train", *sys.argv[1:]], script=__file__))
+if __name__ == "__main__" and sys.argv[1:] == ["--help"]:  # which need not wait for torch to be imported
+    sys.exit(main(["train", "--help"]))
 
 import torch
 from torch import Tensor, nn
@@ -36,7 +34,10 @@ def train_step(
     grad_clip: float,
     runtime: Runtime,
 ) -> dict[str, Tensor | float]:
-    """One update of the weights. Its gradient is accumulated over micro-batches, each of which fits in memory."""
+    """One update of the weights. docs/training-step.md follows a batch through it.
+
+    The batch comes in micro-batches that each fit in memory, and backward() adds their gradients up.
+    """
     scaler = runtime.scaler  # it scales the loss in float16, and does nothing otherwise
     train_loss = torch.zeros((), device=runtime.device)
     for micro in batch:
@@ -45,14 +46,16 @@ def train_step(
         model.require_backward_grad_sync = micro is batch[-1]  # type: ignore[assignment]
         with runtime.autocast:
             loss = model(micro.inputs, micro.targets, logits_at=micro.scored)
-        loss = loss * micro.share  # of the step's targets, so that the losses add up to their mean
+        # That is a mean over this micro-batch. Of 4 equal ones each counts 1/4, so they add up to the batch's mean.
+        loss = loss * micro.fraction
         scaler.scale(loss).backward()
         train_loss += loss.detach()
 
     scaler.unscale_(optimizer)
     grad_norm = nn.utils.clip_grad_norm_(model.parameters(), grad_clip or math.inf)
     for group in optimizer.param_groups:
-        group["lr"] = lr_scale * group.setdefault("peak_lr", group["lr"])  # the peak is the rate it was made with
+        group.setdefault("peak_lr", group["lr"])  # the learning rate that the optimizer was made with
+        group["lr"] = lr_scale * group["peak_lr"]
     scaler.step(optimizer)
     scaler.update()
     optimizer.zero_grad()
@@ -78,3 +81,7 @@ def fit(run: Run) -> None:
         batch = get_batch(corpus.train, settings, run.step, runtime)
         run.end_step(train_step(network, optimizer, batch, run.lr_scale(), settings.grad_clip, runtime))
     run.save()
+
+
+if __name__ == "__main__":
+    sys.exit(main(["train", *sys.argv[1:]], fit))  # reads the flags, tokenizes the text, and calls fit(run)

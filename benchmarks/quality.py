@@ -1,4 +1,4 @@
-"""Held-out bits per byte against time: train on a text's first 90% and score its last 10%."""
+"""Validation bits per byte against time: train on a text's first 90% and score its last 10%."""
 
 import math
 import statistics
@@ -121,7 +121,7 @@ def report(
             axes.plot(*mark, "s", label="nanoGPT's CPU quick-start recipe")
         if compressor:
             axes.axhline(compressor[1], color="gray", linestyle="--", label=f"PPMd, in {compressor[0]:.1f} s")
-        axes.set(xlabel="seconds of training", ylabel="held-out bits per byte")
+        axes.set(xlabel="seconds of training", ylabel="validation bits per byte")
         axes.xaxis.set_major_formatter("{x:g}")
         axes.grid(alpha=0.25, which="both")
         axes.legend(frameon=False, loc="center right")

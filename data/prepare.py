@@ -10,11 +10,8 @@ from pathlib import Path
 
 if __name__ == "__main__":
     sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # this clone's gptlet, as train.py finds it
-    from gptlet.commands import main
 
-    # main reads the flags, then imports this file as a module, and calls run() below.
-    sys.exit(main(["prepare", *sys.argv[1:]], script=__file__))
-
+from gptlet.commands import main
 from gptlet.formats.tokenizer_files import load_tokenizer
 from gptlet.settings import PrepareFlags
 from gptlet.terminal import command, note, show
@@ -30,3 +27,7 @@ def run(flags: PrepareFlags) -> None:
         note(line)
     note(f"{corpus.describe()}. To train: {command('train', corpus.folder)}")
     show(str(corpus.folder))
+
+
+if __name__ == "__main__":
+    sys.exit(main(["prepare", *sys.argv[1:]], run))  # reads the flags, and calls run(flags)

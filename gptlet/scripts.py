@@ -2,8 +2,11 @@
 
 import importlib.util
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
+
+Entry = Callable[..., None]  # train.py's `fit`, or another script's `run`
 
 
 def shipped(name: str) -> Path:
@@ -13,11 +16,11 @@ def shipped(name: str) -> Path:
     return in_wheel if in_wheel.exists() else package.parent / name
 
 
-def import_script(name: str, path: str | None = None) -> ModuleType:
-    """The shipped script called `name`, or else the one at `path`, which may be someone's copy of it."""
-    file = (Path(path) if path else shipped(name)).resolve()
+def import_script(name: str) -> ModuleType:
+    """For `gptlet train` and `gptlet.train`, which were not started as the script."""
+    file = shipped(name).resolve()
     module_name = f"gptlet.{file.name.replace('.', '_')}"
-    if getattr(sys.modules.get(module_name), "__file__", None) != str(file):
+    if module_name not in sys.modules:
         spec = importlib.util.spec_from_file_location(module_name, file)
         assert spec and spec.loader
         module = sys.modules[module_name] = importlib.util.module_from_spec(spec)

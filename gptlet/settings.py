@@ -54,7 +54,7 @@ class ReadSettings:
 @dataclass(frozen=True)
 class TextSettings(ReadSettings):
     val: tuple[str, ...] = ()
-    """Held-out text. Unset: blocks from all over TEXT are held out."""
+    """Validation text. Unset: blocks from all over TEXT are held out."""
     val_fraction: float = option(minimum=0, maximum=0.5)
     """The share of TEXT to hold out, up to 10 MB. Unset: a folder's valid files, or 0.05, or none of a few examples."""
     allow_overlap: bool = False
@@ -122,9 +122,9 @@ class Settings(TextSettings, GPTConfig):
     lr: float = option(minimum=0, maximum=10**6)
     """AdamW's peak learning rate."""
     position_lr: float = option(minimum=0, maximum=10**6)
-    """AdamW's peak rate for the position embeddings. Unset: --lr, or a fifth of it after a quick start."""
+    """AdamW's peak learning rate for the position embeddings. Unset: a fifth of --lr after a quick start."""
     new_token_lr: float = option(minimum=0, maximum=10**6)
-    """With --init: AdamW's peak rate for the embeddings of added tokens, which are never frozen."""
+    """With --init: AdamW's peak learning rate for added tokens, whose embeddings are never frozen."""
     freeze_embeddings: bool = option()
     """Do not train the token embeddings, which are also the head. Unset: with LoRA, and in a short fine-tune."""
     match_frequencies: bool = option()
@@ -157,11 +157,11 @@ class Settings(TextSettings, GPTConfig):
     keep: Literal["best", "last"] = option()
     """The model to keep. Unset: the best by validation loss, or the last if only a few examples are held out."""
     eval_tokens: int = option(minimum=1)
-    """Score at most this many held-out tokens. Unset: all, unless that would eat the budget."""
+    """Score at most this many validation tokens. Unset: all, unless that would eat the budget."""
     eval_every: int = option(minimum=1)
     """Steps between evaluations. Unset: up to 10 in a run, more in a long one."""
     save_every: int = option(minimum=1)
-    """Steps between saves. A run is also saved every 1 to 5 minutes."""
+    """Steps between checkpoints. One is also saved every 1 to 5 minutes."""
     keep_every: int = option(minimum=1)
     """Also keep the model of every Nth step, in RUN/checkpoints/step-N."""
     prompt: tuple[str, ...] = ()

@@ -49,8 +49,7 @@ def command(*words: object) -> str:
 
 def _script_for(name: str, started: Path) -> Path | None:
     # A copy of train.py under another name is that run's code, so it is the one to name.
-    imported = sys.modules.get(f"gptlet.{started.name.replace('.', '_')}")
-    if name == "train" and hasattr(imported, "fit"):
+    if name == "train" and all(hasattr(sys.modules["__main__"], each) for each in ("train_step", "fit", "Run")):
         return started
     beside = started.with_name(f"{name}.py") if started.name in ("train.py", "sample.py") else None
     return beside if beside and beside.exists() else None

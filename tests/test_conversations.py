@@ -143,7 +143,7 @@ def test_what_is_not_text_is_skipped_and_counted():
 
 
 def test_a_chat_between_named_people_is_text():
-    assert documents(write_records("a.jsonl", [{"messages": [message("Ann", "Rain again")]}])) == ["Rain again"]
+    assert documents(write_records("a.jsonl", [{"messages": [message("Ann", "Rain again")]}])) == ["Ann: Rain again"]
 
 
 def test_as_text_a_question_keeps_its_answer():

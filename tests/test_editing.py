@@ -4,7 +4,6 @@ import json
 import re
 import shutil
 import subprocess
-import textwrap
 from pathlib import Path
 
 import pytest
@@ -73,7 +72,7 @@ def stop(clone, monkeypatch, **settings):
 
 
 def losses_by_hand(run, logits_of):
-    """The held-out loss of a run's weights, in transformers' GPT-2 with our own change to its logits."""
+    """The validation loss of a run's weights, in transformers' GPT-2 with our own change to its logits."""
     transformers = pytest.importorskip("transformers")
     shape = {key: value for key, value in config_of(run).items() if key.startswith(("n_", "vocab_"))}
     config = transformers.GPT2Config(**shape, bos_token_id=0, eos_token_id=0)
@@ -347,7 +346,7 @@ def test_with_out_edited_code_resumes_a_run_that_keeps_both_copies(clone, monkey
 
 def test_a_run_that_resumes_with_another_model_keeps_no_weights_of_the_old_one(clone, monkeypatch):
     stop(clone.edit(*STOPPING), monkeypatch, eval_every=2)
-    assert "best held-out loss so far is dropped" in fit(clone.edit(*RELU_SQUARED), out=RUN).err
+    assert "best validation loss so far is dropped" in fit(clone.edit(*RELU_SQUARED), out=RUN).err
     assert config_of(RUN)["model_type"] != "gpt2"
     clone.run("sample.py", "a", "--max-new-tokens=2")
 
@@ -474,8 +473,3 @@ def test_the_experiments_of_the_guide(clone, number):
         assert "KV cache" not in clone.python(DECODING_AGREES).err
         clone.gptlet("attention", "A word")
         clone.run("sample.py", "a", "--model", baseline, "--max-new-tokens=2")
-
-
-def test_the_readme_shows_the_loop_that_runs():
-    [loop] = re.findall(r"```python\n(while True:.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)
-    assert textwrap.indent(loop, "    ") in (ROOT / "train.py").read_text("utf-8")

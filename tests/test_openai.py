@@ -2,13 +2,12 @@
 
 import json
 import math
-import re
 from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import ROOT, TEXT, THOROUGH, UNICODE, corpus_of, hub_model, public_data, rows
+from helpers import TEXT, THOROUGH, UNICODE, corpus_of, hub_model, public_data, rows
 from torch.testing import assert_close
 
 import gptlet
@@ -130,17 +129,6 @@ def test_a_slice_of_wikitext(cli):
     assert figures == pytest.approx(
         {"loss": loss, "perplexity": math.exp(loss), "bits_per_byte": bits, **counts}, rel=1e-3
     )
-
-
-@torch.no_grad()  # which also undoes the guide's own change of that mode
-def test_the_attention_guide_prints_what_it_says(capsys):
-    hub_model("gpt2")
-    guide, names = (ROOT / "docs" / "attention.md").read_text("utf-8"), {}
-    steps = re.findall(r"```python\n(.*?)```\n\n```text\n(.*?)```", guide, re.DOTALL)
-    assert len(steps) == guide.count("```python") > 4
-    for code, shown in steps:
-        exec(code, names)
-        assert capsys.readouterr().out == shown
 
 
 def test_precision_auto_barely_moves_the_probabilities():

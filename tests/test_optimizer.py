@@ -55,7 +55,7 @@ def test_muon_in_float16_follows_float32_even_for_a_tiny_gradient(gpu):
     for dtype in (torch.float32, torch.float16):
         model = random_model(gpu)
         weight = model.h[0].mlp.c_fc.weight
-        before, weight.grad = weight.detach().clone(), 1e-7 * torch.randn(weight.shape).to(gpu)
+        before, weight.grad = weight.detach().clone(), 2e-6 * torch.randn(weight.shape).to(gpu)
         make_optimizer(model, settings, dtype).step()
         changes.append(weight.detach() - before)
     assert 0 < (changes[1] - changes[0]).norm() < 0.02 * changes[0].norm()

@@ -25,7 +25,8 @@ RUN_FILES = {
 @pytest.mark.plots
 def test_one_text_file_is_enough_for_a_trained_model(device):
     run = gptlet.train("book.txt", steps=60 if device == "cpu" else 25, device=device)
-    assert run == Path("runs/book") and {file.name for file in run.glob("[!.]*")} == RUN_FILES
+    names = {file.name for file in run.glob("[!.]*")} - {"samples.jsonl"}  # which a very quick run has no time for
+    assert run == Path("runs/book") and names == RUN_FILES
     assert len({file.stat().st_mode for file in run.glob("[!.]*.*")}) == 1
     assert rows(run)[-1]["val_loss"] < 0.9 * rows(run)[0]["train_loss"]
     assert (run / "loss.png").read_bytes().startswith(b"\x89PNG")

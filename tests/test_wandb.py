@@ -168,6 +168,12 @@ def test_samples_are_one_table_across_a_resume(offline):
     assert table_sent() == {"columns": ["step", "prompt", "text"], "data": samples} and len(samples) == 6
 
 
+def test_a_finished_run_is_logged_with_its_own_code_after_the_edit_is_undone(offline):
+    Clone().edit("schedule.py", "DECAY = 0.7", "DECAY = 0.2").run("train.py", "book.txt", *flags(steps=2))
+    assert gptlet.train(out=RUN, wandb="demo") == RUN
+    assert config_sent(RUN)["code_hash"] != config_sent(train(steps=2, wandb="demo"))["code_hash"]
+
+
 def test_the_config_tells_an_edited_schedule_from_its_baseline(offline):
     baseline = config_sent(train(steps=2, wandb="demo"))
     clone = Clone().edit("schedule.py", "DECAY = 0.7", "DECAY = 0.2")

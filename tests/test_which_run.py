@@ -119,7 +119,7 @@ def test_a_run_resumes_after_its_project_is_renamed(origin, by_out, trained, mon
         ({"max_tokens": 500}, "--max-tokens is unset, not 500"),
         ({"steps": 5}, "can only grow"),
         ({"text": "other.txt"}, "its text was another"),
-        ({"val": "other.txt"}, "held-out text"),
+        ({"val": "other.txt"}, "validation text"),
     ],
 )
 def test_an_out_that_holds_another_run_is_refused_naming_the_difference(change, message):

@@ -8,6 +8,7 @@ from importlib import import_module
 from gptlet import __version__
 from gptlet.errors import Error, as_errors, require
 from gptlet.run.processes import exit_at_once, several_processes
+from gptlet.scripts import Entry
 from gptlet.settings import PrepareFlags, SampleFlags, Settings
 from gptlet.terminal import note
 
@@ -24,7 +25,7 @@ COMMANDS = {
 }
 
 
-def _run(name: str, arguments: list[str], script: str | None) -> None:
+def _run(name: str, arguments: list[str], entry: Entry | None) -> None:
     from gptlet.commands import scripted
     from gptlet.commands.arguments import Parser, parse
 
@@ -38,11 +39,11 @@ def _run(name: str, arguments: list[str], script: str | None) -> None:
     elif name == "--version":
         print(f"gptlet {__version__}")
     elif name == "train":
-        scripted.train(parse(parsers[name], arguments, Settings, words="text"), script)
+        scripted.train(parse(parsers[name], arguments, Settings, words="text"), entry)
     elif name == "sample":
-        scripted.sample(parse(parsers[name], arguments, SampleFlags, words="prompt"), script)
+        scripted.sample(parse(parsers[name], arguments, SampleFlags, words="prompt"), entry)
     elif name == "prepare":
-        scripted.prepare(parse(parsers[name], arguments, PrepareFlags, words="text"), script)
+        scripted.prepare(parse(parsers[name], arguments, PrepareFlags, words="text"), entry)
     else:
         require(name in COMMANDS, f"there is no command {name!r}. The commands are {', '.join(COMMANDS)}.")
         module = import_module(f"{__name__}.{name}")
@@ -55,8 +56,8 @@ def _failed(name: str, status: int) -> int:
     return status
 
 
-def main(arguments: list[str] | None = None, script: str | None = None) -> int:
-    """Run a command, and return its exit status. `script` is the script that was started, if one was."""
+def main(arguments: list[str] | None = None, entry: Entry | None = None) -> int:
+    """Run a command, and return its exit status. A script gives the function that does its work, as `entry`."""
     if arguments is None:
         arguments = sys.argv[1:]
     name, *rest = arguments or ["--help"]
@@ -65,7 +66,7 @@ def main(arguments: list[str] | None = None, script: str | None = None) -> int:
             stream.reconfigure(encoding=stream.encoding if stream.isatty() else "utf-8", errors="replace")
     try:
         with as_errors():
-            _run(name, rest, script)
+            _run(name, rest, entry)
             sys.stdout.flush()
     except Error as error:
         note(f"error: {error}", every_process=True)

@@ -53,7 +53,7 @@ def read_metadata(path: Path, way_out: str) -> dict[str, str]:
 
 
 def weights_metadata(folder: Path) -> dict[str, str]:
-    """In a run: the step and held-out figures of the model that it keeps."""
+    """In a run: the step and validation figures of the model that it keeps."""
     if not (folder / "model.safetensors").is_file():
         return {}
     way_out = "Restore it or, in a run, delete it: gptlet train --out RUN then writes the latest weights."

@@ -26,7 +26,7 @@ class StaticKVCache(KVCache):
 
     def set_lengths(self, lengths: list[int]) -> None:
         super().set_lengths(lengths)
-        self.longest, self.ragged = self.capacity, True
+        self.longest, self.lengths_differ = self.capacity, True
         for tensor in (*self.keys.values(), *self.values.values(), self.rows, self.lengths):
             torch._dynamo.mark_static_address(tensor, guard=False)
 

@@ -52,7 +52,7 @@ def _cache_works(model: GPT) -> bool:
     ids = torch.arange(3 * time).view(3, time)
     with evaluating(model):
         uncached = model(ids)  # (3, time, vocab)
-        for lengths in ([time - 1] * 3, [time - 1, time // 2, 1]):  # rows of one length, and ragged ones
+        for lengths in ([time - 1] * 3, [time - 1, time // 2, 1]):  # rows of one length, and of several
             cache = KVCache(3, time, CPU)
             texts = {row: tuple(ids[row, :length].tolist()) for row, length in enumerate(lengths)}
             try:

@@ -167,9 +167,9 @@ def training_facts(model: str) -> dict[str, object]:
         if name in settings and (name != "muon_lr" or settings.get("optimizer") == "muon"):
             facts[name.replace("_", " ").capitalize()] = settings[name]
     if "val_loss" in kept:
-        facts["Held-out loss, in nats a token"] = f"{float(kept['val_loss']):.3f}"
+        facts["Validation loss, in nats a token"] = f"{float(kept['val_loss']):.3f}"
     if "val_bits_per_byte" in kept:
-        facts["Held-out bits per byte"] = f"{float(kept['val_bits_per_byte']):.3f}"
+        facts["Validation bits per byte"] = f"{float(kept['val_bits_per_byte']):.3f}"
     return facts
 
 

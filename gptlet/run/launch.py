@@ -1,6 +1,7 @@
 """A run from end to end: plan it, and hand it to `fit` in train.py."""
 
 import gc
+import inspect
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -17,15 +18,15 @@ from gptlet.run.reports import announce, show_sample
 from gptlet.run.run import Run
 from gptlet.run.wandb_log import log_finished_run
 from gptlet.runtime import CPU, Runtime, choose_device, choose_dtype, own_torch_state
-from gptlet.scripts import import_script
+from gptlet.scripts import Entry, import_script
 from gptlet.settings import Settings
 from gptlet.tokens.corpus import open_corpus
 from gptlet.training.matmul import training_dtype
 
 
-def train_run(given: dict[str, Any], script_path: str | None = None, closing_sample: bool = False) -> Path:
-    script = import_script("train.py", script_path)
-    code = running_code(Path(str(script.__file__)))
+def train_run(given: dict[str, Any], fit: Entry | None = None, closing_sample: bool = False) -> Path:
+    fit = fit or import_script("train.py").fit
+    code = running_code(Path(inspect.getfile(inspect.unwrap(fit))).resolve())
     with own_torch_state(), process_group() as (rank, world_size, group), ExitStack() as locks:
         runtime = Runtime(CPU, torch.float32, rank, world_size, group)
         planned = runtime.on_rank0(lambda: make_plan(given, code, world_size, locks))
@@ -44,7 +45,7 @@ def train_run(given: dict[str, Any], script_path: str | None = None, closing_sam
         _require_shared(runtime, folder)
         run = Run(plan, corpus, runtime, folder, code)
         with own_torch_state(runtime.device, tf32=True), run.supervising():
-            script.fit(run)
+            fit(run)
     if closing_sample and runtime.rank == 0:
         del run
         gc.collect()  # the model's memory, before the kept one is loaded

@@ -43,7 +43,7 @@ class Log:
         self.wandb: WandbLog | None = None
         self.bar = progress_bar()
         self.in_notebook = notebook_line()
-        self.held_out = ""  # the latest validation figures, as they are shown
+        self.validation = ""  # the latest validation figures, as they are shown
         self.task = self.bar.add_task("starting", total=1)
 
     def start(self) -> None:
@@ -110,21 +110,21 @@ class Log:
         self.recent_losses += [each["train_loss"] for each in rows if "train_loss" in each]
         del self.recent_losses[: -min(20, 1 + row["step"] // 20)]  # early on, a longer mean would lag far behind
         if "train_loss" in row:
-            line += f"  train loss {sum(self.recent_losses) / len(self.recent_losses):.3f}"
+            line += f"  training loss {sum(self.recent_losses) / len(self.recent_losses):.3f}"
         line += "".join(f"  {key} {value:.4g}" for key, value in row.items() if key not in USUAL)
         if "train_loss" in row:
             left = (self.state.seconds - self.state.start_seconds) * max(0, 1 / max(progress, 1e-9) - 1)
             pace = f"  {count(row['tokens_per_second'])} tokens/s  {duration(left)} left"
             self.bar.update(self.task, completed=progress, description=printable(line + pace))
         if "val_loss" in row:
-            self.held_out = f"  held-out loss {row['val_loss']:.3f}"
+            self.validation = f"  validation loss {row['val_loss']:.3f}"
             if "val_bits_per_byte" in row:
-                self.held_out += f" ({row['val_bits_per_byte']:.3f} bits/byte)"
+                self.validation += f" ({row['val_bits_per_byte']:.3f} bits/byte)"
 
         if self.in_notebook:
-            self.in_notebook(f"{min(1, progress):4.0%}  {line}{self.held_out}{pace}")
+            self.in_notebook(f"{min(1, progress):4.0%}  {line}{self.validation}{pace}")
         elif "val_loss" in row:
-            note(line + self.held_out + (pace if self.bar.disable else ""))
+            note(line + self.validation + (pace if self.bar.disable else ""))
             self.told_at = self.state.seconds
         elif self.bar.disable and self.state.seconds - self.told_at >= 30:
             note(line + pace)

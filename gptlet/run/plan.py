@@ -105,7 +105,8 @@ def _plan_for_run(
     settings = Settings(**values)
     _require_a_project(settings.wandb_model, settings.wandb)
     is_finished = state.finished and state.budget == settings.budget and bool(weights_metadata(folder))
-    if edited:
+    is_only_to_be_logged = is_finished and "wandb" in given and given.keys() <= {"out", "wandb", "wandb_model"}
+    if edited and not is_only_to_be_logged:
         since = f"the code has been edited since: {', '.join(edited)}"
         require(not is_finished, f"{folder} is finished, and {since}.\nTo train with the edit, choose a new --out.")
         note(f"{folder} goes on from its checkpoint, though {since}.")
@@ -159,7 +160,7 @@ def _require_same_tokens(
         return
     if not has_same_files:
         is_val = plan.metadata["text_hash"] == metadata.get("text_hash")
-        which = "held-out text (--val)" if is_val else "text"
+        which = "validation text (--val)" if is_val else "text"
         raise choosing.refusal(folder, f"its {which} was another, or has been edited since")
     if stored.get("encoding") not in (None, plan.settings.encoding):
         raise choosing.refusal(folder, f"its --encoding is {stored['encoding']}, not {plan.settings.encoding}")

@@ -61,7 +61,7 @@ def plot_losses(folder: Path) -> None:
     if train.bins:
         axes.plot(*train.points(), linewidth=1.2, marker="." if len(train.bins) < 20 else "", label="training")
     if val.lowest:
-        axes.plot(*val.points(), marker="o", markersize=4, label="held-out")
+        axes.plot(*val.points(), marker="o", markersize=4, label="validation")
         loss, step = val.lowest
         axes.plot(step, loss, "ko", markersize=11, fillstyle="none", label=f"lowest: {loss:.3f} at step {step:,}")
     axes.set(xlabel="step", ylabel="loss (nats per token)")
@@ -73,7 +73,7 @@ def plot_losses(folder: Path) -> None:
 
 
 def plot_runs(folders: Sequence[Path], path: Path) -> None:
-    """Held-out figures are in bits per byte, which compares across tokenizers and losses."""
+    """Validation figures are in bits per byte, which compares across tokenizers and losses."""
     figure, lines = _figure(11), []
     left, right = figure.subplots(1, 2)
     for index, folder in enumerate(folders):
@@ -81,7 +81,7 @@ def plot_runs(folders: Sequence[Path], path: Path) -> None:
         style = {"color": f"C{index}", "linestyle": ("-", "--", ":")[index // 10 % 3]}
         left.plot(*train.points(), linewidth=1, **style)
         lines += right.plot(*val.points(), marker="o", markersize=4, **style)
-    for axes, label in ((left, "training loss"), (right, "held-out bits per byte")):
+    for axes, label in ((left, "training loss"), (right, "validation bits per byte")):
         axes.set(xlabel="step", ylabel=label)
         axes.grid(alpha=0.25)
     legend = right.legend(lines, [f" {printable(str(folder))}" for folder in folders], frameon=False, fontsize=8)

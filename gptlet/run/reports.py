@@ -55,7 +55,7 @@ def _text(settings: Settings, corpus: Corpus) -> str:
     names = some([Path(text).name or text for text in distinct.values()]) or "the built-in Python reference"
     line = f"{f'up to {settings.max_tokens:,} tokens of ' if settings.max_tokens else ''}{names}: {corpus.describe()}"
     if settings.eval_tokens < len(corpus.val):
-        line += f" ({count(settings.eval_tokens)} held-out tokens are scored)"
+        line += f" ({count(settings.eval_tokens)} validation tokens are scored)"
     return line
 
 
@@ -90,6 +90,7 @@ def _recipe(settings: Settings, optimizer: Optimizer | None) -> str:
         parts = [f"Muon at {settings.muon_lr:g}"] if settings.optimizer == "muon" else []
         parts.append(f"AdamW at {settings.lr:g}")
         decay, embedding_decay = settings.weight_decay, settings.embedding_decay
+    parts[0] = parts[0].replace(" at ", " at learning rate ")
     on_embeddings = "" if embedding_decay in (None, decay) else f" ({embedding_decay:g} on embeddings)"
     parts += [f"weight decay {decay:g}{on_embeddings}", f"dropout {settings.dropout:g}"]
     if settings.schedule != "wsd" or settings.min_lr:
@@ -121,7 +122,8 @@ def report(budget: Budget, folder: Path, settings: Settings) -> None:
     if budget.runtime.rank:
         return
     if not state.finished:
-        note(f"Stopped and saved at step {state.step:,}. To go on: {resume_command(folder, budget.runtime)}")
+        resume = resume_command(folder, budget.runtime)
+        note(f"Stopped and saved at step {state.step:,}. To go on from that checkpoint: {resume}")
         return
     if budget.text_is_used_up():
         epochs = round(state.step * budget.step_tokens / budget.text_tokens)
@@ -134,11 +136,11 @@ def report(budget: Budget, folder: Path, settings: Settings) -> None:
         return
     step, loss = int(best["step"]), float(best["val_loss"])
     bits = float(best.get("val_bits_per_byte", "nan"))
-    kept = f"the {settings.keep} model, from step {step:,}: held-out loss {loss:.3f}, {bits:.3f} bits per byte"
+    kept = f"the {settings.keep} model, from step {step:,}: validation loss {loss:.3f}, {bits:.3f} bits per byte"
     note(f"{trained}\n{folder} keeps {kept}.")
     for first in islice(read_rows(folder), 1):
         if first["step"] == 0 and "val_loss" in first:
-            note(f"Held-out loss was {first['val_loss']:.3f} before fine-tuning, and is {loss:.3f} after.")
+            note(f"Validation loss was {first['val_loss']:.3f} before fine-tuning, and is {loss:.3f} after.")
     if step == 0:
         note("Nothing improved on the original: try a lower --lr, or more text.")
 
@@ -191,7 +193,7 @@ def show_sample(folder: Path, corpus: Corpus, settings: Settings) -> None:
     except Error as error:  # train.py may have changed the model after building it
         note(f"There is no sample, since {error}")
         return
-    questions = "Held-out questions" if len(corpus.val) else "Questions that it was trained on"
+    questions = "Validation questions" if len(corpus.val) else "Questions that it was trained on"
     note("\n" + {"text": "A sample:", "lines": "Some samples:", "pairs": f"{questions}:"}[corpus.form])
     started, text = time.perf_counter(), ""
     for piece in sample_of(lm, corpus, settings):

@@ -180,7 +180,7 @@ class Run:
         return self.state.pending_eval is not None and not self.budget.signal
 
     def val_batches(self) -> Batches:
-        """The held-out text. It is cut short by Ctrl-C, and `record` then drops the result."""
+        """The validation text. It is cut short by Ctrl-C, and `record` then drops the result."""
         settings, runtime = self.settings, self.runtime
         if not len(self.corpus.val):
             return ()
@@ -239,7 +239,8 @@ class Run:
                 report(self.budget, self.folder, self.settings)
             except KeyboardInterrupt:  # the second Ctrl-C: nothing more is worth waiting for
                 if self.started:
-                    note(f"Left at once. To go on from the last save: {resume_command(self.folder, self.runtime)}")
+                    resume = resume_command(self.folder, self.runtime)
+                    note(f"Left at once. To go on from the last checkpoint: {resume}")
                 raise
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
@@ -360,5 +361,5 @@ class Run:
         way_out = f"--micro-batch-size {smaller}" if smaller else "--activation-checkpointing"
         return Error(
             f"{self.runtime.device} ran out of memory after step {self.step:,}. "
-            f"To go on from the last save, run the same command with {way_out}."
+            f"To go on from the last checkpoint, run the same command with {way_out}."
         )

@@ -57,7 +57,7 @@ class Saver:
             error = _error_of(write, RETRY_WAITS if required else ())
             if error:
                 failure = f"could not save to {self.folder} ({brief(error)}). Its earlier files are intact."
-                require(not required, f"{failure}\nMake room, and run the same command to go on from the last save.")
+                require(not required, f"{failure}\nMake room. The same command goes on from the last checkpoint.")
                 note(f"Training goes on, but it {failure} It will try again.")
             return not error
 
@@ -66,7 +66,7 @@ class Saver:
     def forget_stale_model(self) -> None:
         """After an edit, the kept model is no rival if this code would compute something else with its weights."""
         if self.may_be_stale and not self.runtime.on_rank0(self._can_load_kept_model):
-            note("The model now computes something else than it did, so its best held-out loss so far is dropped.")
+            note("The model now computes something else than it did, so its best validation loss so far is dropped.")
             self.has_model, self.best_loss = False, None
         self.may_be_stale = False
 

@@ -163,7 +163,7 @@ def relocated(text: str, run: Path) -> str:
 
 
 def built_in_text() -> str:
-    """Python's language reference. It repeats itself, and repeats would flatter the held-out loss."""
+    """Python's language reference. It repeats itself, and repeats would flatter the validation loss."""
     from pydoc_data.topics import topics
 
     paragraphs = (paragraph for topic in topics.values() for paragraph in topic.strip().split("\n\n"))

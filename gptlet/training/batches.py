@@ -22,7 +22,7 @@ class MicroBatch:
     inputs: Tensor  # (sequences, time)
     targets: Tensor  # the same tokens shifted by one or, of examples, only those at `scored`
     scored: tuple[Tensor, Tensor] | None  # of examples: the rows and columns at which an answer's tokens are predicted
-    share: float  # its weight in the step's loss
+    fraction: float  # of the targets that a process has in this step: 1/4 for each of 4 equal micro-batches
     seed: int  # for dropout
 
 
@@ -50,10 +50,10 @@ def get_batch(data: Data, settings: Settings, step: int, runtime: Runtime) -> li
     else:
         rows = window_starts(len(data), settings.context, settings.batch_size, settings.seed, step)
         scored = np.full(len(rows), settings.context)
-    shares = runtime.world_size * scored / scored.sum()  # DDP averages over processes, and we want the sum
+    fractions = runtime.world_size * scored / scored.sum()  # DDP then takes the mean over processes
     mine = np.arange(runtime.rank, len(rows), runtime.world_size)
     if not len(mine):  # This rank has no data. Run a zero-weight batch so that DDP's all-reduce does not hang.
-        mine, shares = np.arange(1), 0 * shares
+        mine, fractions = np.arange(1), 0 * fractions
 
     batch = []
     passes = math.ceil(len(mine) / settings.micro_batch_size)
@@ -66,9 +66,9 @@ def get_batch(data: Data, settings: Settings, step: int, runtime: Runtime) -> li
             in_rows, in_columns = np.nonzero(targets != IGNORE)
             targets = targets[in_rows, in_columns]
             places = runtime.to_device(in_rows), runtime.to_device(in_columns)
-        share = float(shares[part].sum())
+        fraction = float(fractions[part].sum())
         seed = hashed("dropout", settings.seed, step, runtime.rank, index)
-        batch.append(MicroBatch(runtime.to_device(inputs), runtime.to_device(targets), places, share, seed))
+        batch.append(MicroBatch(runtime.to_device(inputs), runtime.to_device(targets), places, fraction, seed))
     return batch
 
 

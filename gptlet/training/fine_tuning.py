@@ -53,8 +53,8 @@ def as_a_new_model(settings: Settings, base: Base) -> Settings:
 
 
 def for_training_on(given: Settings, as_new: Settings, base: Base, tokens: float) -> Settings:
-    """A run that is under a fiftieth as long as the base's could not learn again what full rates would wipe out."""
-    scale = min(1, (50 * tokens / base.tokens_seen) ** 0.5)
+    """A run that is shorter than the base's could not learn again what full learning rates would wipe out."""
+    scale = min(1, (tokens / base.tokens_seen) ** 0.3)  # found by trial, on texts like and unlike the base's own
     chosen = [name for name in ("lr", "position_lr", "muon_lr") if getattr(given, name) is None]
     rates: dict[str, Any] = {name: rounded(scale * rate) for name in chosen if (rate := getattr(as_new, name))}
     return replace(as_new, init=given.init, **rates)
@@ -84,7 +84,7 @@ def gentle_recipe(settings: Settings, base: Base, tokens: float, text_tokens: in
             settings = fill(settings, beta1=0.6, position_lr=rounded(settings.lr / 5))
     elif settings.lr is None and tokens < SHORT:  # too few to move the embeddings, which cost a fifth of a step
         settings = fill(settings, freeze_embeddings=True)
-        if settings.form == "pairs":  # a format is largely a matter of where things stand
+        if settings.form == "pairs":  # to copy from the question, attention must learn to tell positions apart
             settings = fill(settings, lr=rounded(lr / 2), position_lr=20 * lr)
     return fill(
         settings,

@@ -12,7 +12,7 @@ from gptlet.settings import Settings
 
 
 def make_optimizer(model: nn.Module, settings: Settings, dtype: torch.dtype) -> Optimizer:
-    """Each group's rate is its peak, which train.py scales by the schedule."""
+    """Each group's learning rate is its peak, which train.py scales by the schedule."""
     tokens, positions, matrices, vectors, new_tokens = [], [], [], [], []
     for_muon = defaultdict(list)  # by shape, and by the number of matrices stacked in the weight
     for name, weight in model.named_parameters():

@@ -30,7 +30,7 @@ SHAPES = [  # (n_layer, n_embd, context)
 ]
 MIN_TOKENS = 32
 MAX_EPOCHS = 40  # past this, more passes over the same text no longer make a better model
-# Fewer held-out examples than this, with fewer scored tokens too, are too noisy a judge to choose a model.
+# Fewer validation examples than this, with fewer scored tokens too, are too noisy a judge to choose a model.
 MIN_VAL_EXAMPLES, MIN_VAL_TOKENS = 100, 2000
 
 
