@@ -102,13 +102,13 @@ def test_a_card_is_timed_on_steps_that_are_all_launching(card, monkeypatch):
     now, forward = [0.0], Block.forward
 
     def launching(*arguments):
-        now[0] += 0.03
+        now[0] += 0.3
         return forward(*arguments)
 
     monkeypatch.setattr(Block, "forward", launching)
     monkeypatch.setattr(time, "perf_counter", lambda: now[0])
-    speed = measure_speed(Settings(minutes=1, n_embd=32), torch.device("cuda", 0), world_size=1)
-    assert speed.shortest_step(n_layer=12) == pytest.approx(0.36)
+    speed = measure_speed(Settings(minutes=1, precision="float32"), torch.device("cuda", 0), world_size=1)
+    assert speed.shortest_step(n_layer=12) == pytest.approx(3.6)
 
 
 def test_a_deep_copy_of_a_compiled_model_is_a_true_copy(counting):

@@ -67,9 +67,10 @@ def test_training_on_from_a_small_run_is_no_worse_than_starting_over(trained):
 
 
 def test_the_longer_a_small_model_has_trained_the_lower_are_the_rates_of_a_brief_run(trained):
-    veteran = shutil.copytree(trained, "veteran")
-    write_records("veteran/metrics.jsonl", [{"step": 1, "token_count": 5000 * 12 * 128}])
-    fresh, gentle = (settings_of(train(init=base, out=f"from-{i}")) for i, base in enumerate((trained, veteran)))
+    for base, times_as_long in (("novice", 1), ("veteran", 2000)):
+        shutil.copytree(trained, base)
+        write_records(f"{base}/metrics.jsonl", [{"step": 1, "token_count": times_as_long * 12 * 128}])
+    fresh, gentle = (settings_of(train(init=base, out=f"from-{base}")) for base in ("novice", "veteran"))
     for name in ("lr", "muon_lr", "position_lr"):
         assert gentle[name] == pytest.approx(fresh[name] / 10, rel=0.05)
 

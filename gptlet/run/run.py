@@ -1,11 +1,9 @@
 """`Run` is all that train.py's loop sees of time, disk and terminal."""
 
-import math
-import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -13,13 +11,10 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from gptlet import __version__
 from gptlet.errors import Error, is_out_of_memory, require
-from gptlet.files import replacing, write_text
-from gptlet.formats.hub import is_local
+from gptlet.files import write_text
 from gptlet.formats.huggingface import open_model
 from gptlet.formats.loading import load_to_fine_tune
-from gptlet.formats.tokenizer_files import save_tokenizer
 from gptlet.formats.weights import count_parameters, empty_model
 from gptlet.hashing import hashed
 from gptlet.inference.language_model import LanguageModel
@@ -27,39 +22,29 @@ from gptlet.model.gpt import GPT, initialize
 from gptlet.run.budget import Budget
 from gptlet.run.checkpoint import Checkpoint
 from gptlet.run.clock import Clock, exit_as_signalled, stop_requests
-from gptlet.run.code import Code, write_copy
-from gptlet.run.folder import DIVERGED, METRICS, SAMPLES, Row, State, remember_as_last, truncate_rows, write_run
+from gptlet.run.code import Code
+from gptlet.run.divergence import first_diverged, is_diverged, plain_loss
+from gptlet.run.folder import DIVERGED, Row, State
 from gptlet.run.log import Figures, Log, scalars
 from gptlet.run.plan import Plan
 from gptlet.run.reports import announce, report, resume_command
 from gptlet.run.saver import Saver
+from gptlet.run.starting import write_start
 from gptlet.run.wandb_log import WandbLog
 from gptlet.run.wandb_session import in_sweep
 from gptlet.run.watching import Watcher
 from gptlet.runtime import Runtime
-from gptlet.settings import Settings, fill
+from gptlet.settings import fill
 from gptlet.terminal import note
-from gptlet.text.in_memory import DOCUMENTS, is_from_memory
-from gptlet.text.sources import absolute
 from gptlet.tokens.corpus import Corpus
 from gptlet.tokens.examples import Examples
 from gptlet.training import frequencies, lora, new_tokens
 from gptlet.training.accelerate import ADDED_IN_TRAINING, compiles, compiling_pays
 from gptlet.training.batches import eval_batches
 from gptlet.training.embeddings import start_from_text
-from gptlet.training.evaluate import Batches, evaluate
+from gptlet.training.evaluate import Batches
 from gptlet.training.recipe import in_steps
 from gptlet.training.schedule import lr_scale
-
-
-def _with_absolute_paths(settings: Settings) -> dict[str, Any]:
-    values = asdict(settings)
-    for name in ("text", "val"):
-        values[name] = tuple(map(absolute, values[name]))
-    for name in ("init", "tokenizer"):
-        if values[name] not in (None, "auto", "bytes") and is_local(values[name]):
-            values[name] = absolute(values[name])
-    return values
 
 
 class Run:
@@ -133,7 +118,7 @@ class Run:
             self.state.pending_eval = self.log.new_row()
         elif not self.plan.state:
             self._match_frequencies()
-        runtime.on_rank0(self._write_start)
+        runtime.on_rank0(lambda: write_start(self.folder, self.plan, self.state, self.code, runtime.describe()))
         if not self.plan.state:
             with Clock() as clock:
                 self.saver.attempt(lambda: self.saver.write_checkpoint(self.state), required=True)
@@ -260,25 +245,6 @@ class Run:
             biases, direction = self.runtime.on_rank0(lambda: frequencies.logit_biases(self.model, tokens))
             frequencies.add_to_head(self.model, biases, direction)
 
-    def _write_start(self) -> None:
-        if not self.plan.state:  # of a run that never took a step
-            for name in ("config.json", "model.safetensors", "state.safetensors", METRICS, SAMPLES):
-                (self.folder / name).unlink(missing_ok=True)
-        metadata = self.plan.metadata | {"device": self.runtime.describe(), "version": __version__}
-        settings = _with_absolute_paths(self.plan.settings)
-        if any(map(is_from_memory, self.settings.text)):
-            with replacing(self.folder / DOCUMENTS) as draft:
-                shutil.copyfile(self.settings.text[0], draft)
-                draft.chmod(0o600)
-            settings["text"] = (absolute(str(self.folder / DOCUMENTS)),)
-        write_run(self.folder, settings, metadata)
-        write_copy(self.code, self.folder, self.step)
-        truncate_rows(self.folder, METRICS, self.step - 1 if self.state.pending_eval else self.step)
-        if (self.folder / SAMPLES).exists():
-            truncate_rows(self.folder, SAMPLES, self.step)
-        save_tokenizer(self.plan.tokenizer, self.folder)
-        remember_as_last(self.folder)
-
     def _sample(self, show: bool = True) -> None:
         self.watcher.sample(show)
         if self.log.wandb:
@@ -302,8 +268,10 @@ class Run:
         self._log_steps()
         self.saver.forget_stale_model()
         if self.saver.best_loss is None and self.saver.kept_step != self.step:
-            if self.step and self._diverged(loss := self._plain_loss()):  # no validation loss vouches for these weights
-                self._give_up(self.step, loss)
+            if self.step:  # no validation loss vouches for these weights
+                loss = plain_loss(self.model, self.corpus, self.settings.context, self.runtime)
+                if is_diverged(loss, self.model):
+                    self._give_up(self.step, loss)
             self.saver.keep_latest(self.step, required)
 
         def write() -> None:
@@ -314,32 +282,12 @@ class Run:
         if self.saver.attempt(write, required) and not required:
             self.log.plot_now_and_then()
 
-    def _plain_loss(self) -> float:
-        """The cross-entropy of one window of the training text."""
-        batches = eval_batches(self.corpus.train, self.settings.context, 1, self.settings.context, self.runtime)
-        return evaluate(self.model, batches, self.corpus.tokenizer, self.runtime).get("val_loss", 0)
-
-    def _diverged(self, loss: float) -> bool:
-        """Five times as bad as guessing at random, or not a number."""
-        return not loss <= 5 * math.log(self.model.config.vocab_size)
-
     def _stop_if_diverged(self, rows: list[Row]) -> None:
         """This sees every row before anything is saved."""
-        scaler = self.runtime.scaler
-        plain_loss = None
-        for index, row in enumerate(rows):
-            loss: float = row.get("train_loss", 0)
-            if "val_loss" in row:
-                loss = row["val_loss"]
-            elif not math.isfinite(row.get("grad_norm", 0)):
-                was_skipped = scaler.is_enabled() and scaler.get_scale() >= 1  # as float16 does now and then
-                loss = 0 if was_skipped else math.nan
-            elif math.isfinite(loss) and self._diverged(loss):  # an edited loss may simply be large
-                plain_loss = plain_loss or self._plain_loss()
-                loss = plain_loss
-            if row["step"] and self._diverged(loss):
-                self.log.write(rows[: index + 1], self.budget.progress())
-                self._give_up(row["step"], loss)
+        if found := first_diverged(rows, self.model, self.corpus, self.settings.context, self.runtime):
+            index, loss = found
+            self.log.write(rows[: index + 1], self.budget.progress())
+            self._give_up(rows[index]["step"], loss)
 
     def _give_up(self, step: int, loss: float) -> None:
         rates = "--lr" if self.settings.optimizer == "adamw" else "--lr or --muon-lr"

@@ -93,7 +93,8 @@ def _read_bookmark(folder: Path, key: str) -> Bookmark:
         path.unlink(missing_ok=True)
         return Bookmark(key)
     place = values["place"] | {"position": Position(**values["place"]["position"])}
-    return Bookmark(**values | {"place": Place(**place)})
+    values["place"] = Place(**place)
+    return Bookmark(**values)
 
 
 def _kept_blocks(file: BinaryIO, dtype: np.dtype) -> Iterator[np.ndarray]:

@@ -188,8 +188,8 @@ def with_shape(settings: Settings, n_layer: int, n_embd: int, context: int) -> S
 
 
 def newton_schulz_steps(n_embd: int) -> int:
-    """Three do as well as the usual five, in less time, at the widths where that has been measured."""
-    return 3 if n_embd <= 256 else 5
+    """Three do as well as the usual five, in a tenth less time. At width 256 they already do worse."""
+    return 3 if n_embd <= 160 else 5
 
 
 def _batch_size(settings: Settings, tokens: float, text_tokens: int, speed: Speed) -> int:
