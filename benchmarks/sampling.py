@@ -94,10 +94,15 @@ def divergence(exact: gptlet.LanguageModel, fast: gptlet.LanguageModel, ids: tor
     return (p.exp() * (p - q)).sum(-1).mean().item()
 
 
+def whole_words(lm: gptlet.LanguageModel, ids: list[int]) -> list[int]:
+    """The tokens that come back the same from text, since gptlet takes its prompts as text."""
+    return [i for i in ids if re.fullmatch(rb" [A-Za-z]+", lm.tokenizer.token_bytes[i])]
+
+
 def report_cache(device: torch.device, rounds: int, scratch: Path, text: Path | None) -> None:
     """Both in float32, so that they differ in the cache alone."""
     lm = gptlet.load(gpt2_folder(scratch), str(device), "float32")
-    ids = lm.tokenizer.encode(text_of(text)[:20_000])
+    ids = whole_words(lm, lm.tokenizer.encode(text_of(text)[:20_000]))
     rows = []
     for length in (8, 256):
         rivals = {str(cache): partial(ours(lm, cache=cache), [ids[:length]], 32) for cache in (True, False)}
@@ -123,8 +128,7 @@ def report(device: torch.device, rounds: int, scratch: Path, text: Path | None) 
         if find_spec("ctranslate2") and device.type == "cpu":
             rivals["CTranslate2, float32"] = ctranslate2_model(folder, scratch, exact.tokenizer.vocab)
 
-    # Tokens that come back the same from text, since gptlet takes its prompts as text.
-    words = [i for i in ids * 9 if re.fullmatch(rb" [A-Za-z]+", exact.tokenizer.token_bytes[i])]
+    words = whole_words(exact, ids * 9)
     columns = []
     for batch, length, count in SHAPES.values():
         prompts = [words[length * row : length * (row + 1)] for row in range(batch)]

@@ -133,8 +133,6 @@ class Settings(TextSettings, GPTConfig):
     """Muon's peak learning rate."""
     muon_momentum: float = option(minimum=0, maximum=0.999)
     """Muon's Nesterov momentum."""
-    newton_schulz_steps: int = option(minimum=1, maximum=100)
-    """The steps by which Muon orthogonalizes an update. Unset: 3 in a narrow model, and 5 in a wide one."""
     beta1: float = option(minimum=0, maximum=0.999)
     """The decay of AdamW's mean gradient."""
     beta2: float = option(minimum=0, maximum=0.99999)

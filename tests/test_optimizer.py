@@ -9,14 +9,13 @@ from torch.testing import assert_close
 from gptlet.settings import Settings
 from gptlet.training.optimizer import make_optimizer, orthogonalize
 
-MUON = {"optimizer": "muon", "lr": 0.0, "muon_momentum": 0.9, "beta1": 0.9, "beta2": 0.9}
 
-
-@pytest.mark.parametrize("steps", [3, 5])
-def test_muon_is_torchs_muon_with_q_k_and_v_apart(device, steps):
+def test_muon_is_torchs_muon_with_q_k_and_v_apart(device):
     skip_without_bfloat16(device)  # which torch's Muon uses
     model = random_model(device)
-    settings = Settings(**MUON, muon_lr=0.02, weight_decay=0.5, newton_schulz_steps=steps)
+    settings = Settings(
+        optimizer="muon", lr=0.0, muon_lr=0.02, muon_momentum=0.9, weight_decay=0.5, beta1=0.9, beta2=0.9
+    )
     adamw, ours = make_optimizer(model, settings, torch.float32).optimizers
     matrices = {name: w for name, w in model.named_parameters() if name.startswith("h.") and w.ndim == 2}
     assert sum(len(group["params"]) for each in (adamw, ours) for group in each.param_groups) == 28
@@ -28,7 +27,7 @@ def test_muon_is_torchs_muon_with_q_k_and_v_apart(device, steps):
 
     start = [part.detach().clone() for part in parts(matrices.values())]
     copies = [part.clone().requires_grad_() for part in start]
-    theirs = torch.optim.Muon(copies, lr=0.02, momentum=0.9, weight_decay=0.5, ns_steps=steps)
+    theirs = torch.optim.Muon(copies, lr=0.02, momentum=0.9, weight_decay=0.5)
     for _ in range(3):
         for weight in matrices.values():
             weight.grad = torch.randn_like(weight)
@@ -50,7 +49,7 @@ def test_every_weight_has_one_optimizer_even_one_that_a_reader_adds(optimizer):
 
 
 def test_muon_in_float16_follows_float32_even_for_a_tiny_gradient(gpu):
-    settings = Settings(**MUON, muon_lr=1, weight_decay=0, newton_schulz_steps=5)
+    settings = Settings(optimizer="muon", lr=0.0, muon_lr=1, muon_momentum=0.9, weight_decay=0, beta1=0.9, beta2=0.9)
     changes = []
     for dtype in (torch.float32, torch.float16):
         model = random_model(gpu)
@@ -63,9 +62,9 @@ def test_muon_in_float16_follows_float32_even_for_a_tiny_gradient(gpu):
 
 def test_newton_schulz_brings_singular_values_near_one():
     torch.manual_seed(0)
-    values = torch.linalg.svdvals(orthogonalize(torch.randn(3, 96, 24) * torch.logspace(0, -1, 24), 5))
+    values = torch.linalg.svdvals(orthogonalize(torch.randn(3, 96, 24) * torch.logspace(0, -1, 24)))
     assert values.min() > 0.6 and values.max() < 1.25
-    assert orthogonalize(torch.zeros(1, 4, 4), 5).eq(0).all()
+    assert orthogonalize(torch.zeros(1, 4, 4)).eq(0).all()
 
 
 def test_positions_learn_at_their_own_rate():

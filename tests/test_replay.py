@@ -12,7 +12,7 @@ STEPS, BATCH, CONTEXT = 10, 7, 16
 # No two values are alike, so that one in the place of another shows.
 RECIPE = {
     **{"lr": 0.01, "position_lr": 0.004, "muon_lr": 0.03, "muon_momentum": 0.8, "beta1": 0.85, "beta2": 0.97},
-    **{"weight_decay": 0.5, "embedding_decay": 1.5, "warmup": 3, "grad_clip": 1.0, "seed": 5, "newton_schulz_steps": 4},
+    **{"weight_decay": 0.5, "embedding_decay": 1.5, "warmup": 3, "grad_clip": 1.0, "seed": 5},
 }
 SHAPE = {"tokenizer": "bytes", "val_fraction": 0, "batch_size": BATCH, "context": CONTEXT, "dropout": 0}
 
@@ -32,7 +32,7 @@ def muon_update(grad, state, recipe, parts):
     for matrix in ((1 - beta) * grad + beta * state["momentum"]).chunk(parts, dim=1):  # (in, out)
         u, s, v = torch.linalg.svd(matrix, full_matrices=False)
         s = s / (s.norm() + 1e-7)
-        for _ in range(recipe["newton_schulz_steps"]):
+        for _ in range(5):
             s = 3.4445 * s - 4.775 * s**3 + 2.0315 * s**5
         updates.append(u * s @ v * max(1, matrix.shape[1] / matrix.shape[0]) ** 0.5)
     return torch.cat(updates, dim=1)

@@ -26,7 +26,7 @@ def run_toml(values: dict[str, Any]) -> dict[str, Any]:
     if "init" in settings:
         lacked = {"lora": 0, "new_token_lr": 0.0, "match_frequencies": False}
         settings = lacked | {"max_epochs": 15 if settings["form"] == "pairs" else 5} | settings
-    settings = {"max_epochs": 40, "newton_schulz_steps": 5} | settings
+    settings = {"max_epochs": 40} | settings
     settings.pop("bigram_steps", None)  # they came before the first step, so the checkpoint has what they taught
     run = {"version": "0.1.0"} | run
     run["init_hash"] = run.get("init_hash") or settings.get("init", "")

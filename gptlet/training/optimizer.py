@@ -48,7 +48,6 @@ def make_optimizer(model: nn.Module, settings: Settings, dtype: torch.dtype) -> 
     muon = Muon(
         [{"params": weights, "parts": parts} for (_, parts), weights in for_muon.items()],
         dtype=torch.float32 if dtype == torch.float16 and matrices_are_on_a_cpu else dtype,
-        newton_schulz_steps=settings.newton_schulz_steps,
         lr=settings.muon_lr,
         momentum=settings.muon_momentum,
         weight_decay=settings.weight_decay,
@@ -56,14 +55,14 @@ def make_optimizer(model: nn.Module, settings: Settings, dtype: torch.dtype) -> 
     return Combined(adamw, muon)
 
 
-def orthogonalize(x: Tensor, steps: int) -> Tensor:
-    """Bring the singular values of (matrices, rows, columns) toward 1, by Newton-Schulz steps."""
+def orthogonalize(x: Tensor) -> Tensor:
+    """Bring every singular value of (matrices, rows, columns) near 1, by Newton-Schulz steps."""
     tall = x.shape[1] > x.shape[2]
     if tall:
         x = x.mT  # so that the Gram matrix is the small one
     x = x / (x.norm(dim=(1, 2), keepdim=True) + 1e-7)
     a, b, c = 3.4445, -4.775, 2.0315
-    for _ in range(steps):
+    for _ in range(5):  # three save a tenth of a small model's time, and lose about as much
         gram = x @ x.mT
         polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)  # b gram + c gram²
         x = torch.baddbmm(x, polynomial, x, beta=a)  # a x + polynomial x
@@ -77,12 +76,9 @@ class Muon(Optimizer):
     emulate. A group here is one batch of equal shapes, each weight cut into `parts` matrices.
     """
 
-    def __init__(
-        self, groups: list[dict[str, Any]], dtype: torch.dtype, newton_schulz_steps: int, **defaults: float
-    ) -> None:
+    def __init__(self, groups: list[dict[str, Any]], dtype: torch.dtype, **defaults: float) -> None:
         super().__init__(groups, defaults)
         self.dtype = dtype
-        self.newton_schulz_steps = newton_schulz_steps
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
@@ -103,7 +99,7 @@ class Muon(Optimizer):
             updates = nesterov.view(-1, n_out, n_in)
             if self.dtype == torch.float16:  # in which a small gradient would be zero
                 updates = updates / (updates.norm(dim=(1, 2), keepdim=True) + 1e-7)
-            updates = orthogonalize(updates.to(self.dtype), self.newton_schulz_steps)
+            updates = orthogonalize(updates.to(self.dtype))
             updates = updates.reshape(nesterov.shape).to(nesterov.dtype).contiguous()
             torch._foreach_mul_(weights, 1 - lr * group["weight_decay"])
             scale = math.sqrt(max(1, n_out / n_in))

@@ -156,7 +156,6 @@ def _resolve(settings: Settings, corpus: Corpus, base: Base | None, speed: Speed
         settings = fine_tuning.gentle_recipe(settings, base, tokens, text_tokens)
     else:
         settings = fine_tuning.for_training_on(given, _recipe(settings, tokens, text_tokens), base, tokens)
-    settings = fill(settings, newton_schulz_steps=newton_schulz_steps(settings.n_embd))
     return fill(settings, eval_tokens=_eval_tokens(settings, tokens, len(corpus.val), vocab_size))
 
 
@@ -185,11 +184,6 @@ def with_shape(settings: Settings, n_layer: int, n_embd: int, context: int) -> S
     divisors = [n for n in range(1, n_embd + 1) if n_embd % n == 0]
     n_head = min(divisors, key=lambda n: abs(n_embd / n - head_size))
     return fill(settings, n_layer=n_layer, n_embd=n_embd, n_head=n_head, context=context)
-
-
-def newton_schulz_steps(n_embd: int) -> int:
-    """Three do as well as the usual five, in a tenth less time. At width 256 they already do worse."""
-    return 3 if n_embd <= 160 else 5
 
 
 def _batch_size(settings: Settings, tokens: float, text_tokens: int, speed: Speed) -> int:

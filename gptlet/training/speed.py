@@ -8,7 +8,7 @@ import torch
 
 from gptlet.model.gpt import GPT, initialize
 from gptlet.runtime import Runtime, own_torch_state
-from gptlet.settings import Settings, fill
+from gptlet.settings import Settings
 from gptlet.training import recipe
 from gptlet.training.matmul import choose_products, training_dtype
 from gptlet.training.optimizer import make_optimizer
@@ -49,7 +49,6 @@ def _trial_settings(settings: Settings, n_embd: int) -> Settings:
     settings = recipe.with_shape(replace(settings, n_layer=1, context=CONTEXT, dropout=0.0), 1, n_embd, CONTEXT)
     # A wide model's real batches are large enough to hide Muon's work.
     optimizer = "adamw" if settings.init or settings.n_embd > 256 else settings.optimizer or "muon"
-    settings = fill(settings, newton_schulz_steps=recipe.newton_schulz_steps(settings.n_embd))
     settings = replace(settings, min_lr=0.0)
     return replace(
         settings, optimizer=optimizer, lr=1e-4, muon_lr=1e-4, muon_momentum=0.9, beta1=0.9, beta2=0.9, weight_decay=0.1
