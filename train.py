@@ -11,13 +11,13 @@ import sys
 
 from gptlet.commands import main
 
-if __name__ == "__main__" and sys.argv[1:] == ["--help"]:  # which need not wait for torch to be imported
+if __name__ == "__main__" and sys.argv[1:] == ["--help"]:  # print it now, before the slow import of torch
     sys.exit(main(["train", "--help"]))
 
 import torch
 from torch import Tensor, nn
 
-from gptlet.model.gpt import GPT
+from gptlet.model.gpt import GPT  # gptlet/model is a link to model/
 from gptlet.run.run import Run
 from gptlet.runtime import Runtime
 from gptlet.training.accelerate import accelerate
@@ -45,8 +45,8 @@ def train_step(
         # On several GPUs, DistributedDataParallel (DDP) should all-reduce only after the last micro-batch.
         model.require_backward_grad_sync = micro is batch[-1]  # type: ignore[assignment]
         with runtime.autocast:
-            loss = model(micro.inputs, micro.targets, logits_at=micro.scored)
-        # That is a mean over this micro-batch. Of 4 equal ones each counts 1/4, so they add up to the batch's mean.
+            loss = model(micro.inputs, micro.targets, logits_at=micro.scored)  # of pairs, only answers are scored
+        # `loss` is a mean over this micro-batch. Of 4 equal ones each counts 1/4, and their sum is the batch's mean.
         loss = loss * micro.fraction
         scaler.scale(loss).backward()
         train_loss += loss.detach()
@@ -84,4 +84,4 @@ def fit(run: Run) -> None:
 
 
 if __name__ == "__main__":
-    sys.exit(main(["train", *sys.argv[1:]], fit))  # reads the flags, tokenizes the text, and calls fit(run)
+    sys.exit(main(["train", *sys.argv[1:]], fit))  # gptlet/run/launch.py makes a Run, and calls fit(run)

@@ -132,7 +132,7 @@ def test_a_text_that_is_now_guessed_otherwise_resumes_with_a_note(released, caps
 
 def test_a_released_run_refuses_another_text(released):
     released("1")
-    with pytest.raises(gptlet.Error, match="(?s)its text was another.*--init"):
+    with pytest.raises(gptlet.Error, match="(?s)its text was different.*--init"):
         gptlet.train(write("other.txt", TEXT), out="unfinished/muon")
 
 

@@ -51,7 +51,7 @@ def test_a_run_that_was_extended_is_still_that_of_its_command():
 def test_a_new_run_says_how_the_nearest_differs(capsys):
     train(steps=1)
     train(write("book.txt", TEXT + "More."), steps=1)
-    assert f"{RUN} does not match: its text was another" in capsys.readouterr().err
+    assert f"{RUN} does not match: its text was different" in capsys.readouterr().err
 
 
 def test_a_text_that_is_edited_again_and_again_is_tokenized_once_each_time():
@@ -118,7 +118,7 @@ def test_a_run_resumes_after_its_project_is_renamed(origin, by_out, trained, mon
         ({"tokenizer": "bytes"}, "--tokenizer is auto, not bytes"),
         ({"max_tokens": 500}, "--max-tokens is unset, not 500"),
         ({"steps": 5}, "can only grow"),
-        ({"text": "other.txt"}, "its text was another"),
+        ({"text": "other.txt"}, "its text was different"),
         ({"val": "other.txt"}, "validation text"),
     ],
 )

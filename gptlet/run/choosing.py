@@ -59,7 +59,8 @@ def run_started_by(said: dict[str, str], name: str, code: Code) -> Path | None:
     if trained := [folder for folder in differences if not is_free(folder)]:
         nearest = min(trained, key=lambda folder: len(differences[folder]))
         note(f"This is a new run, since {nearest} does not match: {'; '.join(differences[nearest])}.")
-        note(f"That one stays as it is. To name it: {command('train', '--out', nearest)}")
+        if not (nearest / DIVERGED).exists() and not edited_since(nearest, read_run(nearest)[1], code):
+            note(f"To resume that one instead: {command('train', '--out', nearest)}")
     return None
 
 
@@ -72,7 +73,7 @@ def _differences(folder: Path, said: dict[str, str], code: Code) -> list[str]:
     names = [name for name in metadata["command"] | said if metadata["command"].get(name) != said.get(name)]
     if len(budgets := [name for name in names if name in BUDGET]) > 1:  # of two kinds
         names = [*(name for name in names if name not in budgets), "budget"]
-    differences = [f"its {name if name in ('text', 'budget') else flag(name)} was another" for name in names]
+    differences = [f"its {name if name in ('text', 'budget') else flag(name)} was different" for name in names]
     if edited := edited_since(folder, metadata, code):
         differences.append(f"the code has been edited: {', '.join(edited)}")
     return differences

@@ -161,7 +161,7 @@ def _require_same_tokens(
     if not has_same_files:
         is_val = plan.metadata["text_hash"] == metadata.get("text_hash")
         which = "validation text (--val)" if is_val else "text"
-        raise choosing.refusal(folder, f"its {which} was another, or has been edited since")
+        raise choosing.refusal(folder, f"its {which} was different, or has been edited since")
     if stored.get("encoding") not in (None, plan.settings.encoding):
         raise choosing.refusal(folder, f"its --encoding is {stored['encoding']}, not {plan.settings.encoding}")
     if "tokens_hash" in metadata:
