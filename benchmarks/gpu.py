@@ -37,10 +37,15 @@ def measuring(*arguments: str) -> list[str]:
     return ["-m", "benchmarks.gpu_parts", *arguments]
 
 
+if torch.cuda.is_available():  # a real card's time is not for the tests that always simulate one
+    TESTS = Part("Tests", [*PYTEST, "cuda and not compiles", "-k", "not simulated"], 150)
+else:  # two cards are simulated, and slowly
+    TESTS = Part("Tests", [*PYTEST, "cuda and not compiles"], 330)
+
 # What a first user needs most comes first, in case the time runs out.
 PARTS = [
     Part("Training and sampling from the command line", measuring("commands"), 60),
-    Part("Tests", [*PYTEST, "cuda and not compiles"], 150),
+    TESTS,
     Part("GPT-2 124M: training, eager", measuring("train", "eager"), 60),
     Part("GPT-2 124M: training in transformers", measuring("train", "transformers"), 50),
     Part("GPT-2 124M: decoding, eager and in transformers", measuring("decode", "eager"), 70),
