@@ -22,5 +22,7 @@ lint: .venv/installed
 .venv/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "gptlet needs Python 3.11 or later. Try: make PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[dev]"
+	$(BIN)/python -m pip install --no-compile --constraint constraints.txt --editable ".[dev]"
+	@# pip would compile on one core. Like pip, pass over the few files that are not for this Python.
+	$(BIN)/python -m compileall -qq -j 0 .venv 2>/dev/null || true
 	touch $@

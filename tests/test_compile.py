@@ -94,7 +94,7 @@ def test_a_long_run_on_a_card_with_no_triton_is_eager_with_a_note(card, capsys):
 
 @pytest.mark.parametrize("budget", [{"steps": 2000}, {"minutes": 10, "max_epochs": 1}], ids=str)
 def test_a_run_that_will_be_over_in_seconds_does_not_try_to_compile(card, capsys, budget):
-    stopped(0, device="cuda", **budget)
+    stopped(0, device="cuda", precision="float32", **budget)  # which is quick to simulate
     assert "compile" not in capsys.readouterr().err
 
 
