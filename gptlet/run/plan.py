@@ -202,7 +202,8 @@ def _plan_new(given: dict[str, Any], texts: Texts, metadata: dict[str, Any], wor
     if speed.flops and given.keys() & {"batch_size", "context", "n_layer", "n_embd"}:
         _require_a_step_to_fit(settings, texts, speed.flops)
     corpus = _tokenize(texts, settings, tokenizer, speed.flops)
-    _note_unused_tokens(settings.add_token, corpus)
+    if settings.add_token:
+        _note_unused_tokens(settings.add_token, corpus)
     settings = replace(settings, form=corpus.form)  # type: ignore[arg-type]
     if settings.val_fraction is None:
         settings = replace(settings, val_fraction=corpus.manifest.get("val_fraction"))
@@ -233,8 +234,9 @@ def _as_base(stored: StoredModel, settings: Settings) -> fine_tuning.Base:
 
 def _note_unused_tokens(added: tuple[str, ...], corpus: Corpus) -> None:
     tokens = corpus.train.tokens if isinstance(corpus.train, Examples) else corpus.train
+    first_million = tokens.windows(np.array([0]), min(len(tokens), 2**20))
     for token in added:
-        if corpus.tokenizer.vocab[token] not in tokens.windows(np.array([0]), min(len(tokens), 2**20)):
+        if corpus.tokenizer.vocab[token] not in first_million:
             where = "The text" if len(tokens) <= 2**20 else "The text's first million tokens"
             note(f"{where} never had {token!r}, so the model may not learn it. Check its spelling.")
 

@@ -59,11 +59,11 @@ def get_batch(data: Data, settings: Settings, step: int, runtime: Runtime) -> li
     passes = math.ceil(len(mine) / settings.micro_batch_size)
     for index, part in enumerate(np.array_split(mine, passes)):
         inputs, targets = read(data, rows[part], settings.context)
-        if isinstance(data, Examples) and runtime.device.type != "cpu":
-            inputs, targets = widened(inputs, targets, settings.context)
         places = None
-        if isinstance(data, Examples):  # found here, since a GPU would make the host wait for them
-            in_rows, in_columns = np.nonzero(targets != IGNORE)
+        if isinstance(data, Examples):
+            if runtime.device.type != "cpu":
+                inputs, targets = widened(inputs, targets, settings.context)
+            in_rows, in_columns = np.nonzero(targets != IGNORE)  # here, since a GPU would make the host wait for them
             targets = targets[in_rows, in_columns]
             places = runtime.to_device(in_rows), runtime.to_device(in_columns)
         fraction = float(fractions[part].sum())

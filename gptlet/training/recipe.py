@@ -147,9 +147,10 @@ def _resolve(settings: Settings, corpus: Corpus, base: Base | None, speed: Speed
 
     tokens = affordable_tokens(settings, text_tokens, vocab_size, speed)
     settings = fill(settings, batch_size=_batch_size(settings, tokens, text_tokens, speed))
-    tokens = affordable_tokens(settings, text_tokens, vocab_size, speed)
     if settings.steps:
         tokens = settings.steps * settings.batch_size * settings.context
+    else:  # again, since on a GPU it depends on the batch size
+        tokens = affordable_tokens(settings, text_tokens, vocab_size, speed)
     if not base:
         settings = _recipe(settings, tokens, text_tokens)
     elif is_gentle:
