@@ -1,18 +1,17 @@
 """The real wandb package: offline, and online against a stand-in for its service on loopback."""
 
-import gzip
 import json
 import os
 import shutil
 import sys
 import threading
 import tomllib
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
 from clones import Clone, Script
 from helpers import (
+    ROOT,
     RUN,
     TEXT,
     before_step,
@@ -28,79 +27,30 @@ from helpers import (
     write,
     write_records,
 )
+from wandb_service import WandbService
 
 import gptlet
 
 wandb = pytest.importorskip("wandb")
 
 
-class Service(BaseHTTPRequestHandler):
-    def do_POST(self):
-        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        body = gzip.decompress(body) if self.headers.get("Content-Encoding") == "gzip" else body
-        request = json.loads(body) if self.command == "POST" and body else {}
-        query, variables, data = request.get("query", ""), request.get("variables") or {}, {}
-        if self.server.away(query):
-            return self.send_error(503)
-        if "UpsertBucket" in query:
-            project = {"id": "p", "name": "demo", "entity": {"id": "e", "name": "me"}}
-            if variables.get("name"):
-                self.server.run_ids.append(variables["name"])
-            bucket = {"id": "b", "name": self.server.run_ids[-1], "displayName": "run", "project": project}
-            data = {"upsertBucket": {"bucket": bucket, "inserted": True}}
-            self.server.entities.add(variables.get("entity"))
-        elif "RunResumeStatus" in query and variables["name"] in self.server.run_ids:
-            tail = json.dumps([json.dumps(row) for row in self.server.history[-1:]])
-            bucket = {"id": "b", "name": variables["name"], "historyLineCount": len(self.server.history)}
-            bucket |= {"eventsLineCount": 0, "logLineCount": 0}
-            bucket |= {"historyTail": tail, "eventsTail": "[]", "summaryMetrics": "{}", "config": "{}", "tags": []}
-            data = {"model": {"id": "p", "name": "demo", "bucket": bucket | {"wandbConfig": '{"t": 1}'}}}
-        elif "CreateRunFiles" in query:
-            data = {"createRunFiles": {"runID": "b", "uploadHeaders": [], "files": []}}
-        elif "createAgent" in query:
-            data = {"createAgent": {"agent": {"id": "agent"}}}
-        elif "agentHeartbeat" in query:
-            job = {"type": "run", "run_id": "trial", "args": {"lr": {"value": 0.01}}}
-            data = {
-                "agentHeartbeat": {
-                    "agent": {"id": "agent"},
-                    "commands": json.dumps([] if self.server.has_job_out else [job]),
-                }
-            }
-            self.server.has_job_out = True
-        elif "viewer" in query:
-            data = {"viewer": {"id": "u", "entity": "me", "username": "me", "flags": "{}", "teams": {"edges": []}}}
-        history = request.get("files", {}).get("wandb-history.jsonl", {})
-        self.server.history += map(json.loads, history.get("content", []))
-        reply = json.dumps({"data": data}).encode()
-        self.send_response(200)
-        self.send_header("Content-Length", str(len(reply)))
-        self.end_headers()
-        self.wfile.write(reply)
-
-    do_PUT = do_POST
-
-    def log_message(self, *_):
-        pass
-
-
 @pytest.fixture(autouse=True)
 def service(monkeypatch, tmp_path):
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Service)
-    server.away, server.run_ids, server.history = lambda query: False, [], []
-    server.entities, server.has_job_out = set(), False
-    threading.Thread(target=server.serve_forever, daemon=True).start()
-    monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{server.server_port}")
+    server = WandbService()
+    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+    monkeypatch.setenv("WANDB_BASE_URL", server.url)
     monkeypatch.setenv("WANDB_API_KEY", "k" * 40)
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     for name in ("NETRC", "WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR"):
         monkeypatch.setenv(name, str(tmp_path / name))
+    time_outs(monkeypatch, 60)  # which a busy machine does not reach
     yield server
     wandb.teardown()
     for name in [name for name in os.environ if name.startswith("WANDB_")]:  # an agent leaves some
         del os.environ[name]
     server.shutdown()
     server.server_close()
+    assert not server.unknown_operations
 
 
 @pytest.fixture
@@ -136,12 +86,13 @@ def table_sent(run=RUN):
     )
 
 
-def test_a_resumed_run_goes_on_in_the_same_wandb_run(service):
+def test_a_resumed_run_goes_on_in_the_same_wandb_run(service, capsys):
     train(wandb="demo", steps=5)
     wandb.teardown()
     train(out=RUN, steps=9)
     assert set(service.run_ids) == {tomllib.loads((RUN / "run.toml").read_text())["run"]["wandb_id"]}
-    assert [row["step"] for row in service.history if "train_loss" in row] == list(range(1, 10))
+    assert service.steps() == list(range(1, 10))
+    assert "wandb failed" not in capsys.readouterr().err
 
 
 def test_with_no_key_every_row_is_logged_offline(monkeypatch, capsys, service):
@@ -216,9 +167,11 @@ def test_an_offline_run_that_was_resumed_syncs_as_one_history(service, monkeypat
         wandb.teardown()
     command = capsys.readouterr().err.rpartition("To upload: ")[2].splitlines()[0]
     synced = finish(start("-m", *command.split()))
-    history = [row for row in service.history if "train_loss" in row]
-    assert [row["step"] for row in history] == list(range(1, 13)), synced.stderr
-    assert [row["_step"] for row in history] == sorted({row["_step"] for row in history})
+    assert synced.returncode == 0 and "ERROR" not in synced.stderr, synced.stderr
+    assert service.steps() == list(range(1, 13))
+    row_numbers = [row["_step"] for row in service.history]
+    assert row_numbers == sorted(set(row_numbers))
+    assert service.committed("run_table")
 
 
 def test_a_finished_run_is_logged_once_as_it_was_recorded(offline, capsys):
@@ -235,30 +188,43 @@ def test_a_finished_run_is_logged_once_as_it_was_recorded(offline, capsys):
 def test_a_run_that_is_logged_from_its_middle_is_sent_its_beginning(service):
     stopped(4)
     train(wandb="team/demo")
-    assert [row["step"] for row in service.history if "train_loss" in row] == list(range(1, 13))
+    assert service.steps() == list(range(1, 13))
     assert "team" in service.entities
 
 
-def artifacts_sent(kind):
-    return [each["manifest"]["contents"] for each in offline_records(RUN, "artifact") if each["type"] == kind]
-
-
-def test_the_model_is_uploaded_only_when_asked_for_and_as_export_writes_it(offline, cli):
+def test_the_model_is_uploaded_only_when_asked_for_and_as_export_writes_it(service, cli):
     train(wandb="demo")
-    assert not artifacts_sent("model") and not artifacts_sent("code")
+    assert {artifact["type"] for artifact in service.artifacts.values()} == {"run_table"}
     train(out=RUN, wandb_model=True)
     cli("export", RUN, "--out=book")
-    [files] = artifacts_sent("model")
-    sent = {file["path"]: Path(file["local_path"]).read_bytes() for file in files}
-    assert sent == {file.name: file.read_bytes() for file in Path("book").iterdir()}
-    assert steps_sent() == list(range(1, 13))
+    assert service.committed("model") == [{file.name: file.read_bytes() for file in Path("book").iterdir()}]
+    assert service.steps() == list(range(1, 13))
 
 
-def test_the_code_is_uploaded_if_wandb_is_set_to_save_it(offline, monkeypatch):
+def test_a_model_that_was_logged_offline_is_uploaded_by_sync(service, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setenv("WANDB_MODE", "offline")
+        train(wandb="demo", wandb_model=True)
+        wandb.teardown()
+    synced = finish(start("-m", "wandb", "sync", RUN / "wandb"))
+    assert synced.returncode == 0, synced.stderr
+    [files] = service.committed("model")
+    assert {"config.json", "model.safetensors", "tokenizer.json"} < files.keys()
+
+
+def test_the_code_is_uploaded_if_wandb_is_set_to_save_it(service, monkeypatch):
     monkeypatch.setenv("WANDB_SAVE_CODE", "true")
     train(wandb="demo", wandb_model=True)
-    [files] = artifacts_sent("code")
-    assert {"train.py", "model/gpt.py"} < {file["path"] for file in files} and artifacts_sent("model")
+    [files] = service.committed("code")
+    assert files["model/gpt.py"] == (ROOT / "model/gpt.py").read_bytes()
+    assert "train.py" in files and service.committed("model")
+
+
+def test_the_service_is_sent_the_table_of_samples(service):
+    train(wandb="demo", prompt=["A", "<b>"], sample_every=4)
+    tables = [json.loads(files["samples.table.json"]) for files in service.committed("run_table")]
+    samples = [list(json.loads(line).values()) for line in (RUN / "samples.jsonl").read_text().splitlines()]
+    assert samples in [table["data"] for table in tables]
 
 
 def test_wandbs_variables_name_and_group_a_run(offline, monkeypatch):
@@ -282,7 +248,7 @@ def test_a_sweep_from_python_logs_to_its_trial(service, calls_init):
 
     wandb.agent("me/demo/sweep", trial, count=1)
     assert still_open == [calls_init] and set(service.run_ids) == {"trial"}
-    assert [row["step"] for row in service.history if "train_loss" in row] == list(range(1, 13))
+    assert service.steps() == list(range(1, 13))
     assert any("mine" in row for row in service.history) == calls_init
 
 
@@ -292,10 +258,10 @@ def test_a_run_ends_though_the_service_is_away(service, monkeypatch, when):
     step = [0]
     before_step(monkeypatch, step.append)
     service.away = {
-        "before": lambda query: True,
-        "while starting": lambda query: "UpsertBucket" in query,
-        "in the middle": lambda query: step[-1] > 3,
-        "at the end": lambda query: step[-1] == 11,
+        "before": lambda operation: True,
+        "while starting": lambda operation: operation == "UpsertBucket",
+        "in the middle": lambda operation: step[-1] > 3,
+        "at the end": lambda operation: step[-1] == 11,
     }[when]
     assert is_finished(train(wandb="demo", sample_every=5))
     assert list(RUN.glob("wandb/*run-*/*.wandb")) and len(rows(RUN)) == 12
@@ -321,20 +287,20 @@ def test_each_trial_of_a_sweep_logs_from_its_own_folder(service, monkeypatch):
 
 @pytest.mark.parametrize("starts", [True, False])
 def test_the_callers_own_wandb_run_goes_on_beside_ours(service, monkeypatch, capsys, starts):
-    time_outs(monkeypatch, 10 if starts else 2)
-    with wandb.init(project="theirs", id="theirs", settings=wandb.Settings(finish_timeout=10)) as theirs:
-        service.away = lambda query: not starts and "UpsertBucket" in query
+    time_outs(monkeypatch, 60 if starts else 2)
+    with wandb.init(project="theirs", id="theirs", settings=wandb.Settings(finish_timeout=60)) as theirs:
+        service.away = lambda operation: not starts and operation == "UpsertBucket"
         train(wandb="demo")
-        service.away = lambda query: False
+        service.away = lambda operation: False
         theirs.log({"mine": 1})
     assert ("logs offline" in capsys.readouterr().err) == bool(list(RUN.glob("wandb/offline-run-*"))) == (not starts)
-    assert sum("train_loss" in row for row in service.history) == 12 * starts
+    assert len(service.steps()) == 12 * starts
     assert any("mine" in row for row in service.history)
 
 
 def test_training_goes_on_though_wandb_exits(service, monkeypatch):
     time_outs(monkeypatch, 2)
-    service.away = lambda query: "UpsertBucket" in query
+    service.away = lambda operation: operation == "UpsertBucket"
     with monkeypatch.context() as patch:
         patch.setattr(wandb, "teardown", lambda real=wandb.teardown: (real(), sys.exit(1)))
         patch.setattr(wandb.Run, "log", lambda *_: sys.exit(1))
