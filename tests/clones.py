@@ -1,5 +1,6 @@
 """A copy of the repository to edit and run, as a user would. This file must not import gptlet."""
 
+import gc
 import multiprocessing
 import os
 import runpy
@@ -18,7 +19,7 @@ if sys.platform == "linux":
     LIBRARIES = (
         "torch torch._dynamo matplotlib.figure matplotlib.backends.backend_agg pytest tiktoken tokenizers chardet"
     )
-    LIBRARIES += " rich.progress safetensors.torch filelock psutil xopen"
+    LIBRARIES += " rich.progress safetensors.torch filelock psutil xopen torch.distributed.run"
     PROCESSES.set_forkserver_preload(LIBRARIES.split())
 
 
@@ -30,6 +31,7 @@ class Result:
 
 
 def _python(root, arguments, environment, output):
+    gc.freeze()  # or a garbage collection would copy all of the memory that was forked
     os.environ.clear()
     os.environ.update(environment)
     signal.signal(signal.SIGINT, signal.default_int_handler)

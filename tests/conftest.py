@@ -1,4 +1,5 @@
 import compileall
+import gc
 import gzip
 import os
 import signal
@@ -25,12 +26,17 @@ GPUS = ["cuda"] if torch.cuda.is_available() else [f"simulated {profile}" for pr
 GPUS = [pytest.param(name, marks=pytest.mark.cuda) for name in GPUS]
 
 
+def pytest_collection_finish():
+    gc.freeze()  # or each garbage collection would go through all that torch and transformers have imported
+
+
 @pytest.fixture(autouse=True)
 def workplace(tmp_path_factory, monkeypatch, request):
     """An empty folder with book.txt in it, and a token cache of its own."""
     monkeypatch.chdir(tmp_path_factory.mktemp("work"))
     monkeypatch.setenv("GPTLET_CACHE", str(tmp_path_factory.mktemp("cache")))
     Path("book.txt").write_text(TEXT, encoding="utf-8")
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)  # only a power cut would show the difference
     if not request.node.get_closest_marker("plots"):  # drawing loss.png is half of a tiny run's time
         monkeypatch.setattr("gptlet.run.log.plot_losses", lambda folder: None)
     if torch.backends.mps.is_available():

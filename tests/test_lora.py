@@ -67,7 +67,7 @@ def test_a_step_does_fewer_products_than_a_full_one(trained, monkeypatch):
 
 @pytest.mark.parametrize("more", [{"dropout": 0.1}, {"precision": "float16"}, {"add_token": "the object"}])
 def test_it_resumes_exactly_though_it_is_merged_at_each_save(tune, more, device):
-    settings = tune | more | {"device": device, "eval_every": 2}
+    settings = tune | more | {"device": device, "steps": 8, "eval_every": 2, "eval_tokens": 128}
     stopped(4, **settings)
     assert_same_weights(train(out=RUN, **settings), train(out="unbroken", **settings))
     unmerged = train(out="never merged", **settings | {"eval_every": 100})

@@ -9,22 +9,49 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from helpers import RUN, TINY, finish, flags, is_finished, logits_of, rows, saved_step, start, train, wait_for_step
+from clones import Script
+from helpers import (
+    ROOT,
+    RUN,
+    TINY,
+    finish,
+    flags,
+    is_finished,
+    logits_of,
+    rows,
+    saved_step,
+    start,
+    train,
+    wait_for_step,
+    write,
+)
 from torch.testing import assert_close
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 TWO = ("--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2")
 
 
+@pytest.fixture(autouse=True)
+def on_loopback(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", LOOPBACK)
+
+
 def torchrun(*options, program=("-m", "gptlet"), **settings):
-    arguments = ["train", "book.txt", *flags(**settings)]
-    return start("-m", "torch.distributed.run", *options, *program, *arguments, env={"GLOO_SOCKET_IFNAME": LOOPBACK})
+    return start("-m", "torch.distributed.run", *options, *program, "train", "book.txt", *flags(**settings))
 
 
-def succeeded(process):
-    result = finish(process)
-    assert result.returncode == 0, result.stderr
-    return result
+def forked_torchrun(*options, program=ROOT / "gptlet/__main__.py", **settings):
+    """Its agent and workers come from a process that has imported torch already, which saves most of a test's time."""
+    options += ("--run-path", f"--start-method={'fork' if sys.platform == 'linux' else 'spawn'}")
+    agent = Path(write("torchrun.py", "from torch.distributed.run import main\nif __name__ == '__main__': main()"))
+    return Script(agent.absolute(), *options, program, "train", "book.txt", *flags(**settings))
+
+
+def succeeded(agent):
+    """Return what it said."""
+    result = agent.finish()
+    assert result.status == 0, result.err
+    return result.err
 
 
 def assert_same_as_one_process(**settings):
@@ -55,8 +82,8 @@ def test_two_processes_equal_one_with_one_all_reduce_a_step():
         "main(sys.argv[1:])\n"
         "assert len(calls) == 20, len(calls)\n"
     )
-    result = succeeded(torchrun(*TWO, program=["counting.py"], steps=20, batch_size=7, micro_batch_size=3))
-    assert result.stderr.count("Model  ") == result.stderr.count("A sample") == 1
+    said = succeeded(forked_torchrun(*TWO, program="counting.py", steps=20, batch_size=7, micro_batch_size=3))
+    assert said.count("Model  ") == said.count("A sample") == 1
     assert_same_as_one_process(steps=20, batch_size=7)
 
 
@@ -64,13 +91,13 @@ def test_two_processes_weigh_pairs_by_their_scored_tokens_as_one_does():
     pairs = [{"question": f"{n}?", "answer": "ab" * (n % 6) + "c"} for n in range(60)]
     Path("book.txt").write_text("\n".join(map(json.dumps, pairs)))
     settings = {"val_fraction": 0.1, "form": "pairs", "steps": 12, "batch_size": 5, "tokenizer": "bytes", "context": 32}
-    succeeded(torchrun(*TWO, micro_batch_size=2, **settings))
+    succeeded(forked_torchrun(*TWO, micro_batch_size=2, **settings))
     assert_same_as_one_process(**settings)
 
 
 def test_two_processes_train_adapters_and_new_tokens_as_one_does(trained):
     settings = {"init": trained, "lora": 2, "add_token": "the object", "steps": 8, "keep": "last"}
-    assert "find_unused_parameters" not in succeeded(torchrun(*TWO, **settings)).stderr
+    assert "find_unused_parameters" not in succeeded(forked_torchrun(*TWO, **settings))
     assert_same_as_one_process(**settings)
 
 
@@ -78,7 +105,7 @@ def test_two_agents_train_as_two_nodes_even_with_one_sequence_between_them():
     with socket.create_server(("127.0.0.1", 0)) as free:
         meeting = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"]
     settings = {"steps": 20, "batch_size": 1, "optimizer": "adamw"}
-    for agent in [torchrun(*meeting, f"--node-rank={node}", **settings) for node in (0, 1)]:
+    for agent in [forked_torchrun(*meeting, f"--node-rank={node}", **settings) for node in (0, 1)]:
         succeeded(agent)
     assert_same_as_one_process(**settings)
 
@@ -102,8 +129,8 @@ def test_a_run_outlives_any_of_its_processes():
 
 
 def test_all_processes_agree_on_a_divergence_by_the_clock():
-    result = finish(torchrun(*TWO, minutes=5, lr=1000))
-    assert result.returncode and "loss diverged" in result.stderr
+    result = forked_torchrun(*TWO, minutes=5, lr=1000).finish()
+    assert result.status and "loss diverged" in result.err
 
 
 def test_a_disk_that_is_not_shared_is_named():
@@ -114,8 +141,8 @@ def test_a_disk_that_is_not_shared_is_named():
         "os.chdir(os.environ['RANK'])\n"
         "sys.exit(main(sys.argv[1:]))\n"
     )
-    result = finish(torchrun(*TWO, program=["apart.py"], steps=2))
-    assert result.returncode and "a disk that all nodes share" in result.stderr
+    result = forked_torchrun(*TWO, program="apart.py", steps=2).finish()
+    assert result.status and "a disk that all nodes share" in result.err
 
 
 @pytest.mark.parametrize("fault", ["torch.OutOfMemoryError('CUDA out of memory')", "KeyError('a bug')"])
@@ -157,12 +184,14 @@ def test_one_job_trains_many_runs():
         "assert total == 2\n"
         "dist.destroy_process_group()\n"
     )
-    succeeded(torchrun(*TWO, program=["again.py"]))
+    result = finish(torchrun(*TWO, program=["again.py"]))
+    assert result.returncode == 0, result.stderr
     assert len({rows(run)[-1]["val_loss"] for run in "abde"}) == 1
 
 
 @pytest.mark.cuda
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="NCCL needs two real GPUs, and cannot be simulated")
 def test_two_gpus_over_nccl():
-    succeeded(torchrun(*TWO, steps=20, device="cuda", precision="float32"))
+    result = finish(torchrun(*TWO, steps=20, device="cuda", precision="float32"))
+    assert result.returncode == 0, result.stderr
     assert rows(RUN)[-1]["val_loss"] == pytest.approx(rows(train(out="cpu", steps=20))[-1]["val_loss"], rel=0.01)

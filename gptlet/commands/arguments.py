@@ -1,6 +1,7 @@
 """A command's flags and their help, built from its dataclass for argparse."""
 
 import argparse
+import functools
 import inspect
 import re
 from dataclasses import MISSING, fields, is_dataclass
@@ -53,6 +54,7 @@ def _add_flag(parser: argparse.ArgumentParser, name: str, kind: Any, text: str) 
     parser.add_argument(flag(name), action="append", metavar=metavar, help=text)
 
 
+@functools.cache
 def _descriptions(kind: type) -> dict[str, str]:
     described: dict[str, str] = {}
     for base in filter(is_dataclass, reversed(kind.__mro__)):
