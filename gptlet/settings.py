@@ -94,7 +94,7 @@ class Settings(TextSettings, GPTConfig):
     epochs: float = option(minimum=1e-9, maximum=10**6)
     """Or for this many passes over the training text."""
     tokens: int = option(minimum=1, maximum=10**15)
-    """Or on this many tokens."""
+    """Or on this many tokens, such as 1e9."""
     max_epochs: int = option(minimum=1)
     """With --minutes, stop after this many passes over the text. Unset: 40, or in a fine-tune 5, and 15 of pairs."""
 

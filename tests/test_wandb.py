@@ -185,6 +185,13 @@ def test_a_finished_run_is_logged_once_as_it_was_recorded(offline, capsys):
     assert config_sent()["parameter_count"] == sum(weight.numel() for weight in gptlet.load(RUN).model.parameters())
 
 
+def test_a_finished_run_is_logged_though_its_text_is_gone(service):
+    train()
+    os.remove("book.txt")
+    gptlet.train(out=RUN, wandb="demo", wandb_model=True)
+    assert service.steps() == list(range(1, 13)) and service.committed("model")
+
+
 def test_a_run_that_is_logged_from_its_middle_is_sent_its_beginning(service):
     stopped(4)
     train(wandb="team/demo")

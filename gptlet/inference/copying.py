@@ -8,7 +8,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from gptlet.tokens.corpus import Corpus
-from gptlet.tokens.examples import Examples
 
 MIN_SPAN = 50  # characters
 BLOCK = MIN_SPAN // 2  # cut a text into blocks of this length, and any such span holds a whole one
@@ -44,7 +43,7 @@ class Copies:
 
 
 def training_text(corpus: Corpus) -> Iterator[str]:
-    tokens = corpus.train.tokens if isinstance(corpus.train, Examples) else corpus.train
+    tokens = corpus.train_tokens
     utf8 = codecs.getincrementaldecoder("utf-8")("replace")  # a token can end in the middle of a character
     token_bytes = np.array(corpus.tokenizer.token_bytes, dtype=object)
     for start in range(0, len(tokens), PIECE):

@@ -40,6 +40,8 @@ from gptlet.training.memory import memory_needs, sequences_that_fit, sequences_w
 from gptlet.training.recipe import Speed
 from gptlet.training.speed import measure_speed
 
+WANDB_FLAGS = {"wandb", "wandb_model"}
+
 
 @dataclass
 class Plan:
@@ -96,17 +98,17 @@ def _plan_for_run(
     values = overlay(stored_text.with_paths_found(stored, folder), given) | {"form": stored["form"]}
     if "wandb" not in given and (projects := projects_of(folder)):  # it may have been logged only once it was finished
         values["wandb"] = projects[-1]
-    texts = texts or _texts_of_run(folder, values, metadata, given)
+    settings = Settings(**values)
+    _require_a_project(settings)
+    is_finished = state and state.finished and state.budget == settings.budget and weights_metadata(folder)
+    if is_finished and given.keys() - WANDB_FLAGS == {"out"} and given.keys() & WANDB_FLAGS:
+        return folder  # to be logged, which needs neither its text nor its code
 
+    texts = texts or _texts_of_run(folder, values, metadata, given)
     edited = edited_since(folder, metadata, code)
     if state is None or (edited and choosing.is_free(folder)):  # it has learned nothing, so it starts again
         return replace(_plan_new(values, texts, metadata, world_size), folder=folder)
-
-    settings = Settings(**values)
-    _require_a_project(settings.wandb_model, settings.wandb)
-    is_finished = state.finished and state.budget == settings.budget and bool(weights_metadata(folder))
-    is_only_to_be_logged = is_finished and "wandb" in given and given.keys() <= {"out", "wandb", "wandb_model"}
-    if edited and not is_only_to_be_logged:
+    if edited:
         since = f"the code has been edited since: {', '.join(edited)}"
         require(not is_finished, f"{folder} is finished, and {since}.\nTo train with the edit, choose a new --out.")
         note(f"{folder} goes on from its checkpoint, though {since}.")
@@ -129,8 +131,9 @@ def _plan_for_run(
     return replace(plan, folder=folder, state=state, has_other_code=has_other_code)
 
 
-def _require_a_project(uploads_model: bool, project: object) -> None:
-    require(project or in_sweep() or not uploads_model, "--wandb-model needs a project. Add --wandb PROJECT.")
+def _require_a_project(settings: Settings) -> None:
+    has_project = settings.wandb or in_sweep()
+    require(has_project or not settings.wandb_model, "--wandb-model needs a project. Add --wandb PROJECT.")
 
 
 def _saved_state(folder: Path) -> State | None:
@@ -181,7 +184,7 @@ def _plan_resumed(folder: Path, settings: Settings, texts: Texts, metadata: dict
 
 def _plan_new(given: dict[str, Any], texts: Texts, metadata: dict[str, Any], world_size: int) -> Plan:
     settings = Settings(**given)
-    _require_a_project(settings.wandb_model, settings.wandb)
+    _require_a_project(settings)
     settings = replace(settings, **settings.budget)  # type: ignore[arg-type]
     for name in ("lora", "add_token", "new_token_lr", "match_frequencies"):
         require(settings.init or not getattr(settings, name), f"{flag(name)} is for fine-tuning. Add --init MODEL.")
@@ -233,7 +236,7 @@ def _as_base(stored: StoredModel, settings: Settings) -> fine_tuning.Base:
 
 
 def _note_unused_tokens(added: tuple[str, ...], corpus: Corpus) -> None:
-    tokens = corpus.train.tokens if isinstance(corpus.train, Examples) else corpus.train
+    tokens = corpus.train_tokens
     first_million = tokens.windows(np.array([0]), min(len(tokens), 2**20))
     for token in added:
         if corpus.tokenizer.vocab[token] not in first_million:

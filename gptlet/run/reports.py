@@ -83,14 +83,16 @@ def _recipe(settings: Settings, optimizer: Optimizer | None) -> str:
     embedding_decay: float | None
     if optimizer:
         each = optimizers_in(optimizer)[::-1]
-        parts = [f"{type(one).__name__} at {float(one.param_groups[0]['lr']):g}" for one in each]
+        rates = [(type(one).__name__, float(one.param_groups[0]["lr"])) for one in each]
         decay = each[0].defaults.get("weight_decay", 0)
         embedding_decay = optimizer.param_groups[0].get("weight_decay")
     else:
-        parts = [f"Muon at {settings.muon_lr:g}"] if settings.optimizer == "muon" else []
-        parts.append(f"AdamW at {settings.lr:g}")
+        rates = [("Muon", settings.muon_lr)] if settings.optimizer == "muon" else []
+        rates.append(("AdamW", settings.lr))
         decay, embedding_decay = settings.weight_decay, settings.embedding_decay
-    parts[0] = parts[0].replace(" at ", " at learning rate ")
+    (name, lr), *others = rates
+    parts = [f"{name} at learning rate {lr:g}"]
+    parts += [f"{name} at {lr:g}" for name, lr in others]
     on_embeddings = "" if embedding_decay in (None, decay) else f" ({embedding_decay:g} on embeddings)"
     parts += [f"weight decay {decay:g}{on_embeddings}", f"dropout {settings.dropout:g}"]
     if settings.schedule != "wsd" or settings.min_lr:
@@ -147,7 +149,7 @@ def report(budget: Budget, folder: Path, settings: Settings) -> None:
 
 def opening_words(corpus: Corpus, settings: Settings) -> str:
     """Left to itself, a fine-tuned model starts as it learned to before. So it is given a few words."""
-    data = corpus.val if len(corpus.val) else corpus.train
+    data = corpus.val_or_train
     if isinstance(data, Examples) or not settings.init:
         return ""
     text = corpus.tokenizer.decode(data.windows(np.array([1]), 12)[0])
@@ -156,7 +158,7 @@ def opening_words(corpus: Corpus, settings: Settings) -> str:
 
 def sample_of(lm: LanguageModel, corpus: Corpus, settings: Settings) -> Iterator[str]:
     """What a run's model writes, in pieces as it is drawn."""
-    data = corpus.val if len(corpus.val) else corpus.train
+    data = corpus.val_or_train
     if corpus.form == "lines":
         items = lm.generate(num_samples=10, max_new_tokens=min(settings.context, 200), seed=settings.seed)
         yield "\n".join(item.text for item in items)

@@ -37,7 +37,6 @@ from gptlet.runtime import Runtime
 from gptlet.settings import fill
 from gptlet.terminal import note
 from gptlet.tokens.corpus import Corpus
-from gptlet.tokens.examples import Examples
 from gptlet.training import frequencies, lora, new_tokens
 from gptlet.training.accelerate import ADDED_IN_TRAINING, compiles, compiling_pays
 from gptlet.training.batches import eval_batches
@@ -87,7 +86,7 @@ class Run:
             initialize(model, classic=settings.initial_weights == "classic")
             if settings.initial_weights == "quick":
                 with Clock() as clock:  # this is learning already, so it is on the budget's clock
-                    start_from_text(model, self.corpus.train)
+                    start_from_text(model, self.corpus.train_tokens)
                 [self.state.seconds] = self.runtime.all_reduce([clock.now()], "MAX")
                 self.state.start_seconds = self.state.seconds  # the schedule begins with the first step
         if settings.lora:
@@ -240,8 +239,7 @@ class Run:
 
     def _match_frequencies(self) -> None:
         if self.settings.match_frequencies:
-            data = self.corpus.train
-            tokens = data.tokens if isinstance(data, Examples) else data
+            tokens = self.corpus.train_tokens
             biases, direction = self.runtime.on_rank0(lambda: frequencies.logit_biases(self.model, tokens))
             frequencies.add_to_head(self.model, biases, direction)
 

@@ -138,9 +138,9 @@ def projects_of(folder: Path) -> list[str | None]:
 def log_finished_run(folder: Path, project: str | None, uploads_model: bool) -> None:
     project = project or next(reversed(projects_of(folder)), None) or read_run(folder)[0].get("wandb")
     if project in projects_of(folder) and not uploads_model:
-        note(f"It has been logged to {project} already. If that was offline, upload it with wandb sync.")
+        note(f"{folder} has been logged to {project} already. If that was offline, upload it with wandb sync.")
         return
     with open_tensors(folder / "model.safetensors", framework="numpy") as file:
         parameter_count = sum(math.prod(file.get_slice(name).get_shape()) for name in file.keys())
-    note(f"Logging what it recorded{', and its model,' if uploads_model else ''} to {project}.")
+    note(f"Logging what {folder} recorded{', and its model,' if uploads_model else ''} to {project}.")
     WandbLog(folder, project, parameter_count, uploads_model).finish(is_finished=True)

@@ -34,7 +34,7 @@ class Watcher:
 
         self.prompts = settings.prompt or (opening_words(corpus, settings),)
         self.is_raw = False
-        data = corpus.val if len(corpus.val) else corpus.train
+        data = corpus.val_or_train
         if not settings.prompt and isinstance(data, Examples):
             self.prompts, self.is_raw = (data.first_exchange(0).prompt,), True
         try:  # now, and not in mid-run

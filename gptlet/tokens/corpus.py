@@ -31,6 +31,15 @@ class Corpus:
     def tokens_hash(self) -> str:
         return self.manifest["tokens_hash"]
 
+    @property
+    def train_tokens(self) -> Tokens:
+        """As one stream, even if they are separate examples."""
+        return self.train.tokens if isinstance(self.train, Examples) else self.train
+
+    @property
+    def val_or_train(self) -> Tokens | Examples:
+        return self.val if len(self.val) else self.train
+
     def sequence_length(self, context: int) -> float:
         """The tokens in one row of a batch, on average and without padding."""
         return float(self.train.lengths.mean()) if isinstance(self.train, Examples) else context

@@ -5,7 +5,6 @@ import torch
 from torch import Tensor
 
 from gptlet.model.gpt import GPT
-from gptlet.tokens.examples import Examples
 from gptlet.tokens.shards import Tokens
 
 SAMPLE = 2**20  # tokens
@@ -49,9 +48,8 @@ def sinusoids(context: int, n_embd: int) -> Tensor:
 
 
 @torch.no_grad()
-def start_from_text(model: GPT, data: Tokens | Examples) -> None:
+def start_from_text(model: GPT, tokens: Tokens) -> None:
     """A little of the random start stays, to tell apart tokens that the sample never showed."""
-    tokens = data.tokens if isinstance(data, Examples) else data
     learned = embeddings_from_text(tokens, *model.wte.weight.shape)
     # The head is tied, so each token starts with a logit of about length * √n_embd for itself.
     length = min(1.5, 17 / model.config.n_embd**0.5)
