@@ -5,9 +5,10 @@ import json
 import random
 import sys
 
+import pandas as pd
 import pytest
 import transformers
-from helpers import documents, random_lm, write, write_records
+from helpers import corpus_of, documents, random_lm, settings_of, train, write, write_records
 
 import gptlet
 
@@ -117,3 +118,33 @@ def test_a_chat_between_named_people_keeps_its_speakers(name, words):
     assert documents(write("b.json", json.dumps({"messages": turns})), field=f"messages.{words}") == [
         "Are you there?\nI am."
     ]
+
+
+TURNS = [{"speaker": "Kim Lee", "text": ""}]
+TURNS += [{"speaker": ("Kim Lee", "Ann")[n % 2], "text": f"Message {n}, then."} for n in range(150)]
+AS_TEXT = "\n".join(f"{turn['speaker']}: {turn['text']}" for turn in TURNS[1:])
+
+
+def test_a_chat_with_one_message_to_a_record_reads_the_same_in_any_file():
+    table = pd.DataFrame(TURNS)
+    table.to_csv("a.csv", index=False)
+    table.to_parquet("a.parquet")
+    for file in (write_records("a.jsonl", TURNS), write("a.json", json.dumps(TURNS[1:])), "a.csv", "a.parquet"):
+        assert documents(file) == [AS_TEXT], file
+
+
+def test_such_a_chat_given_from_python_is_that_text_too():
+    from_memory = train((), documents=TURNS, steps=1, tokenizer="bytes")
+    from_a_file = train(write("chat.txt", AS_TEXT), steps=1, tokenizer="bytes")
+    assert settings_of(from_memory)["run"]["tokens_hash"] == settings_of(from_a_file)["run"]["tokens_hash"]
+
+
+def test_records_stay_apart_if_they_have_more_fields_or_one_is_named():
+    texts = [turn["text"] for turn in TURNS[1:]]
+    assert documents(write_records("a.jsonl", TURNS), field="text") == texts
+    assert documents(write_records("b.jsonl", [turn | {"title": "A talk"} for turn in TURNS])) == texts
+    assert len(corpus_of(write("c.json", json.dumps(TURNS)), form="lines").train.rows) == len(texts)
+
+
+def test_no_message_of_a_very_long_chat_is_lost():
+    assert "\n".join(documents(write_records("a.jsonl", TURNS * 70))) == "\n".join([AS_TEXT] * 70)

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from gptlet.errors import Error, require
 from gptlet.settings import ReadSettings
 from gptlet.text.characters import CHUNK, UnusableFile, find_encoding, open_text
-from gptlet.text.fields import choose_field, is_named_turn, text_of
+from gptlet.text.fields import choose_field, is_named_turn, text_of, with_turns_joined
 from gptlet.text.hub_stream import hub_records
 from gptlet.text.layouts import layout_of
 from gptlet.text.records import Number, arrow_records, json_records, notebook_text, pandas_rows
@@ -106,9 +106,11 @@ def read_source(source: Source, settings: ReadSettings, splits: list[str], repor
     elif source.kind == "ids":
         message = f"{source.name} holds token ids, which cannot be mixed with text. Give one kind."
         raise UnusableFile(message, "token ids")
+    elif settings.field or settings.form == "lines" or source.kind == "hub":  # each record stands alone
+        yield from read_fields(read_records(source, settings, splits, report), source, settings, report)
     else:
-        records = read_records(source, settings, splits, report, grouped=None if settings.field else is_named_turn)
-        yield from read_fields(records, source, settings, report)
+        records = read_records(source, settings, splits, report, grouped=is_named_turn)
+        yield from read_fields(with_turns_joined(records), source, settings, report)
 
 
 def _read_plain(source: Source, settings: ReadSettings, report: ReadReport) -> Iterator[str]:

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import chain, islice
 from typing import Any
 
 from gptlet.text.characters import UnusableFile
@@ -11,6 +12,7 @@ from gptlet.text.tables import NUMBER
 from gptlet.text.template import ROLES
 
 MAX_DEPTH = 20
+MAX_TURNS = 10_000  # of a chat that has a record for each, in one document
 # The keys of a turn in a chat between named people.
 NAMES = ("role", "from", "speaker", "sender", "sender_name", "author", "name")
 SPOKEN = ("content", "text", "value", "message", "utterance")
@@ -62,8 +64,22 @@ def named_chat(value: Any) -> str:
 
 def is_named_turn(value: Any) -> bool:
     """With nothing else in it, by which it might be a record of its own."""
-    is_pair = isinstance(value, dict) and len(value) == 2
-    return is_pair and bool(value.keys() & {"role", "from", "speaker"}) and bool(named_chat([value]))
+    return _has_two_fields(value) and bool(value.keys() & {"role", "from", "speaker"}) and bool(named_chat([value]))
+
+
+def with_turns_joined(records: Iterator[Any]) -> Iterator[Any]:
+    """If each record is one turn of a chat between named people, lists of them. Other records pass through."""
+    first_few = list(islice(records, 100))
+    records = chain(first_few, records)
+    if not (all(map(_has_two_fields, first_few)) and any(map(is_named_turn, first_few))):
+        yield from records
+        return
+    while turns := list(islice(records, MAX_TURNS)):
+        yield turns
+
+
+def _has_two_fields(value: Any) -> bool:
+    return isinstance(value, dict) and len(value) == 2
 
 
 def text_of(record: Any, field: str) -> str:

@@ -17,7 +17,7 @@ from gptlet.terminal import note
 from gptlet.text import layouts
 from gptlet.text.conversations import is_false
 from gptlet.text.documents import text_fields
-from gptlet.text.fields import text_of
+from gptlet.text.fields import text_of, with_turns_joined
 from gptlet.text.forms import are_pairs, as_records, read_conversations
 from gptlet.text.records import Number
 from gptlet.text.report import ReadReport
@@ -89,6 +89,8 @@ def _plain(value: Any) -> Any:
 
 
 def _used_parts(items: Iterator[Any], settings: ReadSettings, report: ReadReport) -> Iterator[Any]:
+    if not settings.field and settings.form in ("auto", "text"):
+        items = with_turns_joined(items)
     first_few = list(islice(items, 100))
     items = chain(first_few, items)
     is_auto = settings.form == "auto" and not settings.field

@@ -37,7 +37,7 @@ from gptlet.tokens.tokenizer import Tokenizer
 from gptlet.tokens.tokenizing import MAX_VOCAB, VAL_SPLITS, learn_tokenizer
 
 READING = ("val_fraction", "encoding", "field", "split", "max_tokens", "ignore_other_fields", "allow_overlap")
-READER_VERSION = 5  # goes up when the same files would give other tokens, to leave old caches behind
+READER_VERSION = 6  # goes up when the same files would give other tokens, to leave old caches behind
 
 
 def cached_corpus(
