@@ -47,9 +47,11 @@ def sequences_that_fit(
             f"training {count(parameters)} parameters at context {settings.context:,} needs about "
             f"{size(fixed + each)}, and {runtime.device} has {size(free)} free."
         )
-        way_out = "Choose a smaller model or --context, or try --activation-checkpointing."
+        way_out = "Choose a smaller model or --context."
         if settings.init and not settings.lora:
-            way_out = "Add --lora 32, choose a smaller model or --context, or try --activation-checkpointing."
+            way_out += " Or add --lora 32."
+        if not settings.activation_checkpointing:
+            way_out += " Or try --activation-checkpointing."
         may_fit = (4 if settings.lora else 16) * parameters < total_memory(runtime.device)
         if may_fit:
             way_out += " To try all the same, give --micro-batch-size 1."
