@@ -8,7 +8,7 @@ import sys
 import pandas as pd
 import pytest
 import transformers
-from helpers import corpus_of, documents, random_lm, settings_of, train, write, write_records
+from helpers import corpus_of, documents, notes, random_lm, settings_of, train, write, write_records
 
 import gptlet
 
@@ -133,13 +133,21 @@ def test_a_chat_with_one_message_to_a_record_reads_the_same_in_any_file():
         assert documents(file) == [AS_TEXT], file
 
 
+def test_such_a_chat_may_have_ids_and_times_which_are_named_as_unused():
+    table = pd.DataFrame(TURNS).rename(columns=str.title).assign(Time="2024-01-02 10:00")
+    table.to_csv("a.csv", index_label="id")
+    table.to_json("a.json", orient="records")
+    assert documents("a.csv") == documents("a.json") == [AS_TEXT]
+    assert "Unused fields: id, Time." in notes("a.csv")
+
+
 def test_such_a_chat_given_from_python_is_that_text_too():
     from_memory = train((), documents=TURNS, steps=1, tokenizer="bytes")
     from_a_file = train(write("chat.txt", AS_TEXT), steps=1, tokenizer="bytes")
     assert settings_of(from_memory)["run"]["tokens_hash"] == settings_of(from_a_file)["run"]["tokens_hash"]
 
 
-def test_records_stay_apart_if_they_have_more_fields_or_one_is_named():
+def test_records_stay_apart_if_they_have_other_words_or_a_field_is_named():
     texts = [turn["text"] for turn in TURNS[1:]]
     assert documents(write_records("a.jsonl", TURNS), field="text") == texts
     assert documents(write_records("b.jsonl", [turn | {"title": "A talk"} for turn in TURNS])) == texts

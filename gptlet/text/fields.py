@@ -14,7 +14,8 @@ from gptlet.text.template import ROLES
 MAX_DEPTH = 20
 MAX_TURNS = 10_000  # of a chat that has a record for each, in one document
 # The keys of a turn in a chat between named people.
-NAMES = ("role", "from", "speaker", "sender", "sender_name", "author", "name")
+PLAINLY_NAMES = ("role", "from", "speaker")  # an author or a name may as well be an article's
+NAMES = (*PLAINLY_NAMES, "sender", "sender_name", "author", "name")
 SPOKEN = ("content", "text", "value", "message", "utterance")
 # Two words, or some Chinese, Japanese or Korean.
 WORDS = re.compile(r"[^\W\d]\S? [^\W\d]|[^\x00-\x7f]{8}|[\u2e80-\ud7af]{2}")
@@ -56,30 +57,54 @@ def named_chat(value: Any) -> str:
     """A list of turns between named people, as "Name: words" on a line each. Of any other value, nothing."""
     if not (isinstance(value, list) and all(isinstance(turn, dict) for turn in value)):
         return ""
-    turns = [(_first_of(turn, NAMES), _first_of(turn, SPOKEN)) for turn in value]
-    if not any(name and words and name.strip().lower() not in ROLES for name, words in turns):
+    names = [_first_of(turn, NAMES) for turn in value if _first_of(turn, SPOKEN)]
+    if not any(name and name.strip().lower() not in ROLES for name in names):
         return ""
-    return "\n".join(f"{name}: {words}" if name else words for name, words in turns if words)
+    return _as_lines(value)
+
+
+def _as_lines(turns: list[Any]) -> str:
+    lines = []
+    for turn in turns:
+        name = _first_of(turn, NAMES)
+        if words := turn if isinstance(turn, str) else _first_of(turn, SPOKEN):
+            lines.append(f"{name}: {words}" if name else words)
+    return "\n".join(lines)
 
 
 def is_named_turn(value: Any) -> bool:
     """With nothing else in it, by which it might be a record of its own."""
-    return _has_two_fields(value) and bool(value.keys() & {"role", "from", "speaker"}) and bool(named_chat([value]))
+    is_pair = isinstance(value, dict) and len(value) == 2
+    return is_pair and any(key in value for key in PLAINLY_NAMES) and bool(named_chat([value]))
 
 
 def with_turns_joined(records: Iterator[Any]) -> Iterator[Any]:
-    """If each record is one turn of a chat between named people, lists of them. Other records pass through."""
+    """If each record is a turn of a chat between named people, records of that chat's text. Others pass through."""
     first_few = list(islice(records, 100))
     records = chain(first_few, records)
-    if not (all(map(_has_two_fields, first_few)) and any(map(is_named_turn, first_few))):
+    used = _fields_of_a_turn(first_few)
+    if not used:
         yield from records
         return
     while turns := list(islice(records, MAX_TURNS)):
-        yield turns
+        unused = [key for turn in turns if isinstance(turn, dict) for key in turn if key.lower() not in used]
+        yield dict.fromkeys(unused) | {"text": _as_lines(turns)}  # so that the unused fields are still named
 
 
-def _has_two_fields(value: Any) -> bool:
-    return isinstance(value, dict) and len(value) == 2
+def _fields_of_a_turn(records: list[Any]) -> list[str]:
+    """Those of the speaker and the words. None if another field has words too, as an email's subject does."""
+    if not named_chat(records):
+        return []
+    keys = {key.lower() for record in records for key in record}
+    speakers = [key for key in PLAINLY_NAMES if key in keys]
+    spoken = [key for key in SPOKEN if key in keys]
+    if not speakers:
+        return []
+    used = [speakers[0], spoken[0]]
+    others = [value for record in records for key, value in record.items() if key.lower() not in used]
+    if any(WORDS.search(text[:1000]) for _, text in strings_in(others)):
+        return []
+    return used
 
 
 def text_of(record: Any, field: str) -> str:
