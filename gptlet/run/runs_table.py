@@ -79,7 +79,7 @@ def _settings(run: RunSummary, left_out: list[str]) -> str:
 
 def _setting(name: str, value: Any) -> str:
     if name in ("text", "val"):
-        value = ",".join(Path(each).name for each in value[:3]) or None
+        value = [Path(each).name for each in value[:3]]
     if isinstance(value, tuple | list):
         value = ",".join(map(str, value)) or None
     if name in ("init", "tokenizer") and value:

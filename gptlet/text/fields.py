@@ -57,19 +57,20 @@ def named_chat(value: Any) -> str:
     """A list of turns between named people, as "Name: words" on a line each. Of any other value, nothing."""
     if not (isinstance(value, list) and all(isinstance(turn, dict) for turn in value)):
         return ""
-    names = [_first_of(turn, NAMES) for turn in value if _first_of(turn, SPOKEN)]
-    if not any(name and name.strip().lower() not in ROLES for name in names):
+    turns = _names_and_words(value)
+    if not any(name and name.strip().lower() not in ROLES for name, _ in turns):
         return ""
-    return _as_lines(value)
+    return _as_lines(turns)
 
 
-def _as_lines(turns: list[Any]) -> str:
-    lines = []
-    for turn in turns:
-        name = _first_of(turn, NAMES)
-        if words := turn if isinstance(turn, str) else _first_of(turn, SPOKEN):
-            lines.append(f"{name}: {words}" if name else words)
-    return "\n".join(lines)
+def _names_and_words(turns: list[Any]) -> list[tuple[str, str]]:
+    """Of the turns that say something. A bare string is words with no name."""
+    pairs = [(_first_of(turn, NAMES), turn if isinstance(turn, str) else _first_of(turn, SPOKEN)) for turn in turns]
+    return [(name, words) for name, words in pairs if words]
+
+
+def _as_lines(turns: list[tuple[str, str]]) -> str:
+    return "\n".join(f"{name}: {words}" if name else words for name, words in turns)
 
 
 def is_named_turn(value: Any) -> bool:
@@ -88,11 +89,12 @@ def with_turns_joined(records: Iterator[Any]) -> Iterator[Any]:
         return
     while turns := list(islice(records, MAX_TURNS)):
         unused = [key for turn in turns if isinstance(turn, dict) for key in turn if key.lower() not in used]
-        yield dict.fromkeys(unused) | {"text": _as_lines(turns)}  # so that the unused fields are still named
+        text = _as_lines(_names_and_words(turns))
+        yield dict.fromkeys(unused) | {"text": text}  # so that the unused fields are still named
 
 
 def _fields_of_a_turn(records: list[Any]) -> list[str]:
-    """Those of the speaker and the words. None if another field has words too, as an email's subject does."""
+    """Those of the speaker and the words, unless another field has words too, as an email's subject does."""
     if not named_chat(records):
         return []
     keys = {key.lower() for record in records for key in record}

@@ -7,6 +7,7 @@ from gptlet.model.config import GPTConfig
 from gptlet.runtime import Runtime, free_memory, total_memory
 from gptlet.settings import Settings
 from gptlet.terminal import count, note, size
+from gptlet.training.fine_tuning import RANK
 from gptlet.training.lora import adapter_parameters
 
 
@@ -49,7 +50,7 @@ def sequences_that_fit(
         )
         way_out = "Choose a smaller model or --context."
         if settings.init and not settings.lora:
-            way_out += " Or add --lora 32."
+            way_out += f" Or add --lora {RANK}."
         if not settings.activation_checkpointing:
             way_out += " Or try --activation-checkpointing."
         may_fit = (4 if settings.lora else 16) * parameters < total_memory(runtime.device)
