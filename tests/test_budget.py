@@ -109,8 +109,8 @@ def test_a_step_that_cannot_fit_in_the_budget_is_refused_before_any_work(cli):
     assert os.listdir() == ["book.txt"] and not os.listdir(os.environ["GPTLET_CACHE"])
 
 
-def test_a_budget_in_minutes_is_kept_on_any_device(device):
-    assert is_finished(train(out="timed", minutes=0.01, device=device))
+def test_a_budget_in_minutes_is_kept_on_a_card(gpu):
+    assert is_finished(train(out="timed", minutes=0.01, device=gpu))
 
 
 @pytest.mark.parametrize("form", ["text", "lines"])

@@ -129,7 +129,7 @@ def test_a_chat_with_one_message_to_a_record_reads_the_same_in_any_file():
     table = pd.DataFrame(TURNS)
     table.to_csv("a.csv", index=False)
     table.to_parquet("a.parquet")
-    for file in (write_records("a.jsonl", TURNS), write("a.json", json.dumps(TURNS[1:])), "a.csv", "a.parquet"):
+    for file in (write_records("a.jsonl", TURNS), write("a.json", json.dumps(TURNS)), "a.csv", "a.parquet"):
         assert documents(file) == [AS_TEXT], file
 
 

@@ -104,7 +104,7 @@ def test_the_first_line_of_a_lone_column_is_never_lost_in_silence(lines):
     assert documents(write("b.csv", "\n".join(["text", *lines]))) == lines and "header" not in notes("b.csv")
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(10))
 def test_random_tables_give_their_cells_back_or_a_message(seed):
     rng, outcomes = random.Random(seed), []
     atoms = [*"  ,;\t|\n\"'", "café", "naïve", "the", "cat", "text", "007", "NA", "Straße", "“so”", "déjà"]
