@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import tarfile
 from pathlib import Path
 
 import pytest
@@ -20,7 +21,6 @@ RELEASED_IDS = [
     [77, 261, 217, 182, 195, 97, 9, 96, 218, 28],
     [265, 263, 198, 198, 13, 220, 77, 263, 13, 77],
 ]
-FORMATS = ROOT / "tests" / "formats"
 # The edit that the edited models of format 2 were trained with.
 RELU_SQUARED = ("gpt.py", 'F.gelu(x, approximate="none" if self.config.exact_gelu else "tanh")', "F.relu(x).square()")
 UNFINISHED = [f"1/{name}" for name in ("muon", "adamw", "fine-tune")]
@@ -28,10 +28,21 @@ UNFINISHED += [f"2/{name}" for name in ("bigrams-onednn", "pairs", "chats", "lin
 UNFINISHED += ["2/prepared", "2/fine-tune"]
 
 
+@pytest.fixture(scope="session")
+def formats(tmp_path_factory):
+    """The archives in tests/formats/, unpacked, to be read and never changed."""
+    folder = tmp_path_factory.mktemp("formats")
+    for path in (ROOT / "tests" / "formats").glob("*.tar.xz"):
+        with tarfile.open(path) as archive:
+            archive.extraction_filter = getattr(tarfile, "data_filter", None)  # new in Python 3.11.4
+            archive.extractall(folder)
+    return folder
+
+
 @pytest.fixture
-def released(monkeypatch):
-    """Go into a copy of one folder under tests/formats/."""
-    return lambda name: monkeypatch.chdir(shutil.copytree(FORMATS / name, "old"))
+def released(formats, monkeypatch):
+    """Go into a copy of one of their folders."""
+    return lambda name: monkeypatch.chdir(shutil.copytree(formats / name, "old"))
 
 
 def assert_ends_as_recorded(run, name):
@@ -46,24 +57,24 @@ def assert_ends_as_recorded(run, name):
 
 
 @pytest.mark.parametrize("version", "12")
-def test_a_run_writes_what_it_wrote(version):
-    expected = json.loads((FORMATS / version / "expected.json").read_text())
-    [sample] = gptlet.load(FORMATS / version / "run", "cpu").generate(
+def test_a_run_writes_what_it_wrote(version, formats):
+    expected = json.loads((formats / version / "expected.json").read_text())
+    [sample] = gptlet.load(formats / version / "run", "cpu").generate(
         expected["prompt"], max_new_tokens=8, temperature=0
     )
     assert sample.text == expected["text"]
 
 
 @pytest.mark.parametrize("name", ["lines", "unfinished/fine-tune"])
-def test_a_model_of_lines_or_with_added_tokens_gives_its_recorded_figures(name):
-    expected, lm = json.loads((FORMATS / "2/samples.json").read_text())[name], gptlet.load(FORMATS / "2" / name, "cpu")
+def test_a_model_of_lines_or_with_added_tokens_gives_its_recorded_figures(name, formats):
+    expected, lm = json.loads((formats / "2/samples.json").read_text())[name], gptlet.load(formats / "2" / name, "cpu")
     assert lm.generate(expected["prompt"], max_new_tokens=8, temperature=0)[0].token_ids == expected["token_ids"]
     lm.tokenizer.before = [lm.tokenizer.eot]  # as every sentence began then
     assert lm.score("the cat sat <m> down")[0].logprob == pytest.approx(expected["logprob"], rel=1e-5)
 
 
-def test_a_seed_gives_the_text_that_it_gave_in_the_first_release():
-    lm = gptlet.load(ROOT / "tests" / "formats" / "1" / "run", "cpu")
+def test_a_seed_gives_the_text_that_it_gave_in_the_first_release(formats):
+    lm = gptlet.load(formats / "1" / "run", "cpu")
     samples = lm.generate(["the cat", "a"], num_samples=2, max_new_tokens=10, temperature=1.5, seed=7)
     assert [sample.token_ids for sample in samples] == RELEASED_IDS
 
@@ -71,9 +82,9 @@ def test_a_seed_gives_the_text_that_it_gave_in_the_first_release():
 @pytest.mark.parametrize(
     ("run", "tokens"), [("1/run", "1/tokens"), ("2/run", "2/tokens"), ("2/lines", "2/line-tokens")]
 )
-def test_a_prepared_folder_gives_its_runs_validation_loss(run, tokens, cli):
-    figures = json.loads(cli("eval", FORMATS / tokens, "--model", FORMATS / run, "--json")[1])
-    assert figures["loss"] == pytest.approx(min(row.get("val_loss", 99) for row in rows(FORMATS / run)), rel=1e-4)
+def test_a_prepared_folder_gives_its_runs_validation_loss(run, tokens, formats, cli):
+    figures = json.loads(cli("eval", formats / tokens, "--model", formats / run, "--json")[1])
+    assert figures["loss"] == pytest.approx(min(row.get("val_loss", 99) for row in rows(formats / run)), rel=1e-4)
 
 
 @pytest.mark.parametrize("version", "12")
