@@ -9,73 +9,56 @@ python sample.py --help
 import json
 import sys
 from dataclasses import asdict
-from typing import Any
 
-import gptlet
-from gptlet.commands import main
-from gptlet.commands.copied import write_with_copies
-from gptlet.commands.prompts import ask_for_prompts, at_a_terminal, read_prompts
-from gptlet.settings import SampleFlags
-from gptlet.terminal import note, show
-from gptlet.text.template import Turn
+from gptlet.commands import exit_status
+from gptlet.errors import NotOnTheList
+from gptlet.handover import own_sampling_flags, toolbox_module
+from gptlet.run.folder import kept_figures, last_run
+from gptlet.run.huggingface import load_model, open_model, read_weights
+from gptlet.runtime import choose_device
+from gptlet.sampling.half_weights import place_for_inference
+from gptlet.sampling.sampler import Sampler, cache_works, read_prompts
+from gptlet.settings import SampleSettings
+from gptlet.terminal import show
+from gptlet.tokens.tokenizer import load_tokenizer
 
 
-def write(lm: "gptlet.LanguageModel", prompts: list[str], flags: SampleFlags, options: dict[str, Any]) -> None:
-    """Stream one sample as it is drawn, or draw several in batches."""
-    is_answer = lm.tokenizer.form == "pairs" and not flags.raw  # which is shown without its question
-    if flags.copied:
-        write_with_copies(lm, prompts, flags, options, is_answer)
-    elif flags.json:
-        for sample in lm.each_sample(prompts, **options):
+def print_samples(
+    sampler: Sampler, prompts: list[str], settings: SampleSettings, echo: bool = True, between: str = "\n---\n"
+) -> None:
+    """Print each sample, after its prompt if `echo`. A lone sample is shown piece by piece, as it is drawn."""
+    if settings.json:
+        for sample in sampler.samples(prompts, settings):
             show(json.dumps(asdict(sample)))
-    elif len(prompts) * flags.num_samples > 1:
-        separator = "" if lm.tokenizer.form == "lines" else "\n---\n"
-        for index, sample in enumerate(lm.each_sample(prompts, **options)):
+    elif len(prompts) * settings.num_samples > 1:
+        for index, sample in enumerate(sampler.samples(prompts, settings)):
             if index > 0:
-                show(separator, end="")
-            show(sample.text if is_answer else sample.prompt + sample.text)
+                show(between, end="")
+            show(sample.prompt + sample.text if echo else sample.text)
     else:
-        pieces = lm.stream(prompts[0], **options)
-        show("" if is_answer else prompts[0], end="")
+        pieces = sampler.stream(prompts[0], settings)
+        if echo:
+            show(prompts[0], end="")
         for piece in pieces:
             show(piece, end="")
         show("")
 
 
-def answer(lm: "gptlet.LanguageModel", history: list[Turn], question: str, options: dict[str, Any]) -> None:
-    """Stream a reply that knows the earlier turns, and add both to them."""
-    reply, pieces = lm.reply([*history, Turn("user", question)], options)
-    for piece in pieces:
-        show(piece, end="")
-    show("")
-    history += [Turn("user", question), Turn("assistant", reply.sample().text)]
+def main(arguments: list[str]) -> None:
+    try:
+        settings = own_sampling_flags(arguments)
+    except NotOnTheList as reason:  # such as a chat, or someone else's model
+        return toolbox_module("commands.sample", reason).main(arguments, print_samples)
 
-
-def run(flags: SampleFlags, options: dict[str, Any]) -> None:
-    """`options` are those of the flags that `lm.generate` takes, such as temperature and top_k."""
-    prompts = read_prompts(flags)
-    lm = gptlet.load(flags.model, flags.device, flags.precision, compile=flags.compile, tokenizer=flags.tokenizer)
-    if prompts or not at_a_terminal():
-        write(lm, prompts or [""], flags, options)
-        return
-    is_chat = lm.tokenizer.has_turns and not (flags.raw or flags.json or flags.copied) and flags.num_samples == 1
-    history: list[Turn] = []
-    for prompt in ask_for_prompts(is_chat):
-        try:
-            if not is_chat:
-                write(lm, [prompt], flags, options)
-            elif prompt.strip():
-                answer(lm, history, prompt, options)
-            else:
-                history.clear()
-                note("This is a new chat.")
-        except gptlet.Error as error:  # as for a question that is too long, which need not end a chat
-            if not history:
-                raise
-            note(f"error: {error}")
-        except KeyboardInterrupt:  # it stops this sample alone
-            show("")
+    prompts = read_prompts(settings) or [""]
+    device = choose_device(settings.device)
+    stored = open_model(settings.model or last_run())
+    tokenizer = load_tokenizer(stored.name)
+    model = load_model(stored, read_weights(stored), kept_figures(stored.path))
+    use_cache = bool(stored.activation) or cache_works(model)  # an edit to the model can break the KV cache
+    place_for_inference(model, device, settings.precision)
+    print_samples(Sampler(model, tokenizer, use_cache), prompts, settings)
 
 
 if __name__ == "__main__":
-    sys.exit(main(["sample", *sys.argv[1:]], run))  # reads the flags, and calls run(flags, options)
+    sys.exit(exit_status(main, sys.argv[1:]))

@@ -1,29 +1,78 @@
-"""Train a GPT-2. There is no other copy of this loop: `gptlet train` runs this file too.
+"""Train a GPT-2. There is no other copy of this loop: `gptlet train` and `gptlet.train` run this file too.
 
-python train.py                             two minutes on the built-in corpus
+python train.py                             two minutes on the built-in text
 python train.py book.txt --minutes 10       your own text, for longer
 python train.py book.txt --init gpt2        fine-tune OpenAI's GPT-2
 python train.py --help
+
+`plan_run` turns the flags and the text into settings and tokens, `train` builds the model and loops over `train_step`,
+and `main`, at the end, calls those two.
 """
 
 import math
 import sys
-
-from gptlet.commands import main
-
-if __name__ == "__main__" and sys.argv[1:] == ["--help"]:  # print it now, before the slow import of torch
-    sys.exit(main(["train", "--help"]))
+from contextlib import closing
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from gptlet.model.gpt import GPT  # gptlet/model is a link to model/
-from gptlet.run.run import Run
-from gptlet.runtime import Runtime
+from gptlet.commands import exit_status
+from gptlet.edits import trainer_code
+from gptlet.errors import NotOnTheList
+from gptlet.flags import Arguments
+from gptlet.handover import own_training_flags, toolbox_module
+from gptlet.hashing import hashed
+from gptlet.model.gpt import GPT, initialize  # gptlet/model is a link to model/
+from gptlet.run.claim import claim_folder, content_hashes, settings_for
+from gptlet.run.folder import RunFolder
+from gptlet.run.huggingface import load_to_fine_tune, open_model, read_weights
+from gptlet.run.plan import Plan, fit_to_device, inherited, make_plan, print_plan, resolve_settings
+from gptlet.run.run import Run, open_run
+from gptlet.run.weights import empty_model
+from gptlet.runtime import Runtime, start_processes
+from gptlet.settings import Settings
+from gptlet.tokens.text import find_text, load_corpus
 from gptlet.training.accelerate import accelerate
 from gptlet.training.batches import MicroBatch, get_batch
+from gptlet.training.embeddings import start_from_text
 from gptlet.training.evaluate import evaluate
+from gptlet.training.fine_tuning import match_frequencies
+from gptlet.training.lora import add_adapters
 from gptlet.training.optimizer import make_optimizer
+from gptlet.training.recipe import max_vocab
+from gptlet.training.sizing import measure_speed, require_time_for_a_step
+
+
+def plan_run(given: dict[str, Any], folder: RunFolder, world_size: int) -> Plan:
+    """Find the run that these flags ask for, tokenize its text, and choose every setting that was left unset."""
+    text = find_text(given.get("text", ()), given.get("val", ()))
+    claim = claim_folder(folder, Settings, given, text.name, content_hashes(given, text), trainer_code(__file__))
+    settings = settings_for(Settings, given, claim)  # a resumed run brings its own
+    base, tokenizer = inherited(settings, claim)  # the model to fine-tune, and a tokenizer. Either may be None
+
+    speed = measure_speed(settings, train_step, world_size)  # for a budget in minutes
+    require_time_for_a_step(settings, given, speed)
+    corpus = load_corpus(text, settings, tokenizer, max_vocab(settings, speed))  # which may learn a tokenizer
+
+    if not claim.state:  # a new run
+        settings = resolve_settings(settings, given, corpus, base, speed)
+    return make_plan(claim, settings, corpus, base, speed)
+
+
+def initial_model(plan: Plan) -> GPT:
+    settings = plan.settings
+    if plan.claim.state:  # a resumed run, whose checkpoint has the weights
+        return empty_model(plan.config, GPT)
+    if settings.init:
+        base = open_model(settings.init)
+        return load_to_fine_tune(base, read_weights(base), plan.config, GPT)
+    model = GPT(plan.config)
+    initialize(model, classic=settings.initial_weights == "classic")
+    if settings.initial_weights == "quick":
+        start_from_text(model, plan.corpus.train)
+    return model
 
 
 def train_step(
@@ -45,7 +94,7 @@ def train_step(
         # On several GPUs, DistributedDataParallel (DDP) should all-reduce only after the last micro-batch.
         model.require_backward_grad_sync = micro is batch[-1]  # type: ignore[assignment]
         with runtime.autocast:
-            loss = model(micro.inputs, micro.targets, logits_at=micro.scored)  # of pairs, only answers are scored
+            loss = model(micro.inputs, micro.targets, logits_at=micro.scored)
         # `loss` is a mean over this micro-batch. Of 4 equal ones each counts 1/4, and their sum is the batch's mean.
         loss = loss * micro.fraction
         scaler.scale(loss).backward()
@@ -62,15 +111,24 @@ def train_step(
     return {"train_loss": train_loss, "grad_norm": grad_norm}  # any key that you add is logged
 
 
-def fit(run: Run) -> None:
+def train(run: Run, model: GPT | None = None) -> None:
     """The training loop. `run` looks after the clock, the run folder and the terminal."""
     settings, corpus, runtime = run.settings, run.corpus, run.runtime
-    model = run.initial_model(GPT)  # weights from initialize() in gpt.py, or from --init
+    torch.default_generator.manual_seed(hashed("weights", settings.seed))
+    model = model or initial_model(run.plan)
+    if settings.lora:
+        add_adapters(model, settings.lora)
+    model.to(runtime.device)
     optimizer = make_optimizer(model, settings, runtime.dtype)  # any of torch's will do
     run.track(model=model, optimizer=optimizer)  # restored now if the run resumes, and saved from here on
-    network = accelerate(model, settings, runtime)  # the same model, compiled and under DDP where those apply
+    network = accelerate(model, settings, corpus.train, runtime)  # the same model, perhaps compiled or under DDP
 
     run.start()
+    if settings.init and run.step == 0:  # a fine-tune first scores the model that it starts from
+        run.record_original(evaluate(model, run.val_batches(), corpus.tokenizer, runtime))
+        if settings.match_frequencies:
+            match_frequencies(model, corpus.train, runtime)
+
     while True:
         if run.evaluation_due():
             run.record(evaluate(model, run.val_batches(), corpus.tokenizer, runtime))
@@ -83,5 +141,26 @@ def fit(run: Run) -> None:
     run.save()
 
 
+def main(arguments: Arguments) -> Path:
+    """Train or resume a run, and return its folder."""
+    try:
+        given = own_training_flags(arguments)
+    except NotOnTheList as reason:  # such as a table, a chat or someone else's model
+        return toolbox_module("commands.train", reason).main(arguments, __file__, train, train_step)
+
+    # Under torchrun several processes run this file. The first, rank 0, makes the plan and sends it to the others.
+    with start_processes() as runtime, closing(RunFolder()) as folder:
+        plan = runtime.on_rank0(lambda: plan_run(given, folder, runtime.world_size))
+        if plan.is_finished:
+            return plan.folder.path
+        plan, runtime = fit_to_device(plan, runtime, given)
+        if plan.settings.dry_run:
+            print_plan(plan, runtime)
+            return plan.folder.path
+        with open_run(plan, runtime) as run:
+            train(run)
+        return plan.folder.path
+
+
 if __name__ == "__main__":
-    sys.exit(main(["train", *sys.argv[1:]], fit))  # gptlet/run/launch.py makes a Run, and calls fit(run)
+    sys.exit(exit_status(main, sys.argv[1:]))

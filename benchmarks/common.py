@@ -7,18 +7,15 @@ from itertools import islice, product
 from pathlib import Path
 
 import gptlet
-from gptlet.formats.generation import Generation
-from gptlet.formats.hub import model_folder
-from gptlet.formats.saving import save_config, save_weights
-from gptlet.formats.tokenizer_files import save_tokenizer
+from gptlet.hub import model_folder
 from gptlet.model.config import GPTConfig
 from gptlet.model.gpt import GPT, initialize
-from gptlet.settings import ReadSettings
-from gptlet.text.documents import read_text
-from gptlet.text.report import ReadReport
-from gptlet.text.sources import find_sources
-from gptlet.text.template import END_OF_TEXT
-from gptlet.tokens.tokenizer import BYTE_OF, from_merges
+from gptlet.run.huggingface import save_model
+from gptlet.tokens.tokenizer import BYTE_OF, END_OF_TEXT, Tokenizer
+from gptlet.toolbox.records.documents import read_text
+from gptlet.toolbox.records.report import ReadReport
+from gptlet.toolbox.settings import ReadFlags
+from gptlet.toolbox.sources.sources import find_sources
 
 GPT2 = GPTConfig(vocab_size=50257, context=1024, n_layer=12, n_head=12, n_embd=768)
 
@@ -46,7 +43,7 @@ def print_table(title: str, header: Sequence[str], rows: Sequence[Sequence[str]]
 
 def text_of(path: Path | None) -> str:
     sources = find_sources([str(path)] if path else [])
-    return "".join(read_text(sources, ReadSettings(), [], ReadReport())).replace(END_OF_TEXT, "")
+    return "".join(read_text(sources, ReadFlags(), [], ReadReport())).replace(END_OF_TEXT, "")
 
 
 def gpt2_folder(scratch: Path) -> Path:
@@ -62,9 +59,9 @@ def random_folder(scratch: Path, config: GPTConfig) -> Path:
     folder = scratch / "random-gpt2"
     if not (folder / "model.safetensors").exists():
         folder.mkdir(exist_ok=True)
-        save_tokenizer(from_merges(list(islice(product(BYTE_OF, BYTE_OF), config.vocab_size - 257))), folder)
+        tokenizer = Tokenizer(list(islice(product(BYTE_OF, BYTE_OF), config.vocab_size - 257)))
+        tokenizer.save(folder)
         model = GPT(config)
         initialize(model, classic=True)
-        save_config(config, "gelu_new", Generation().token_ids(config.vocab_size - 1), folder)
-        save_weights(model, "gelu_new", folder, {})
+        save_model(model, tokenizer, folder, {})
     return folder

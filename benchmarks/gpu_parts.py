@@ -17,12 +17,12 @@ import gptlet
 from benchmarks import machine, sampling, training
 from benchmarks.common import GPT2, in_turns, random_folder
 from gptlet.commands import main
-from gptlet.formats.weights import parameters_of
 from gptlet.run.folder import read_rows
+from gptlet.run.weights import count_parameters, outline_of
 from gptlet.runtime import Runtime, choose_dtype
 from gptlet.settings import Settings
 from gptlet.terminal import size
-from gptlet.training.memory import memory_needs
+from gptlet.training.sizing import memory_needs
 
 CUDA = torch.device("cuda", 0)
 REAL = torch.cuda.is_available()
@@ -73,7 +73,9 @@ def train(scratch: Path, how: str) -> None:
     else:
         with saying_if_eager():
             seconds, peak = training.ours(folder, CUDA, shape, optimizer, compile=how == "compiled")
-        fixed, each = memory_needs(CONFIG, parameters_of(CONFIG), Settings(context=context, batch_size=batch), runtime)
+        fixed, each = memory_needs(
+            CONFIG, count_parameters(outline_of(CONFIG)), Settings(context=context, batch_size=batch), runtime
+        )
         estimate = f" (gptlet estimates {size(fixed + each * batch)})"
     speed = batch * context / seconds
     used = f"{training.utilisation(speed, context, peak_flops):.0%} of the {peak_flops / 1e12:,.0f} TFLOP/s measured"

@@ -8,12 +8,9 @@ from pathlib import Path
 import tiktoken
 
 from benchmarks.common import gpt2_folder, in_turns, print_table, text_of
-from gptlet.formats.tokenizer_files import load_tokenizer
-from gptlet.settings import TextSettings
-from gptlet.text.template import END_OF_TEXT
-from gptlet.tokens.identity import find_texts
-from gptlet.tokens.preparing import prepare
-from gptlet.tokens.tokenizer import WORDS
+from gptlet.settings import PrepareSettings
+from gptlet.tokens.text import find_text, load_corpus
+from gptlet.tokens.tokenizer import END_OF_TEXT, WORDS, load_tokenizer
 
 
 def report(rounds: int, scratch: Path, source: Path | None) -> None:
@@ -30,8 +27,8 @@ def report(rounds: int, scratch: Path, source: Path | None) -> None:
             list(pool.map(lambda piece: len(encoding.encode_to_numpy(piece, disallowed_special=())), pieces))
 
     def ours(name: str) -> None:
-        settings = TextSettings(text=(str(scratch / name),), tokenizer=str(folder))
-        prepare(find_texts(settings.text), settings, tokenizer, str(scratch / "tokens"))
+        settings = PrepareSettings(text=(str(scratch / name),), tokenizer=str(folder), out=str(scratch / "tokens"))
+        load_corpus(find_text(settings.text, ()), settings, tokenizer)
         shutil.rmtree(scratch / "tokens")
 
     (scratch / "page.txt").write_bytes(text[:2000].encode())

@@ -17,9 +17,9 @@ import torch
 
 import gptlet
 from benchmarks.common import OwnTime, gpt2_folder, in_turns, print_table, text_of
-from gptlet.formats.gguf_file import write_gguf
 from gptlet.model.cache import KVCache
 from gptlet.model.generate import decode
+from gptlet.toolbox.export.gguf_file import write_gguf
 
 # The batch, and the tokens that each row reads and writes.
 SHAPES = {"Batch 1, 128 tokens": (1, 8, 128), "Batch 16, 64 tokens": (16, 8, 64), "A prompt of 512": (1, 512, 1)}
@@ -73,7 +73,7 @@ def ctranslate2_model(folder: Path, scratch: Path, vocab: dict[str, int]) -> Gen
 
 def llama_cpp_model(lm: gptlet.LanguageModel, path: Path) -> Generate:
     """Its times are those of the forward passes alone, where ours include tokenizing and sampling."""
-    write_gguf(lm.model, lm.tokenizer, lm.generation, path, half=True)
+    write_gguf(lm.model, lm.tokenizer, path, half=True)
 
     def generate(ids: list[list[int]], count: int) -> OwnTime:
         flags = f"-c 2048 -npl {len(ids)} -npp {len(ids[0])} -ntg {max(1, count - 1)} -t {torch.get_num_threads()}"

@@ -18,8 +18,8 @@ import torch
 import gptlet
 from benchmarks import machine
 from benchmarks.common import GPT2, gpt2_folder, print_table
-from gptlet.formats.huggingface import open_model
 from gptlet.runtime import Runtime, choose_dtype
+from gptlet.toolbox.models.huggingface import open_any_model
 from gptlet.training.recipe import flops_per_token
 
 Shape = tuple[int, int, int]  # batch, context and steps. The first third of the steps is not timed.
@@ -55,7 +55,7 @@ def ours(folder: Path, device: torch.device, shape: Shape, optimizer: str, compi
             f"{name}/train.bin",
             out=f"{name}/run",
             config="gpt2-124m",
-            **{name: getattr(open_model(str(folder)).config, name) for name in ("n_layer", "n_head", "n_embd")},
+            **{name: getattr(open_any_model(str(folder)).config, name) for name in ("n_layer", "n_head", "n_embd")},
             initial_weights="classic",
             tokenizer=folder,
             val_fraction=0,

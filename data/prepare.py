@@ -1,33 +1,45 @@
 """Tokenize a text once, into a folder that train.py takes as its text. `gptlet prepare` runs this file too.
 
-python data/prepare.py book.txt                        into data/book, with a tokenizer learned from the text
-python data/prepare.py hf:OWNER/NAME --tokenizer gpt2  a hub dataset, with OpenAI's tokenizer
+python data/prepare.py book.txt                   into data/book, with a tokenizer learned from the text
+python data/prepare.py book.txt --tokenizer gpt2  with OpenAI's tokenizer
 python data/prepare.py --help
 """
 
+import shlex
 import sys
 from pathlib import Path
+
+from gptlet.handover import toolbox_module
 
 if __name__ == "__main__":
     sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # this clone's gptlet, as train.py finds it
 
-from gptlet.commands import main
-from gptlet.formats.tokenizer_files import load_tokenizer
-from gptlet.settings import PrepareFlags
-from gptlet.terminal import command, note, show
-from gptlet.tokens.identity import find_texts
-from gptlet.tokens.preparing import prepare
+from gptlet.commands import exit_status
+from gptlet.errors import NotOnTheList
+from gptlet.handover import own_preparing_flags
+from gptlet.terminal import note, show
+from gptlet.tokens.corpus import Corpus
+from gptlet.tokens.text import find_text, load_corpus
+from gptlet.tokens.tokenizer import load_tokenizer
 
 
-def run(flags: PrepareFlags) -> None:
-    tokenizer = None if flags.tokenizer == "auto" else load_tokenizer(flags.tokenizer)  # with None, one is learned
-    texts = find_texts(flags.text, flags.val, flags.allow_overlap)
-    corpus = prepare(texts, flags, tokenizer, flags.out)
-    for line in corpus.manifest["notes"]:
+def print_corpus(corpus: Corpus) -> None:
+    for line in corpus.manifest["notes"]:  # what was guessed or left out
         note(line)
-    note(f"{corpus.describe()}. To train: {command('train', corpus.folder)}")
+    note(f"{corpus.describe()}. To train: gptlet train {shlex.quote(str(corpus.folder))}")
     show(str(corpus.folder))
 
 
+def main(arguments: list[str]) -> None:
+    try:
+        settings = own_preparing_flags(arguments)
+    except NotOnTheList as reason:  # such as a table, or a hub dataset
+        return toolbox_module("commands.others", reason).prepare(arguments, print_corpus)
+
+    text = find_text(settings.text, settings.val)
+    tokenizer = None if settings.tokenizer == "auto" else load_tokenizer(settings.tokenizer)  # None: learn one
+    print_corpus(load_corpus(text, settings, tokenizer))
+
+
 if __name__ == "__main__":
-    sys.exit(main(["prepare", *sys.argv[1:]], run))  # reads the flags, and calls run(flags)
+    sys.exit(exit_status(main, sys.argv[1:]))

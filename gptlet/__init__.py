@@ -8,16 +8,17 @@ Only the names in `__all__` are public. Every module inside the package is inter
 
 import os
 from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from gptlet.errors import Error, as_errors, require
+from gptlet.errors import Error, as_errors
 
 if TYPE_CHECKING:
-    from gptlet.inference.language_model import LanguageModel, Sample, Score
+    from gptlet.tokens.continuation import Sample
+    from gptlet.toolbox.sampling.language_model import LanguageModel
+    from gptlet.toolbox.scoring.sentences import Score
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = ["Error", "LanguageModel", "Sample", "Score", "load", "train"]
 
 
@@ -31,19 +32,12 @@ def train(
 
     In place of a text on disk, `documents` is any iterable of strings or records.
     """
-    from gptlet.flags import given_settings
+    from gptlet.commands import import_script
 
-    with as_errors(), ExitStack() as cleanup:
-        given = given_settings({"text": text, **settings})  # before the slow import of torch
-        if documents is not None:
-            from gptlet.settings import Settings
-            from gptlet.text.in_memory import as_file
-
-            require(not text, "give a text or documents, not both.")
-            given["text"] = (str(cleanup.enter_context(as_file(documents, Settings(**given)))),)
-        from gptlet.run.launch import train_run
-
-        return train_run(given)
+    if documents is not None:
+        settings["documents"] = documents
+    with as_errors():
+        return import_script("train.py").main({"text": text, **settings})
 
 
 def load(
@@ -55,22 +49,16 @@ def load(
     tokenizer: str | os.PathLike[str] | None = None,
 ) -> "LanguageModel":
     """Open a run, a GPT-2 folder, a hub id or a name like "gpt2". With none, the run that was trained last."""
-    from gptlet.flags import checked
-    from gptlet.run.folder import last_run
-    from gptlet.settings import ModelSettings
+    from gptlet.handover import toolbox_module
 
+    loading = toolbox_module("sampling.language_model", "gptlet.load is not the trainer's.")
     with as_errors():
-        given = {"model": model, "device": device, "precision": precision, "tokenizer": tokenizer}
-        settings = ModelSettings(**checked(ModelSettings, given))
-        name = settings.model or last_run()
-        from gptlet.inference.loading import load_language_model
-
-        return load_language_model(name, settings.device, settings.precision, compile, settings.tokenizer)
+        return loading.load_language_model(model, device, precision, compile, tokenizer)
 
 
 def __getattr__(name: str) -> Any:
     if name in ("LanguageModel", "Sample", "Score"):  # these bring torch with them
-        from gptlet.inference import language_model
+        from gptlet.handover import toolbox_module
 
-        return getattr(language_model, name)
+        return getattr(toolbox_module("sampling.language_model", f"gptlet.{name} is not the trainer's."), name)
     raise AttributeError(f"module 'gptlet' has no attribute {name!r}")

@@ -1,4 +1,4 @@
-"""The one exception that gptlet raises on purpose."""
+"""The exceptions that gptlet raises on purpose."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,6 +6,10 @@ from contextlib import contextmanager
 
 class Error(Exception):
     """A problem that the user can fix. The message names the cause and the way out."""
+
+
+class NotOnTheList(Error):
+    """A flag, a text or a model that the trainer does not know. handover.py passes it on to the toolbox."""
 
 
 def require(condition: object, message: str) -> None:

@@ -1,28 +1,24 @@
-"""Write files that are either whole or absent, whenever the process dies, read small ones, and find room."""
+"""Paths, and files that are either whole or absent, whenever the process dies."""
 
-import errno
 import glob
 import hashlib
+import itertools
 import json
 import os
-import re
 import shutil
 import tempfile
 import time
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import platformdirs
 
 from gptlet.errors import Error, brief, require
 from gptlet.terminal import note, size
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
+PACKAGE = Path(__file__).parent
 RUNS = Path("runs")
 DRAFT = ".partial"  # ends the name of a hidden folder in which something is being written
 RENAME_WAITS = (0.05, 0.2, 0.5, 1.0, 2.0)  # seconds
@@ -39,11 +35,6 @@ def draft_folder(target: Path) -> Iterator[Path]:
         if not error.filename or DRAFT in str(error.filename):
             raise OSError(error.errno, error.strerror or brief(error), str(target)) from error
         raise
-
-
-def stream_folder(draft: Path) -> Path:
-    """Beside a draft: for what must outlast a kill, after which the next draft has another name."""
-    return draft.with_name(f"{draft.name.rsplit('.', 2)[0]}.stream{DRAFT}")
 
 
 def remove_drafts(folder: Path, pattern: str = "*") -> None:
@@ -68,6 +59,24 @@ def replacing(path: Path) -> Iterator[Path]:
         os.replace(draft, path)
 
 
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as draft:
+        draft.write_text(text, encoding="utf-8", newline="\n")
+
+
+def write_json(path: Path, value: object) -> None:
+    write_text(path, json.dumps(value, indent=2) + "\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise Error(f"{path} is damaged ({brief(error)}). Restore it from a copy.") from error
+    require(isinstance(value, dict), f"{path} should hold a JSON object. Restore it from a copy.")
+    return value
+
+
 @contextmanager
 def locked_beside(folder: Path) -> Iterator[None]:
     """Wait until no other process is writing `folder`."""
@@ -89,18 +98,19 @@ def locked_beside(folder: Path) -> Iterator[None]:
 
 def user_path(name: str | os.PathLike[str]) -> Path:
     """A path as it was typed, with ~ expanded."""
-    require("\0" not in str(name), f"{str(name)!r} is not a path, since it holds a NUL character.")
     try:
         path = Path(name).expanduser()
-    except RuntimeError:
-        raise Error(f"{name} names the home of a user who does not exist. Give the full path.") from None
-    try:
-        path.stat()
-    except OSError as error:
-        require(
-            error.errno != errno.ELOOP, f"{name} is a loop of symbolic links. Remove the link, or give another path."
-        )
+        with suppress(FileNotFoundError, NotADirectoryError):
+            path.stat()  # which fails now, and not later, on a loop of links
+    except (RuntimeError, ValueError) as error:  # an unknown user's home, or a NUL character
+        raise Error(f"{str(name)!r:.200} is not a path ({brief(error)}). Give the full one.") from None
     return path
+
+
+def absolute(name: str) -> str:
+    """A path as a run stores it, to be found from any folder. What is not a path here stays as it is."""
+    path = os.path.expanduser(name)
+    return os.path.abspath(path) if os.path.exists(path) else name
 
 
 def slug(name: str) -> str:
@@ -108,55 +118,15 @@ def slug(name: str) -> str:
     return "".join(c if c.isalnum() or c in "._-" else "-" for c in name).strip(".-")[:60]
 
 
-def write_text(path: Path, text: str) -> None:
-    with replacing(path) as draft:
-        draft.write_text(text, encoding="utf-8", newline="\n")
-
-
-def write_json(path: Path, value: object) -> None:
-    write_text(path, json.dumps(value, indent=2) + "\n")
-
-
-def save_figure(figure: "Figure", path: Path) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as draft, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # such a character is drawn as a box
-        figure.savefig(draft, format=path.suffix[1:].lower())
-
-
-def decoded(data: bytes) -> str:
-    """A config or a prompt, as editors and shells save it."""
-    try:
-        text = data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        import chardet
-
-        encoding = chardet.detect(data, compat_names=False, prefer_superset=True)["encoding"] or "cp1252"
-        text = data.decode(encoding, "replace")
-        if encoding not in ("utf-16", "utf-32"):  # which have a byte-order mark
-            note(f"Guessed the encoding {encoding}, which gives {foreign_word(text)!r}. If that is wrong, use UTF-8.")
-    return re.sub("\r\n?", "\n", text)
-
-
-def foreign_word(text: str) -> str:
-    """A word by which to judge a guessed encoding: the first that is not ASCII."""
-    word = re.search(r"\S{0,12}[^\x00-\x7f]\S{0,12}", text)
-    return word[0] if word else text[:20].strip()
-
-
 def file_digest(path: Path) -> bytes:
     with open(path, "rb") as file:
         return hashlib.file_digest(file, "sha256").digest()
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        value = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise Error(f"{path} is damaged ({brief(error)}). Restore it from a copy.") from error
-    if not isinstance(value, dict):
-        raise Error(f"{path} should hold a JSON object. Restore it from a copy.")
-    return value
+def file_version(path: Path) -> tuple[int, ...]:
+    """It differs once the file has been written to or replaced."""
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def is_empty(folder: Path) -> bool:
@@ -166,8 +136,7 @@ def is_empty(folder: Path) -> bool:
 
 def numbered(path: Path) -> Iterator[Path]:
     """NAME, NAME-2, NAME-3, ..."""
-    yield path
-    yield from (path.with_name(f"{path.name}-{number}") for number in range(2, 10**9))
+    return itertools.chain([path], (path.with_name(f"{path.name}-{number}") for number in itertools.count(2)))
 
 
 def cache_folder() -> Path:
@@ -179,8 +148,10 @@ def cache_folder() -> Path:
 
 def require_room(folder: Path, byte_count: float, what: str) -> None:
     free = shutil.disk_usage(folder).free
-    if byte_count > free:
-        raise Error(
-            f"{what} needs about {size(byte_count)}, and the disk of {folder} has {size(free)} free.\n"
-            "Make room, use less text, or set GPTLET_CACHE to a folder on a larger disk."
-        )
+    cause = f"{what} needs about {size(byte_count)}, and the disk of {folder} has {size(free)} free."
+    require(byte_count <= free, f"{cause}\nMake room, use less text, or set GPTLET_CACHE to a larger disk.")
+
+
+def shipped(name: str) -> Path:
+    """A script, or configs/. A clone has them beside the package, and a wheel inside it."""
+    return PACKAGE / "shipped" / name if (PACKAGE / "shipped").is_dir() else PACKAGE.parent / name

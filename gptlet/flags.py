@@ -1,91 +1,144 @@
-"""The one place where settings are checked, whether they came as flags, in a TOML file or as keywords."""
+"""From a command line, keywords or a TOML file to checked settings. Flags are built from a dataclass's fields."""
 
-import difflib
+import argparse
+import inspect
 import math
 import numbers
 import os
+import re
 import tomllib
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import fields
+from dataclasses import fields, is_dataclass
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
+from typing import Any, Literal, NoReturn, Union, get_args, get_origin, get_type_hints
 
-from gptlet.errors import Error, brief, require
-from gptlet.files import decoded, user_path
-from gptlet.formats import upgrade
-from gptlet.scripts import shipped
-from gptlet.settings import BUDGET, Settings
+from gptlet.errors import Error, NotOnTheList, brief, require
+from gptlet.files import shipped, user_path
+from gptlet.settings import flag, overlay
+from gptlet.terminal import note_once
+from gptlet.tokens.reading import decoded
 
-# What people bring from nanoGPT, and what to use instead. The nearest spelling is often another thing.
-INSTEAD = {
-    "dataset": "the text itself, as TEXT",
-    "block_size": "--context",
-    "gradient_accumulation_steps": "--batch-size, which counts a whole step's sequences",
-    "max_iters": "--steps",
-    "warmup_iters": "--warmup",
-    "learning_rate": "--optimizer adamw --lr",
-    "eval_interval": "--eval-every",
-    "eval_iters": "--eval-tokens, which counts tokens and not batches",
-    "eval_only": "gptlet eval",
-    "init_from": "--init MODEL to fine-tune, the same command to resume, or --model to sample",
-    "resume": "the same command as before",
-    "out_dir": "--out to train, or --model to sample",
-    "dtype": "--precision",
-    "start": "the words themselves, as PROMPT",
-    **dict.fromkeys(("wandb_log", "wandb_project"), "--wandb PROJECT"),
-    "wandb_run_name": "the variable WANDB_NAME",
-    "decay_lr": "--schedule cosine or --schedule constant",
-    "lr_decay_iters": "--steps, since the schedule spans the budget",
-    **dict.fromkeys(("log_interval", "always_save_checkpoint", "bias", "backend", "bigram_steps"), "nothing"),
-}
+Arguments = list[str] | dict[str, Any]  # a command line, or the keywords of `gptlet.train`
+FLAG = re.compile(r"--?[A-Za-z][\w-]*")  # so that "- item" and "-5" are words
+# A field, with a comment above it, a comment on its line, or a docstring under it.
+DESCRIBED = re.compile(r'^(?:    # (.*)\n)?    (\w+): [^#\n]*(?:# (.*))?(?:\n    r?"""((?s:.*?))""")?', re.MULTILINE)
 
 
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+class UnknownSettings(NotOnTheList):
+    names: list[str]  # as the user spelt them
 
 
-def suggestion(names: list[str], known: Collection[str], spell: Callable[[str], str] = str) -> str:
-    """What the first of `names`, which is unknown, may have meant. nanoGPT's come in crowds, so all are answered."""
-    if names[0] in INSTEAD:
-        return "\n" + " ".join(f"For {spell(name)} use {INSTEAD[name]}." for name in names if name in INSTEAD)
-    close = difflib.get_close_matches(names[0], known, n=1)
-    return f" Did you mean {spell(close[0])}?" if close else ""
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise Error(f"{message}.")
+
+
+def read_flags(kind: type, arguments: Arguments, command: str, words: str) -> dict[str, Any]:
+    """Only the settings that were given, checked. Each field of `kind` is a flag, but for `words`: the bare words."""
+    values = arguments if isinstance(arguments, dict) else _parse(kind, arguments, command, words)
+    return {name: value for name, value in checked(kind, values).items() if value != ()}
+
+
+def _parse(kind: type, arguments: list[str], command: str, words: str) -> dict[str, Any]:
+    types = {name: its_type for name, its_type in field_types(kind).items() if name != words}
+    flags, bare = _spelt_for_argparse(arguments, types)
+    parsed, unknown = _parser_for(kind, command, words).parse_known_args(flags)
+    _require_known([each.partition("=")[0] for each in unknown], "there is no flag")
+    require(words or not bare, f"{' '.join(bare)!r} is not a flag. --help lists them.")
+    given = vars(parsed)
+    for name, values in given.items():
+        if name == "stop":
+            given[name] = [stop.replace("\\n", "\n") for stop in values]
+        elif types[name] is not bool and get_origin(types[name]) not in (tuple, list):
+            given[name] = values[-1]
+            if values[0] != values[-1]:
+                note_once(f"{flag(name)} takes one value, so {values[-1]} is used, and not {values[0]}.")
+    return given | {words: bare} if bare else given
+
+
+def _parser_for(kind: type, command: str, words: str) -> Parser:
+    """It collects values as they were typed. `checked` converts them, as it does those of a TOML file."""
+    types = field_types(kind)
+    helps: dict[str, str] = {}
+    for base in filter(is_dataclass, reversed(kind.__mro__)):
+        for above, name, beside, docstring in DESCRIBED.findall(inspect.getsource(base)):
+            helps.pop(name, None)  # so that it stands where it was last declared
+            helps[name] = docstring or beside or above
+    usage = f"gptlet {command} {f'[{words.upper()} ...] ' if words else ''}[FLAG ...]"
+    parser = Parser(usage=usage, description=kind.__doc__, allow_abbrev=False, argument_default=argparse.SUPPRESS)
+    if words:
+        parser.add_argument_group(words.upper(), helps[words])
+    for name in (name for name in helps | types if name in types and name != words):
+        its_type, default = types[name], getattr(kind, name, None)
+        text = helps.get(name, "").replace("%", "%%") + ("" if default in (None, ()) else f" Default: {default}.")
+        if its_type is bool:
+            parser.add_argument(flag(name), action=argparse.BooleanOptionalAction, help=text)
+        elif get_origin(its_type) is Literal:
+            parser.add_argument(flag(name), action="append", metavar="|".join(map(str, get_args(its_type))), help=text)
+        else:
+            text += " Repeatable." if get_origin(its_type) else ""
+            parser.add_argument(flag(name), action="append", metavar="VALUE", help=text)
+    return parser
+
+
+def _spelt_for_argparse(arguments: list[str], types: dict[str, Any]) -> tuple[list[str], list[str]]:
+    """The flags, each as --a-flag, --no-a-flag or --a-flag=VALUE, and the bare words from among them."""
+    opposites = {name: f"no_{name}" for name in types if types[name] is bool}
+    opposites |= {negation: name for name, negation in opposites.items()}
+    flags: list[str] = []
+    bare: list[str] = []
+    rest = iter(arguments)
+    for argument in rest:
+        written, equals, value = argument.partition("=")
+        name = written.lstrip("-").replace("-", "_")
+        written = written.replace("_", "-")
+        if argument == "--":
+            bare += rest
+        elif not FLAG.fullmatch(written):
+            bare.append(argument)
+        elif name in opposites:  # a wandb sweep writes --flag=False
+            require(value.lower() in ("", "true", "false"), f"{written} takes no value. Leave it out.")
+            flags.append(flag(opposites[name]) if value.lower() == "false" else written)
+        elif name in types and not equals:  # joined, since a value such as --- begins as a flag does
+            following = next(rest, None)
+            require(following is not None and following not in map(flag, types), f"{written} needs a value.")
+            flags.append(f"{written}={following}")
+        else:
+            flags.append(written + equals + value)
+    return flags, bare
+
+
+def _require_known(unknown: list[str], complaint: str) -> None:
+    if unknown:
+        error = UnknownSettings(f"{complaint} {unknown[0]}.")
+        error.names = unknown
+        raise error
 
 
 def field_types(kind: type) -> dict[str, Any]:
     """The type of each field. `int | None` counts as int, since None always means unset."""
-    hints = get_type_hints(kind)
-    return {each.name: _without_none(hints[each.name]) for each in fields(kind) if each.init}
-
-
-def _without_none(hint: Any) -> Any:
-    if get_origin(hint) in (Union, UnionType):
-        return next(each for each in get_args(hint) if each is not NoneType)
-    return hint
+    types = get_type_hints(kind)
+    for name, hint in types.items():
+        if get_origin(hint) in (Union, UnionType):
+            types[name] = next(each for each in get_args(hint) if each is not NoneType)
+    return {each.name: types[each.name] for each in fields(kind) if each.init}
 
 
 def checked(kind: type, given: Mapping[str, Any], file: object = None) -> dict[str, Any]:
     """Return `given` with plain values of the right types. None means unset, and is dropped."""
-    types = field_types(kind)
-    limits = {each.name: each.metadata for each in fields(kind)}
+    types, limits = field_types(kind), {each.name: each.metadata for each in fields(kind)}
+    where = f"{file}: " if file else ""
+    _require_known([key for key in given if key.replace("-", "_") not in types], f"{where}there is no setting")
     result = {}
     for key, value in given.items():
-        name = key.replace("-", "_")
-        if name not in types:
-            where = f"{file}: " if file else ""
-            hint = suggestion([name], types) or f" There are: {', '.join(types)}."
-            raise Error(f"{where}there is no setting {key!r}.{hint}")
-        if value is None:
-            continue
-        label = f"{file}: {key}" if file else flag(name)
-        result[name] = _convert(types[name], value, label)
-        minimum, maximum = limits[name].get("minimum"), limits[name].get("maximum")
-        if minimum is not None and result[name] < minimum:
-            raise Error(f"{label} must be at least {minimum:,}, not {value}.")
-        if maximum is not None and result[name] > maximum:
-            raise Error(f"{label} must be at most {maximum:,}, not {value}.")
+        if value is not None:
+            name = key.replace("-", "_")
+            label, low, high = where + key if file else flag(name), limits[name].get("low"), limits[name].get("high")
+            result[name] = _convert(types[name], value, label)
+            require(low is None or result[name] >= low, f"{label} must be at least {low or 0:,}, not {value}.")
+            require(high is None or result[name] <= high, f"{label} must be at most {high or 0:,}, not {value}.")
     return result
 
 
@@ -103,43 +156,32 @@ def _convert(kind: Any, value: Any, label: str) -> Any:
         return value
     if kind in (int, float) and isinstance(value, str | numbers.Real) and not isinstance(value, bool):
         with suppress(ValueError, OverflowError):
-            return _as_number(kind, value)
+            number = float(value)
+            if kind is float and math.isfinite(number):
+                return number
+            if number.is_integer():  # 1e3 is a whole number too, but a float would round a large seed
+                return int(str(value)) if str(value).isdigit() else int(number)
     names = {int: "a whole number", float: "a number", str: "a string", bool: "true or false"}
     require(kind in names, f"{label} has the type {kind}. A setting is a bool, int, float, str, Literal or tuple.")
     raise Error(f"{label} must be {names[kind]}, not {value!r:.60}.")
 
 
-def _as_number(kind: type, value: Any) -> float:
-    number = float(value)
-    if kind is float and math.isfinite(number):
-        return number
-    if not number.is_integer():
-        raise ValueError(value)
-    if isinstance(value, str) and not value.isdigit():  # 1e3 is a whole number too
-        return int(number)
-    return int(value)  # a float would round a large seed
+def with_config(kind: type, given: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:
+    """The flags that were given, over the `values` of their --config file."""
+    values = {name: value for name, value in values.items() if name != "run"}  # a run.toml serves as a config too
+    from_file = checked(kind, values, file=given["config"])
+    require("config" not in from_file, f"{given['config']}: one config cannot name another. Merge them.")
+    if given.get("tokenizer", "auto") != "auto":
+        from_file.pop("vocab_size", None)
+    return overlay(from_file, given)
 
 
-def overlay(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
-    """A budget displaces a budget of any kind."""
-    displaced = BUDGET if any(name in above for name in BUDGET) else ()
-    return {name: value for name, value in below.items() if name not in displaced} | above
-
-
-def given_settings(keywords: dict[str, Any]) -> dict[str, Any]:
-    """Only what the user asked for, by flag or by file, and checked."""
-    given = {name: value for name, value in checked(Settings, keywords).items() if value != ()}
-    if "config" in given:
-        path = _find_config(given["config"])
-        values = upgrade.run_toml(read_toml(path))
-        values.pop("run", None)
-        from_file = checked(Settings, values, file=path)
-        require("config" not in from_file, f"{path}: one config cannot name another. Merge them.")
-        if given.get("tokenizer", "auto") != "auto":
-            from_file.pop("vocab_size", None)
-        given = overlay(from_file, given)
-    Settings(**given)  # which checks them against each other
-    return given
+def read_config(name: str) -> dict[str, Any]:
+    """`name` is a preset in configs/, or a file."""
+    presets = {path.stem: path for path in sorted(shipped("configs").glob("*.toml"))}
+    path = presets.get(name, user_path(name))
+    require(path.is_file(), f"there is no file or preset {name}. The presets are {', '.join(presets)}.")
+    return read_toml(path)
 
 
 def read_toml(path: Path) -> dict[str, Any]:
@@ -147,12 +189,5 @@ def read_toml(path: Path) -> dict[str, Any]:
     try:
         return tomllib.loads(decoded(path.read_bytes()))
     except (ValueError, RecursionError) as error:
-        hint = "Strings need quotes, and a Windows path needs 'single' ones."
-        raise Error(f"{path} is not valid TOML: {brief(error)}. {hint}") from error
-
-
-def _find_config(name: str) -> Path:
-    presets = {path.stem: path for path in sorted(shipped("configs").glob("*.toml"))}
-    path = presets.get(name, user_path(name))
-    require(path.is_file(), f"there is no file or preset {name}. The presets are {', '.join(presets)}.")
-    return path
+        way_out = "Strings need quotes, and a Windows path needs 'single' ones."
+        raise Error(f"{path} is not valid TOML: {brief(error)}. {way_out}") from error

@@ -1,14 +1,16 @@
 """Where and how the arithmetic runs: the device, the precision and the other processes."""
 
+import atexit
 import functools
+import itertools
 import os
 import re
 import shutil
 import sys
-import sysconfig
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,20 +19,22 @@ import torch
 import torch.distributed as dist
 
 from gptlet.errors import Error, require
-from gptlet.terminal import note, plural
+from gptlet.terminal import note_once, plural
 
 T = TypeVar("T")
 CPU = torch.device("cpu")
-_note_once = functools.cache(note)
+PATIENCE = timedelta(days=7)  # the other processes wait while rank 0 tokenizes, which can take hours
+_calls = itertools.count()
+_left_open: list[Any] = []  # our default process group, after a run that raised
 
 
 @dataclass
 class Runtime:
     device: torch.device
     dtype: torch.dtype = torch.float32
-    rank: int = 0
-    world_size: int = 1
-    cpu_group: Any = None  # Scalars are reduced over gloo, to avoid a GPU sync.
+    rank: int = 0  # this process's number
+    world_size: int = 1  # how many processes train together
+    cpu_group: Any = None  # the processes, for all-reducing plain numbers on the CPU, which avoids a GPU sync
 
     def __post_init__(self) -> None:
         kind = self.device.type
@@ -74,68 +78,80 @@ class Runtime:
             torch.accelerator.synchronize(self.device)
 
     def describe(self) -> str:
-        name = str(self.device)
-        if self.device.type == "cuda":
-            name += f" ({torch.cuda.get_device_name(self.device)})"
-        elif self.device.type == "cpu":
-            name += f" ({plural(torch.get_num_threads(), 'thread')})"
+        is_cuda = self.device.type == "cuda"
+        detail = torch.cuda.get_device_name(self.device) if is_cuda else plural(torch.get_num_threads(), "thread")
         processes = f", {self.world_size} processes" if self.world_size > 1 else ""
-        return f"{name}, {str(self.dtype).removeprefix('torch.')}{processes}"
+        return f"{self.device} ({detail}), {str(self.dtype).removeprefix('torch.')}{processes}"
+
+
+@contextmanager
+def start_processes() -> Iterator[Runtime]:
+    """Yield a Runtime on the CPU. Under torchrun it knows this process's rank, and can reach the others."""
+    with own_torch_state():
+        if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+            yield Runtime(CPU)
+            return
+        if _left_open and _left_open.pop() is dist.group.WORLD:  # every rank has come back, so this is safe now
+            dist.destroy_process_group()
+        is_ours = not dist.is_initialized()  # the calling program may have a default group, which stays its own
+        if is_ours:
+            store, rank, world_size = _rendezvous()
+            # The store still holds the addresses of earlier groups: those of earlier calls, and of dead workers.
+            store = dist.PrefixStore(f"{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_calls)}", store)
+            dist.init_process_group("gloo", store=store, rank=rank, world_size=world_size, timeout=PATIENCE)
+            _left_open.append(dist.group.WORLD)
+        group = dist.group.WORLD if is_ours else dist.new_group(backend="gloo", timeout=PATIENCE)
+        yield Runtime(CPU, rank=dist.get_rank(), world_size=dist.get_world_size(), cpu_group=group)
+        # Not in a `finally`: this waits for the other ranks, and a failure here would then never be printed.
+        dist.destroy_process_group(None if is_ours else group)
+        _left_open.clear()
+
+
+@functools.cache
+def _rendezvous() -> tuple[Any, int, int]:
+    # After an exception that Python has printed (sys.last_value), a clean exit would wait for NCCL for ever.
+    atexit.register(lambda: _left_open and hasattr(sys, "last_value") and os._exit(1))
+    return next(dist.rendezvous("env://"))
 
 
 def choose_device(name: str) -> torch.device:
-    match = re.fullmatch(r"(auto|cpu|mps|cuda)(?:(?<=cuda):(\d+))?", name)
-    if not match:
+    if not (match := re.fullmatch(r"(auto|cpu|mps|cuda)(?:(?<=cuda):(\d+))?", name)):
         raise Error(f"--device must be auto, cpu, cuda, cuda:N or mps, not {name!r}.")
-    kind = match[1]
-    index = int(match[2] or os.environ.get("LOCAL_RANK", 0))
-    alone = int(os.environ.get("WORLD_SIZE", 1)) == 1
-    if kind in ("auto", "cuda") and torch.cuda.is_available():
-        count = torch.cuda.device_count()
-        require(
-            index < count,
-            f"there is no cuda:{index}: this machine has cuda:0 to cuda:{count - 1}. "
-            "Name one of those, and start at most one process for each.",
-        )
-        lack = _lack_of_kernels(index)
-        if not lack:
-            return torch.device("cuda", index)
-        require(kind == "auto", lack)
-        _note_once(f"{lack} Going on with the CPU.")
-        return CPU
-    require(kind != "mps" or alone, "gloo cannot all-reduce on MPS. Start one process, without torchrun.")
-    if kind in ("auto", "mps") and torch.backends.mps.is_available() and alone:
+    kind, index = match[1], int(match[2] or os.environ.get("LOCAL_RANK", 0))
+    is_alone = int(os.environ.get("WORLD_SIZE", 1)) == 1
+    if kind in ("auto", "mps") and torch.backends.mps.is_available() and is_alone:
         return torch.device("mps")
-    require(kind != "mps", "--device mps needs a Mac with Apple silicon. Use --device cpu.")
+    require(kind != "mps", "--device mps needs a Mac with Apple silicon, and no torchrun. Use --device cpu.")
+    if kind == "cpu":
+        return CPU
+    obstacle = _why_no_cuda(index)
+    if torch.cuda.is_available() and not obstacle:
+        return torch.device("cuda", index)
+    require(kind == "auto", f"--device {name}: {obstacle or 'torch finds no CUDA GPU. Use --device cpu.'}")
+    if obstacle:
+        note_once(f"{obstacle} Going on with the CPU.")
+    return CPU
 
-    unused_card = ""
-    if kind != "cpu" and shutil.which("nvidia-smi"):
+
+def _why_no_cuda(index: int) -> str:
+    """What keeps torch from using a card that is there, if anything does."""
+    if not torch.cuda.is_available():
         fault = "cannot reach it (check nvidia-smi)" if torch.version.cuda else "is built without CUDA"
-        unused_card = (
-            f"This machine seems to have an NVIDIA card, but torch {torch.__version__} {fault}. "
-            "To use it, install the matching CUDA build from pytorch.org."
-        )
-    require(kind != "cuda", f"--device {name}: torch finds no CUDA GPU. {unused_card or 'Use --device cpu.'}")
-    if unused_card:
-        _note_once(unused_card)
-    return torch.device("cpu")
-
-
-def _lack_of_kernels(index: int) -> str:
-    """torch calls a card available even if it was built with no kernels for it."""
+        way_out = "To use it, install the matching CUDA build from pytorch.org."
+        return f"There is an NVIDIA card, but torch {fault}. {way_out}" if shutil.which("nvidia-smi") else ""
+    last = torch.cuda.device_count() - 1
+    require(index <= last, f"there is no cuda:{index}: this machine has cuda:0 to cuda:{last}. Name one of those.")
+    # torch calls a card available even if it was built with no kernels for it. Machine code (sm) runs on later cards
+    # of its own generation, and PTX (compute) on any later card. AMD's cards have neither.
     built_for = re.findall(r"(sm|compute)_(\d+)", " ".join(torch.cuda.get_arch_list()))
-    if not built_for:  # as for AMD's cards
-        return ""
-    major, minor = torch.cuda.get_device_capability(index)
+    major, minor = torch.cuda.get_device_capability(index) if built_for else (0, 0)
     card = 10 * major + minor
-    # Machine code (sm) runs on later cards of its own generation, and PTX (compute) on any later card.
-    if any(int(arch) <= card and (kind == "compute" or int(arch) // 10 == major) for kind, arch in built_for):
+    fits = [int(arch) <= card and (kind == "compute" or int(arch) // 10 == major) for kind, arch in built_for]
+    if any(fits) or not built_for:
         return ""
     build = "CUDA 12.6" if card < min(int(arch) for _, arch in built_for) else "the newest CUDA"
-    return (
-        f"torch {torch.__version__} has no kernels for the {torch.cuda.get_device_name(index)} (sm_{card}). "
-        f"To use that card, install torch's build for {build} from pytorch.org."
-    )
+    name = torch.cuda.get_device_name(index)
+    return f"torch has no kernels for the {name} (sm_{card}). Install its build for {build} from pytorch.org."
 
 
 def native_bfloat16(device: torch.device) -> bool:
@@ -193,24 +209,6 @@ def _restore_fp32_precision(backend: Any, precision: str) -> None:
         backend.fp32_precision = precision
 
 
-def can_compile(device: torch.device) -> bool:
-    """Whether the tools are installed that torch.compile builds its kernels with."""
-    if not Path(sysconfig.get_path("include"), "Python.h").exists():
-        return False
-    if device.type == "cuda":
-        from torch.utils._triton import has_triton
-
-        c_compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang") or shutil.which("cl")
-        return has_triton() and bool(c_compiler)
-    usual = {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++")
-    return bool(shutil.which(os.environ.get("CXX", usual)))
-
-
-def note_no_compiler(device: torch.device) -> None:
-    tools = "Triton, a C compiler" if device.type == "cuda" else "a C++ compiler"
-    note(f"Going on without torch.compile, which needs {tools} and Python's header files.")
-
-
 def device_of(model: torch.nn.Module) -> torch.device:
     return next(model.parameters()).device
 
@@ -230,9 +228,3 @@ def free_memory(device: torch.device) -> int:
             if limit.exists() and limit.read_text().strip().isdigit():
                 free = min(free, int(limit.read_text()) - psutil.Process().memory_info().rss)
     return free // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-
-
-def total_memory(device: torch.device) -> int:
-    import psutil
-
-    return torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else psutil.virtual_memory().total

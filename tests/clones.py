@@ -85,7 +85,8 @@ class Clone:
 
     def edit(self, file, *old_and_new):
         """`file` is a name that only one file has."""
-        [path] = self.root.rglob(file)
+        paths = list(self.root.rglob(file))
+        [path] = [path for path in paths if "toolbox" not in path.parts] or paths
         text = path.read_text("utf-8")
         for old, new in zip(old_and_new[::2], old_and_new[1::2], strict=True):
             assert old in text, old

@@ -1,11 +1,7 @@
 import compileall
 import gc
-import gzip
 import os
 import signal
-import threading
-from functools import partial
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from importlib import import_module
 from pathlib import Path
 
@@ -16,7 +12,7 @@ for name in [name for name in os.environ if name.startswith("WANDB_")]:
 
 import pytest  # noqa: E402
 import torch  # noqa: E402
-from helpers import CANNOT_COMPILE, ROOT, TEXT, train, write  # noqa: E402
+from helpers import CANNOT_COMPILE, ROOT, TEXT, train  # noqa: E402
 from simulated_gpu import PROFILES, simulated_gpu  # noqa: E402
 
 # Or, where Python is told to write no bytecode, each of the tests' many processes would compile the package again.
@@ -38,7 +34,7 @@ def workplace(tmp_path_factory, monkeypatch, request):
     Path("book.txt").write_text(TEXT, encoding="utf-8")
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)  # only a power cut would show the difference
     if not request.node.get_closest_marker("plots"):  # drawing loss.png is half of a tiny run's time
-        monkeypatch.setattr("gptlet.run.log.plot_losses", lambda folder: None)
+        monkeypatch.setattr("gptlet.run.run.plot_losses", lambda folder: None)
     if torch.backends.mps.is_available():
         import_module("torch._dynamo")  # which fails if it is first imported after this
         monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
@@ -114,23 +110,3 @@ def cli(capsys):
         return status, *capsys.readouterr()
 
     return run
-
-
-@pytest.fixture
-def site():
-    """The folder site/, served on loopback."""
-
-    class Quiet(SimpleHTTPRequestHandler):
-        def log_message(self, *_):
-            pass
-
-        def copyfile(self, source, target):
-            target.write(source.read(server.breaks_off_at))
-
-    write("site/a.jsonl.gz", gzip.compress(b'{"text": "first"}'))
-    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Quiet, directory="site")) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        server.url = f"http://127.0.0.1:{server.server_port}"
-        server.breaks_off_at = None  # bytes
-        yield server
-        server.shutdown()

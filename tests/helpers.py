@@ -18,15 +18,14 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 import gptlet
-from gptlet.commands import main
-from gptlet.formats.hub import SHORT_NAMES, model_folder
-from gptlet.formats.tokenizer_files import load_tokenizer
+from gptlet.commands import import_script, main
+from gptlet.hub import SHORT_NAMES, model_folder
 from gptlet.model.config import GPTConfig
 from gptlet.model.gpt import GPT
-from gptlet.scripts import import_script
-from gptlet.text.sources import built_in_text
+from gptlet.run.folder import kept_figures
+from gptlet.run.huggingface import load_model, open_model, read_weights
 from gptlet.tokens.corpus import open_corpus
-from gptlet.tokens.examples import IGNORE
+from gptlet.tokens.reading import built_in_text
 
 ROOT = Path(__file__).parents[1]
 RUN = Path("runs/book")
@@ -90,12 +89,8 @@ def skip_without_bfloat16(device):
         pytest.skip("this card has no native bfloat16")
 
 
-def random_lm(device="cpu", **shape):
-    return gptlet.LanguageModel(random_model(device, **shape), load_tokenizer("bytes"))
-
-
-def corpus_of(*texts, **options):
-    """What `gptlet prepare` makes of some texts. Its error, if it has one, is raised."""
+def prepared(*texts, **options):
+    """The folder that `gptlet prepare` makes of some texts. Its error, if it has one, is raised."""
     out = Path(tempfile.mkdtemp(dir=os.environ["GPTLET_CACHE"]), "tokens")
     arguments = ["prepare", *map(str, texts), f"--out={out}"]
     for name, value in ({"tokenizer": "bytes", "val_fraction": 0} | options).items():
@@ -106,7 +101,11 @@ def corpus_of(*texts, **options):
     if status:
         raise gptlet.Error(err.getvalue())
     print(err.getvalue(), file=sys.stderr)
-    return open_corpus(out)
+    return out
+
+
+def corpus_of(*texts, **options):
+    return open_corpus(prepared(*texts, **options))
 
 
 def ids_of(tokens):
@@ -117,20 +116,6 @@ def documents(*texts, **options):
     """The documents that training would see."""
     corpus = corpus_of(*texts, **options)
     return corpus.tokenizer.decode(ids_of(corpus.train)).split(EOT)[1:]
-
-
-def marked(*texts, **options):
-    """Each example, with what is scored in [brackets]."""
-    examples, shown = corpus_of(*texts, **options).train, []
-    for number in range(len(examples.rows)):
-        [inputs], [targets] = examples.padded(torch.tensor([number]).numpy())
-        ids, scored = [*inputs, examples.tokenizer.eot], [False, *(targets != IGNORE)]
-        assert all(target in (IGNORE, token) for target, token in zip(targets, ids[1:], strict=True))
-        parts = [examples.tokenizer.token_bytes[i].decode("latin-1") if i != 256 else "$" for i in ids]
-        shown.append(
-            "".join(f"[{part}]" if on else part for part, on in zip(parts, scored, strict=True)).replace("][", "")
-        )
-    return shown
 
 
 def notes(*texts, **options):
@@ -199,10 +184,15 @@ def assert_same_weights(a, b):
         assert [key for key in first if not torch.equal(first[key], second[key])] == []
 
 
+def model_of(run):
+    """As sample.py loads it, in float32 on the CPU."""
+    stored = open_model(str(run))
+    return load_model(stored, read_weights(stored), kept_figures(stored.path))
+
+
 @torch.no_grad()
 def logits_of(run):
-    model = gptlet.load(run, device="cpu", precision="float32").model
-    return model(torch.arange(64).view(4, 16))
+    return model_of(run)(torch.arange(64).view(4, 16))
 
 
 def start(*arguments, env=None, **options):

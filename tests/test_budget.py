@@ -28,8 +28,8 @@ from helpers import (
 )
 
 import gptlet
+from gptlet.run.budget import Clock
 from gptlet.run.checkpoint import Checkpoint
-from gptlet.run.clock import Clock
 
 
 def test_a_budget_in_minutes_is_kept_by_the_clock_evaluation_included(monkeypatch):

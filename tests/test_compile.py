@@ -24,14 +24,14 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
 
 import gptlet
-from gptlet.inference.compiled import CompiledDecode, StaticKVCache
-from gptlet.inference.half_weights import place_for_inference
 from gptlet.model.generate import decode, prefill
 from gptlet.model.gpt import Block
 from gptlet.runtime import Runtime
+from gptlet.sampling.half_weights import place_for_inference
 from gptlet.settings import Settings
+from gptlet.toolbox.sampling.sampler import CompiledDecode, StaticKVCache
 from gptlet.training.accelerate import accelerate
-from gptlet.training.speed import measure_speed
+from gptlet.training.sizing import measure_speed
 
 
 @pytest.fixture

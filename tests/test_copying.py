@@ -8,7 +8,7 @@ import tracemalloc
 import pytest
 from helpers import TEXT, flags, write
 
-from gptlet.inference.copying import find_copies
+from gptlet.toolbox.sampling.copying import find_copies
 
 VERSE = "Twinkle, twinkle, petite étoile, how I wonder what you are! Up above the world so high.\n"
 

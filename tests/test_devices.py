@@ -136,7 +136,7 @@ def test_an_optimizer_that_keeps_its_count_on_the_host_resumes(gpu, monkeypatch)
 @pytest.mark.parametrize("optimizer", ["muon", "adamw"])
 def test_between_logs_a_training_step_never_waits_for_the_card(card, optimizer, monkeypatch):
     monkeypatch.setattr("gptlet.run.log.Log.is_due", lambda self: False)  # which goes by the clock
-    monkeypatch.setattr("gptlet.run.watching.Watcher.is_due", lambda self: False)  # as does this
+    monkeypatch.setattr("gptlet.run.samples.Samples.is_due", lambda self: False)  # as does this
     waits = []
     before_step(monkeypatch, lambda step: waits.append(card.reads + card.uploads))
     train(device="cuda", steps=6, eval_every=99, optimizer=optimizer, dropout=0.1, micro_batch_size=3)

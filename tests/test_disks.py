@@ -15,8 +15,8 @@ from helpers import POSIX, RUN, assert_same_weights, before_step, is_finished, l
 
 import gptlet
 from gptlet import files
-from gptlet.run import checkpoint, saver
-from gptlet.text.sources import find_sources
+from gptlet.run import checkpoint
+from gptlet.toolbox.sources.sources import find_sources
 
 
 def fill_disk(patch):

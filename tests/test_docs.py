@@ -62,8 +62,10 @@ def test_the_readmes_line_counts_are_about_true():
 
     core = ["train.py", "model/*.py"]
     core += [f"gptlet/training/{name}.py" for name in ("batches", "optimizer", "schedule", "evaluate")]
-    stated = [int(number.replace(",", "")) for number in re.findall(r"(?m)^\| Lines [^|]*\| ([\d,]+)", README)]
-    assert stated == pytest.approx([lines(*core), lines(*core, "sample.py", "data/*.py", "gptlet/**/*.py")], rel=0.1)
+    whole = lines(*core, "sample.py", "data/*.py", "gptlet/**/*.py")
+    ours = " ".join(re.findall(r"(?m)^\| Lines [^|]*\| ([^|]*)", README))
+    stated = [int(number.replace(",", "")) for number in re.findall(r"\d[\d,]*", ours)]
+    assert stated == pytest.approx([lines(*core), whole, whole - lines("gptlet/toolbox/**/*.py")], rel=0.1)
 
 
 @pytest.mark.parametrize("name", ["attention.md", "training-step.md", "decoding-step.md"])

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from helpers import TEXT, random_lm, rows
 
-from gptlet.inference import tasks
+from gptlet.toolbox.scoring import tasks
 
 
 def figures(cli, *arguments):

@@ -21,7 +21,7 @@ from helpers import (
 from safetensors.torch import load_file
 
 import gptlet
-from gptlet.text.sources import built_in_text
+from gptlet.tokens.reading import built_in_text
 
 NEW = "Hey diddle diddle, the cat and the fiddle.\n" * 200
 

@@ -9,13 +9,13 @@ from helpers import random_lm, skip_without_bfloat16, train
 from torch.testing import assert_close
 
 import gptlet
-from gptlet.formats.weights import count_parameters
-from gptlet.inference import half_weights
-from gptlet.inference.half_weights import place_for_inference
 from gptlet.model.cache import KVCache
 from gptlet.model.config import GPTConfig
 from gptlet.model.generate import decode
 from gptlet.model.gpt import GPT, initialize
+from gptlet.run.weights import count_parameters
+from gptlet.sampling import half_weights
+from gptlet.sampling.half_weights import place_for_inference
 
 CUDA = torch.device("cuda", 0)
 

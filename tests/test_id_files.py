@@ -7,8 +7,8 @@ import pytest
 from helpers import TEXT, corpus_of, ids_of, write
 
 import gptlet
-from gptlet.formats.tokenizer_files import save_tokenizer
-from gptlet.tokens.tokenizer import BYTE_OF, from_merges
+from gptlet.tokens.tokenizer import BYTE_OF
+from gptlet.toolbox.models.tokenizer import from_merges
 
 
 @pytest.fixture(scope="module")

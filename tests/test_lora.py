@@ -12,7 +12,6 @@ import gptlet
 from gptlet.model.config import GPTConfig
 from gptlet.runtime import Runtime
 from gptlet.settings import Settings
-from gptlet.training import memory
 
 IDS = torch.arange(64).view(4, 16)
 

@@ -21,9 +21,8 @@ from helpers import (
 
 import gptlet
 from gptlet import runtime
-from gptlet.inference import language_model
 from gptlet.settings import Settings
-from gptlet.training import memory
+from gptlet.toolbox.sampling import language_model
 
 
 def test_a_model_that_is_too_large_is_refused_before_it_is_built():

@@ -10,11 +10,10 @@ import torch
 from helpers import ROOT, random_model
 from torch.testing import assert_close
 
-from gptlet.formats.weights import parameters_of
-from gptlet.inference.inside import attention_weights
 from gptlet.model.cache import KVCache
 from gptlet.model.config import GPTConfig
 from gptlet.model.gpt import GPT, initialize
+from gptlet.toolbox.scoring.sentences import attention_weights
 
 
 def attention_by_hand(module, x):

@@ -11,9 +11,9 @@ from helpers import TEXT, THOROUGH, UNICODE, corpus_of, hub_model, public_data, 
 from torch.testing import assert_close
 
 import gptlet
-from gptlet.inference import tasks
-from gptlet.inference.inside import attention_weights
 from gptlet.tokens.order import window_starts
+from gptlet.toolbox.scoring import tasks
+from gptlet.toolbox.scoring.sentences import attention_weights
 
 transformers = pytest.importorskip("transformers")
 PROMPTS = ["The", "In a small village by the sea,", TEXT[:170]]

@@ -11,7 +11,7 @@ from helpers import flags, is_finished, rows, script, train
 from torch.testing import assert_close
 
 import gptlet
-from gptlet.text.sources import built_in_text
+from gptlet.tokens.reading import built_in_text
 
 CUDA = torch.device("cuda", 0)
 

@@ -12,7 +12,6 @@ from clones import Clone
 from helpers import EOT, POSIX, TEXT, assert_same_weights, corpus_of, files_of, ids_of, stopped, train, write
 
 import gptlet
-from gptlet.tokens import shards
 
 
 def cached():

@@ -70,7 +70,7 @@ def test_two_processes_equal_one_with_one_all_reduce_a_step():
         "import sys\n"
         "from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook\n"
         "from gptlet.commands import main\n"
-        "from gptlet.scripts import import_script\n"
+        "from gptlet.commands import import_script\n"
         "script = import_script('train.py')\n"
         "calls, wrap = [], script.accelerate\n"
         "def counted(*arguments):\n"
@@ -151,7 +151,7 @@ def test_when_one_rank_fails_the_job_ends_with_its_error(fault):
     Path("failing.py").write_text(
         "import atexit, os, sys, time, torch\n"
         "from gptlet.commands import main\n"
-        "from gptlet.scripts import import_script\n"
+        "from gptlet.commands import import_script\n"
         "script = import_script('train.py')\n"
         "def get_batch(tokens, settings, step, runtime, real=script.get_batch):\n"
         f"    if (runtime.rank, step) == (1, 3): raise {fault}\n"

@@ -25,7 +25,6 @@ from helpers import (
 )
 
 import gptlet
-from gptlet.text import records
 
 AS_TYPED = ["007", "2024-01-02", "NA", "null", "1e5", ' a, "b"; c\td ', "two\nlines é", "x" * 1_000_000]
 pd = pytest.importorskip("pandas")

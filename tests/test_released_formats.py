@@ -3,12 +3,11 @@
 import json
 import os
 import shutil
-import tarfile
 from pathlib import Path
 
 import pytest
 from clones import Clone
-from helpers import ROOT, TEXT, is_finished, rows, saved_step, settings_of, write
+from helpers import TEXT, is_finished, rows, saved_step, settings_of, write
 from safetensors import safe_open
 from safetensors.torch import load_file
 from torch.testing import assert_close
@@ -26,17 +25,6 @@ RELU_SQUARED = ("gpt.py", 'F.gelu(x, approximate="none" if self.config.exact_gel
 UNFINISHED = [f"1/{name}" for name in ("muon", "adamw", "fine-tune")]
 UNFINISHED += [f"2/{name}" for name in ("bigrams-onednn", "pairs", "chats", "lines", "fields", "guessed-encoding")]
 UNFINISHED += ["2/prepared", "2/fine-tune"]
-
-
-@pytest.fixture(scope="session")
-def formats(tmp_path_factory):
-    """The archives in tests/formats/, unpacked, to be read and never changed."""
-    folder = tmp_path_factory.mktemp("formats")
-    for path in (ROOT / "tests" / "formats").glob("*.tar.xz"):
-        with tarfile.open(path) as archive:
-            archive.extraction_filter = getattr(tarfile, "data_filter", None)  # new in Python 3.11.4
-            archive.extractall(folder)
-    return folder
 
 
 @pytest.fixture

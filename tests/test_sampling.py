@@ -7,8 +7,8 @@ import torch
 from helpers import random_lm
 
 import gptlet
-from gptlet.inference import language_model
 from gptlet.model.sampling import Sampling, filter_logits, next_tokens, penalize
+from gptlet.toolbox.sampling import language_model
 
 
 @torch.no_grad()

@@ -8,8 +8,6 @@ import pytest
 from helpers import POSIX, ROOT, RUN, assert_same_weights, settings_of, train, write
 
 import gptlet
-from gptlet.flags import given_settings
-from gptlet.formats.weights import parameters_of
 from gptlet.settings import Settings
 
 

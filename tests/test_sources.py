@@ -26,7 +26,7 @@ from helpers import (
 )
 
 import gptlet
-from gptlet.text.sources import built_in_text
+from gptlet.tokens.reading import built_in_text
 
 
 def test_a_folder_gives_its_text_in_order_with_a_count_of_the_rest(capsys):

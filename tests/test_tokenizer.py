@@ -8,10 +8,9 @@ import pytest
 from helpers import EOT, TEXT, UNICODE, corpus_of, documents
 
 import gptlet
-from gptlet.formats.tokenizer_files import load_tokenizer
 from gptlet.tokens import tokenizing
-from gptlet.tokens.blocks import cut_blocks
-from gptlet.tokens.tokenizer import learn
+from gptlet.tokens.split import cut_blocks
+from gptlet.toolbox.models.tokenizer import load_any_tokenizer
 
 ATOMS = [*"  \n\n\tab'sé.,19中🙂\x1c\u00a0", "the", " the", "'ll", "\r\n", "   ", EOT]
 
@@ -59,7 +58,7 @@ def test_endless_words_neither_panic_nor_stall(tokenizer, text):
 def test_odd_input_to_the_tokenizer(tokenizer):
     assert tokenizer.decode(tokenizer.encode("a\ud800b")) == "a\ufffdb"
     assert tokenizer.encode("") == [] and tokenizer.encode(EOT) == [tokenizer.eot] == [899]
-    assert load_tokenizer("bytes").vocab_size == 257
+    assert load_any_tokenizer("bytes").vocab_size == 257
     with pytest.raises(gptlet.Error, match="0 to 899"):
         tokenizer.decode([900])
 

@@ -13,7 +13,6 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import gptlet
-from gptlet.formats.tensors import weights_metadata
 from gptlet.tokens.order import window_starts
 
 RUN_FILES = {

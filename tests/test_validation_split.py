@@ -25,8 +25,7 @@ from helpers import (
 
 import gptlet
 from gptlet.tokens import tokenizing
-from gptlet.tokens.blocks import held_out_flags
-from gptlet.tokens.tokenizer import learn
+from gptlet.toolbox.corpus.id_files import held_out_flags
 
 
 def test_validation_text_comes_from_all_over():

@@ -1,1 +1,1 @@
-"""All that surrounds the loop: time, disk and terminal. train.py sees it as `Run`, in run.py. Internal."""
+"""All that surrounds the loop: a run's plan, its folder and its files. Read plan.py, and then run.py."""

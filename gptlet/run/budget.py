@@ -1,54 +1,94 @@
-"""What the budget calls for now: the learning rate, an evaluation, a save, or the end.
+"""What the clock, the budget and signals call for now: an evaluation, a save, or the end.
 
 Every answer follows from the state, whose clock is rank 0's. So all processes agree, as they must to avoid a hang.
 """
 
 import math
-from dataclasses import dataclass, field
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-from gptlet.run.clock import Clock, StopRequest
 from gptlet.run.folder import State
 from gptlet.runtime import Runtime
 from gptlet.settings import Settings
+from gptlet.tokens.corpus import Corpus
+from gptlet.training.recipe import step_budget
 
+BEAT = 0.1  # seconds
 MAX_SAVING_SHARE = 0.05  # of the time. A save can follow every evaluation too
 
 
-@dataclass
+class Clock:
+    """A thread looks at the time often. A long gap in which the process used no CPU time was Ctrl-Z or a closed lid."""
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds, self.wall, self.cpu = seconds, time.perf_counter(), time.process_time()
+        self.lock, self.stopped = threading.Lock(), threading.Event()
+        threading.Thread(target=self._beat, daemon=True).start()
+
+    def now(self) -> float:
+        with self.lock:
+            wall, cpu = time.perf_counter(), time.process_time()
+            gap = wall - self.wall
+            if gap >= 5 * BEAT:
+                gap = min(gap, cpu - self.cpu + BEAT)
+            self.seconds += gap
+            self.wall, self.cpu = wall, cpu
+            return self.seconds
+
+    def _beat(self) -> None:
+        while not self.stopped.wait(BEAT):
+            self.now()
+
+
 class Budget:
-    settings: Settings  # with a budget in steps or minutes
-    given: dict[str, float]  # that budget in the user's own unit
-    state: State
-    runtime: Runtime
-    step_tokens: int
-    text_tokens: int
-    eval_tokens: int
-    save_seconds: float = 0.0
-    eval_seconds: float | None = None  # None until one has been timed
-    request: StopRequest = field(default_factory=StopRequest)
-    signal: int = 0  # that any process had been sent by the last tick
-
-    def __post_init__(self) -> None:
-        state = self.state
-        if self.given != state.budget:  # the schedule begins anew
-            state.budget = self.given
-            state.finished = False
+    def __init__(self, settings: Settings, corpus: Corpus, state: State, runtime: Runtime) -> None:
+        self.settings, self.state, self.runtime = settings, state, runtime
+        if settings.budget != state.budget:  # the schedule begins anew
+            state.budget, state.finished = settings.budget, False
             state.start_step, state.start_seconds = state.step, state.seconds
+        self.step_tokens = round(settings.batch_size * corpus.train.row_length(settings.context))
+        self.eval_tokens = min(settings.eval_tokens, corpus.val.epoch_tokens)
+        self.steps = step_budget(settings, corpus.train)  # in all, or None for a budget in minutes
+        until_used_up = math.ceil((settings.max_epochs or 0) * corpus.train.epoch_tokens / self.step_tokens)
+        self.step_limit = self.steps - state.start_step if self.steps else until_used_up
         self.evaluated_at = self.saved_at = state.seconds
-        if self.settings.steps:
-            self.step_limit = self.settings.steps - state.start_step
-        else:  # the steps that use the text up
-            self.step_limit = math.ceil(self.settings.max_epochs * self.text_tokens / self.step_tokens)
+        self.eval_seconds = self.save_seconds = 0.0  # that the last of each took
+        self.own_signal = 0  # that this process has been sent
+        self.signal = 0  # that any process had been sent by the last tick
 
-    def start(self, clock: Clock, request: StopRequest) -> None:
-        self.clock, self.request = clock, request
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Start the clock, and turn Ctrl-C, SIGTERM and a closed terminal into a request to save and stop."""
+        numbers = [signal.SIGINT, signal.SIGTERM]
+        if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
+            numbers.append(signal.SIGHUP)
+        may_handle = threading.current_thread() is threading.main_thread()
+        handlers = {number: signal.signal(number, self._ask_to_stop) for number in numbers if may_handle}
+        self.clock = Clock(self.state.seconds)
+        try:
+            yield
+        finally:
+            self.clock.stopped.set()
+            for number, handler in handlers.items():
+                signal.signal(number, handler or signal.SIG_DFL)
 
-    def tick(self) -> float:
+    def _ask_to_stop(self, number: int, frame: object) -> None:
+        """A second Ctrl-C leaves at once. No other can insist: Slurm and torchrun may each send a SIGTERM."""
+        if number == self.own_signal == signal.SIGINT:
+            raise KeyboardInterrupt
+        if number == signal.SIGINT or not self.own_signal:
+            self.own_signal = number
+
+    def tick(self, counts: bool = True) -> float:
         """Agree on the time, and on any process's signal. Return the seconds since the last tick."""
-        before = self.state.seconds
-        now = self.clock.now() if self.runtime.rank == 0 else 0
-        self.state.seconds, signal = self.runtime.all_reduce([now, self.request.signal], "MAX")
-        self.signal = int(signal)
+        before, now = self.state.seconds, self.clock.now()
+        if not counts:
+            now = self.clock.seconds = before
+        self.state.seconds, number = self.runtime.all_reduce([0 if self.runtime.rank else now, self.own_signal], "MAX")
+        self.signal = int(number)
         return self.state.seconds - before
 
     @property
@@ -67,7 +107,7 @@ class Budget:
     def progress(self) -> float:
         """From 0 to 1 over the schedule. Time is kept back for the last evaluation and save."""
         by_steps = self.steps_done / self.step_limit
-        if self.settings.steps:
+        if self.steps:
             return by_steps
         span = 60 * self.settings.minutes - self.state.start_seconds
         if span <= 0:  # spent before the first step, which is taken all the same
@@ -82,13 +122,10 @@ class Budget:
     def is_spent(self) -> bool:
         return self.steps_done > 0 and self.progress() + self.step_progress() / 2 >= 1
 
-    def text_is_used_up(self) -> bool:
-        return not self.settings.steps and self.steps_done >= self.step_limit
-
     def evaluation_due(self) -> bool:
         if self.settings.eval_every:
             return self.state.step % self.settings.eval_every == 0
-        if self.settings.steps:  # never by the clock, or the best model would depend on it
+        if self.steps:  # never by the clock, or the best model would depend on it
             tenth = min(1000, math.ceil(self.step_limit / 10))
             cheap_enough = math.ceil(10 * self.eval_tokens / 3 / self.step_tokens)
             return self.steps_done % max(tenth, cheap_enough) == 0
@@ -98,6 +135,8 @@ class Budget:
         return self.state.seconds - self.evaluated_at >= interval and seconds_left > interval / 2
 
     def save_due(self) -> bool:
+        if self.state.step == 1:  # so that a run can be sampled from the start, and a failure to save shows at once
+            return True
         if self.settings.save_every and self.state.step % self.settings.save_every == 0:
             return True
         interval = max(min(300, max(60, 50 * self.save_seconds)), self.save_seconds / MAX_SAVING_SHARE)

@@ -1,40 +1,42 @@
 """state.safetensors: the latest weights, the optimizer's state, and whatever else train.py tracks."""
 
 import json
+import os
 import zlib
 from collections import deque
 from collections.abc import Iterator
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from gptlet.errors import Error, require
-from gptlet.formats.tensors import open_tensors, save_tensors
-from gptlet.formats.upgrade import FORMAT_VERSION
-from gptlet.formats.weights import named_weights
-from gptlet.run.folder import CHECKPOINT, WAY_OUT, State, checkpoint_metadata
+from gptlet.errors import Error, brief, require
+from gptlet.files import replacing
+from gptlet.run.folder import CHECKPOINT, RUN_FORMAT, WAY_OUT, RunFolder, State, open_tensors
+from gptlet.run.weights import named_weights
 from gptlet.terminal import note
 
 CONTAINERS: dict[str, Any] = {"list": list, "tuple": tuple, "dict": dict}
 
 
-def optimizers_in(optimizer: Optimizer) -> list[Optimizer]:
-    """The parts of a Combined optimizer, or else itself."""
-    return list(getattr(optimizer, "optimizers", [optimizer]))
-
-
 class Checkpoint:
     """Optimizer state is stored by the name of its weight, so it survives a change in their order or grouping."""
 
-    def __init__(self, folder: Path, model: nn.Module, optimizer: Optimizer, others: dict[str, Any]) -> None:
-        self.path, self.model, self.others = folder / CHECKPOINT, model, others
-        self.optimizers = optimizers_in(optimizer)
+    def __init__(self, folder: RunFolder, model: nn.Module, optimizer: Optimizer, others: dict[str, Any]) -> None:
+        self.folder, self.model, self.others = folder, model, others
+        self.optimizers: list[Optimizer] = list(getattr(optimizer, "optimizers", [optimizer]))  # a Combined has several
         self.groups = [group for each in self.optimizers for group in each.param_groups]
         self.groups_as_made = [dict(group) for group in self.groups]
+
+    @property
+    def path(self) -> Path:
+        return self.folder.path / CHECKPOINT
 
     def _owners(self) -> dict[str, tuple[Optimizer, dict[str, Any], Tensor]]:
         """Each trained weight by name, with its optimizer and its group."""
@@ -46,13 +48,9 @@ class Checkpoint:
         tensors = {f"model/{name}": weight for name, weight in named_weights(self.model).items()}
         weights: dict[str, Any] = {}  # for each, the kind of its optimizer and its state that is not a tensor
         for name, (optimizer, _, weight) in self._owners().items():
-            not_tensors = {}
-            for key, value in optimizer.state.get(weight, {}).items():
-                if isinstance(value, Tensor):
-                    tensors[f"optimizer/{name}/{key}"] = value
-                else:
-                    not_tensors[key] = value
-            weights[name] = [type(optimizer).__name__, not_tensors]
+            values = optimizer.state.get(weight, {}).items()
+            tensors |= {f"optimizer/{name}/{key}": value for key, value in values if isinstance(value, Tensor)}
+            weights[name] = [type(optimizer).__name__, {k: v for k, v in values if not isinstance(v, Tensor)}]
         # Some optimizers keep counts in their groups. What is as the code made it stays the code's to say.
         groups = [
             {key: value for key, value in now.items() if key not in ("lr", "peak_lr") and value is not made.get(key)}
@@ -63,18 +61,17 @@ class Checkpoint:
         rest = _to_json({"weights": weights, "groups": groups, "shared": shared, "others": others}, tensors)
 
         tensors = {key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items()}
-        metadata = {"checksum": str(sum(map(_crc, tensors.values()))), "format_version": str(FORMAT_VERSION)}
-        save_tensors(tensors, self.path, state.as_metadata() | metadata | {"rest": json.dumps(rest)})
+        metadata = {"checksum": str(sum(map(_crc, tensors.values()))), "format_version": str(RUN_FORMAT)}
+        metadata |= {key: json.dumps(value) for key, value in (asdict(state) | {"rest": rest}).items()}
+        save_tensors(tensors, self.path, metadata)
 
     @torch.no_grad()
-    def restore(self) -> None:
+    def restore(self, metadata: dict[str, str]) -> None:
         weights = named_weights(self.model)
         with open_tensors(self.path, WAY_OUT) as file:
             shapes = {key: tuple(file.get_slice(key).get_shape()) for key in file.keys() if key.startswith("model/")}
-        require(
-            shapes == {f"model/{name}": tuple(weight.shape) for name, weight in weights.items()},
-            f"{self.path} has other weights than the model's code makes. Restore that code, or use a new --out.",
-        )
+        if shapes != {f"model/{name}": tuple(weight.shape) for name, weight in weights.items()}:
+            raise Error(f"{self.path} has other weights than the model's code makes. Restore that, or use a new --out.")
         device = next(iter(weights.values())).device
         tensors, checksum = {}, 0
         for key, tensor in self._read():
@@ -83,7 +80,6 @@ class Checkpoint:
                 weights[key.removeprefix("model/")].copy_(tensor)
             else:
                 tensors[key] = tensor.to(device, copy=True)
-        metadata = checkpoint_metadata(self.path.parent)
         require(str(checksum) == metadata.get("checksum"), f"{self.path} is damaged (its checksum is wrong). {WAY_OUT}")
         try:
             rest = _from_json(json.loads(metadata["rest"]), tensors)
@@ -118,11 +114,9 @@ class Checkpoint:
             if not (state := saved.get(name)):
                 continue
             saved_by, ours = rest["weights"][name][0], type(optimizer).__name__
-            require(
-                saved_by == ours,
-                f"{self.path} has the state of {saved_by} for {name}, and the code now trains that with {ours}.\n"
-                f"Restore that optimizer, or train on from the model with --init {self.path.parent} and a new --out.",
-            )
+            if saved_by != ours:
+                cause = f"{self.path} has the state of {saved_by} for {name}, and the code now trains that with {ours}."
+                raise Error(f"{cause}\nRestore that optimizer, or train on from the model with --init.")
             if isinstance(state.get("step"), Tensor) and not (group.get("fused") or group.get("capturable")):
                 state["step"] = state["step"].cpu()  # as torch keeps it
             optimizer.state[weight] = state
@@ -147,10 +141,8 @@ def _to_json(value: Any, tensors: dict[str, Tensor]) -> Any:
         if isinstance(value, kind):
             return {name: [_to_json(each, tensors) for each in (value.items() if kind is dict else value)]}
     value = value.item() if isinstance(value, np.generic) else value
-    require(
-        isinstance(value, int | float | str | None),
-        f"a checkpoint cannot hold a {type(value).__name__}. Keep state in tensors, numbers, strings, lists and dicts.",
-    )
+    if not isinstance(value, int | float | str | None):
+        raise Error(f"a checkpoint cannot hold a {type(value).__name__}. Use tensors, numbers, lists and dicts.")
     return value
 
 
@@ -159,3 +151,14 @@ def _from_json(value: Any, tensors: dict[str, Tensor]) -> Any:
         return value
     [(name, content)] = value.items()
     return tensors[content] if name == "tensor" else CONTAINERS[name](_from_json(each, tensors) for each in content)
+
+
+def save_tensors(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str]) -> None:
+    with replacing(path) as draft:
+        draft.touch()
+        mode = draft.stat().st_mode
+        try:
+            save_file({k: v.detach().cpu().contiguous() for k, v in tensors.items()}, draft, metadata)
+        except SafetensorError as error:
+            raise OSError(f"could not be written: {brief(error)}") from error
+        os.chmod(draft, mode)  # safetensors leaves its files readable by their owner alone

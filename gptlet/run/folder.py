@@ -1,31 +1,77 @@
-"""What a run folder holds besides its model: run.toml, the state of its checkpoint, and metrics.jsonl. No torch."""
+"""A run's folder: the lock on it, and those of its files that can be read without torch."""
 
 import json
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
 import tomli_w
 from filelock import FileLock, Timeout
+from safetensors import SafetensorError, safe_open
 
 from gptlet.errors import Error, brief, require
-from gptlet.files import RUNS, remove_drafts, replacing, write_text
-from gptlet.flags import checked, read_toml
-from gptlet.formats import upgrade
-from gptlet.formats.tensors import open_tensors
+from gptlet.files import RUNS, absolute, read_json, remove_drafts, replacing, user_path, write_text
+from gptlet.flags import read_toml
+from gptlet.hub import WEIGHTS, is_local
 from gptlet.settings import DEFAULTS, MODEL_OPTIONS, NOT_STORED, Settings
 from gptlet.terminal import note
 
-CHECKPOINT = "state.safetensors"
-METRICS = "metrics.jsonl"
-SAMPLES = "samples.jsonl"
-DIVERGED = "diverged.txt"
+RUN_FORMAT = 4
+CHECKPOINT, METRICS, SAMPLES, DIVERGED = "state.safetensors", "metrics.jsonl", "samples.jsonl", "diverged.txt"
+WANDB_PROJECTS = "wandb.json"  # those that the run's rows have been sent to
 LAST_RUN = RUNS / ".last-run"
 WAY_OUT = "The model beside it is untouched: to train on from that, give its folder to --init."
-Row = dict[str, Any]
+Row = dict[str, Any]  # of metrics or of samples
+
+
+class RunFolder:
+    """The folder that this process trains into. It holds a lock there, which the system lets go however it dies."""
+
+    location = Path()
+    lock: FileLock | None = None
+
+    def take(self, path: Path) -> bool:
+        """Lock this folder, unless another process has it."""
+        self.close()
+        lock = FileLock(path.absolute() / ".lock")
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            return False
+        self.location, self.lock, self.lock_file = path, lock, (path / ".lock").stat()
+        remove_drafts(path)
+        return True
+
+    def close(self) -> None:
+        if self.lock:
+            self.lock.release()
+        self.lock = None
+
+    @property
+    def path(self) -> Path:
+        """Ask before every write. The folder may have been moved, and another run may have taken its name."""
+        if self.lock and not self._is_our_lock(self.location / ".lock"):
+            import psutil
+
+            found = [Path(file.path) for file in psutil.Process().open_files() if self._is_our_lock(Path(file.path))]
+            if not found:
+                raise OSError("the run's folder has been deleted, or moved to another disk")
+            note(f"{self.location} has been moved to {found[0].parent}, and the run goes on there.")
+            self.location = found[0].parent
+        return self.location
+
+    def _is_our_lock(self, path: Path) -> bool:
+        with suppress(OSError):
+            return os.path.samestat(path.stat(), self.lock_file)
+        return False
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The other processes are sent only its path."""
+        return {"location": self.location}
 
 
 def is_run(folder: Path) -> bool:
@@ -39,27 +85,72 @@ def run_of(model: Path) -> Path | None:
 
 
 def read_run(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Its settings, which may include some that an edit added and this code lacks, and its [run] table."""
-    path = folder / "run.toml"
-    values = upgrade.run_toml(read_toml(path))
+    """The settings in its run.toml, unchecked, and that file's [run] table."""
+    values = read_toml(folder / "run.toml")
     metadata = values.pop("run", None)
     version = metadata.get("format_version") if isinstance(metadata, dict) else None
     if not isinstance(version, int):
-        raise Error(f"{path} has no format version. Restore it, or use a new --out.")
-    require(version <= upgrade.FORMAT_VERSION, f"{folder} was made by a newer gptlet. Upgrade to resume it.")
-    unknown = {name: values.pop(name) for name in list(values) if name.replace("-", "_") not in DEFAULTS}
-    return checked(Settings, values, file=path) | unknown, metadata
+        raise Error(f"{folder / 'run.toml'} has no format version. Restore it, or use a new --out.")
+    require(version <= RUN_FORMAT, f"{folder} was made by a newer gptlet. Upgrade to use it.")
+    return values, metadata
 
 
-def write_run(folder: Path, settings: dict[str, Any], metadata: dict[str, Any]) -> None:
-    # An option at its default is left out, so that a baseline still resumes when that option's code is gone.
-    left_out = {*NOT_STORED, *(name for name in MODEL_OPTIONS if settings[name] == DEFAULTS[name])}
-    values = {name: value for name, value in settings.items() if name not in left_out and value is not None}
-    values["run"] = metadata | {"format_version": upgrade.FORMAT_VERSION}
+def write_run(folder: Path, settings: Settings, metadata: dict[str, Any]) -> None:
+    values = {name: value for name, value in asdict(settings).items() if name not in NOT_STORED and value is not None}
+    # An added option is left out at its default, so that a run which does not use it resumes without that code.
+    for each in fields(settings):
+        if (each.name in MODEL_OPTIONS or each.name not in DEFAULTS) and values.get(each.name) == each.default:
+            values.pop(each.name, None)
+    values |= {name: [absolute(path) for path in values[name]] for name in ("text", "val")}
+    for name in ("init", "tokenizer"):
+        if values.get(name) not in (None, "auto", "bytes") and is_local(values[name]):
+            values[name] = absolute(values[name])
+    values["run"] = metadata | {"format_version": RUN_FORMAT}
     heading = "# The settings as resolved. --config reads this file, and ignores its [run] table.\n"
     # A file name need not be valid Unicode.
     text = tomli_w.dumps(values).encode(errors="surrogateescape").decode(errors="replace")
     write_text(folder / "run.toml", heading + text)
+
+
+def with_stored_text(given: dict[str, Any], exists: Callable[[Path], object] = Path.exists) -> dict[str, Any]:
+    """Make --out a usable path. If it names a run, add that run's text and --val, where none is given."""
+    if "out" not in given:
+        return given
+    out = user_path(given["out"]) / (os.environ.get("WANDB_RUN_ID", "") if in_sweep() else "")  # a trial is a run
+    require(not re.search("[\ud800-\udfff]", str(out)), f"the path {out} is not UTF-8. Rename it, or set PYTHONUTF8=1.")
+    stored = read_run(out)[0] if is_run(out) else {}
+    texts = {name: tuple(relocated(path, out, exists) for path in stored.get(name, ())) for name in ("text", "val")}
+    return {name: paths for name, paths in texts.items() if paths} | given | {"out": str(out)}
+
+
+def relocated(stored: str, run: Path, exists: Callable[[Path], object] = Path.exists) -> str:
+    """A path that a run has stored, once the project's folder has moved. The content found there is checked later."""
+    path, run = Path(str(stored)), run.absolute()
+    if not path.is_absolute() or exists(path):
+        return stored
+    moved = (folder.joinpath(*path.parts[start:]) for start in range(1, len(path.parts)) for folder in run.parents[:3])
+    return next((str(each) for each in moved if each != run and exists(each)), stored)
+
+
+def in_sweep() -> bool:
+    return bool(os.environ.get("WANDB_SWEEP_ID"))
+
+
+def wandb_projects(folder: Path) -> list[str | None]:
+    return read_json(folder / WANDB_PROJECTS).get("projects", []) if (folder / WANDB_PROJECTS).exists() else []
+
+
+def last_run(quietly: bool = False) -> str:
+    """The run last trained from this folder or, if that is gone, the newest under runs/."""
+    folder = Path(os.fsdecode(LAST_RUN.read_bytes())) if LAST_RUN.is_file() else None
+    if not (folder and is_run(folder)):
+        others = list(RUNS.glob("*/run.toml"))
+        require(others, "there is no run under runs/. Train one, or name a model, as in --model gpt2.")
+        folder = max(others, key=lambda path: path.stat().st_mtime).parent
+    require(not (folder / DIVERGED).exists(), f"the loss of the last run, {folder}, diverged. Name the model to use.")
+    if not quietly:
+        note(f"Using {folder}, the newest run.")
+    return str(folder)
 
 
 @dataclass
@@ -76,76 +167,52 @@ class State:
     loss_scale: dict[str, Any] = field(default_factory=dict)
     pending_eval: Row | None = None  # this step's row of metrics, until it has its validation loss
 
-    def as_metadata(self) -> dict[str, str]:
-        return {key: json.dumps(value) for key, value in asdict(self).items()}
 
-
-def checkpoint_metadata(folder: Path) -> dict[str, str]:
-    with open_tensors(folder / CHECKPOINT, WAY_OUT, "numpy") as file:
-        return upgrade.checkpoint_metadata(file.metadata() or {}, file.keys())
-
-
-def read_state(folder: Path) -> State:
-    metadata = checkpoint_metadata(folder)
+def state_from(metadata: dict[str, str], folder: Path) -> State | None:
+    """None for a run that has not saved a step, and so has nothing to resume."""
+    if not metadata or metadata.get("step") == "0":
+        return None
     try:
         return State(**{key: json.loads(metadata[key]) for key in asdict(State())})
     except (KeyError, ValueError) as error:
         raise Error(f"{folder / CHECKPOINT} is damaged ({brief(error)}). {WAY_OUT}") from error
 
 
+@contextmanager
+def open_tensors(path: Path, way_out: str = "Copy or download it again.", framework: str = "pt") -> Iterator[Any]:
+    try:
+        with safe_open(path, framework) as file:
+            yield file
+    except (SafetensorError, UnicodeError) as error:
+        raise Error(f"{path} is cut short or damaged ({brief(error)}). {way_out}") from error
+
+
+def _metadata(path: Path, way_out: str) -> dict[str, str]:
+    if not path.is_file():
+        return {}
+    with open_tensors(path, way_out, "numpy") as file:
+        return file.metadata() or {}
+
+
+def checkpoint_metadata(folder: Path) -> dict[str, str]:
+    return _metadata(folder / CHECKPOINT, WAY_OUT)
+
+
+def kept_figures(folder: Path) -> dict[str, str]:
+    """The metadata of a folder's model. In a run: its step and its validation figures."""
+    return _metadata(folder / WEIGHTS, "Restore it or, in a run, delete it: --out RUN then writes the latest weights.")
+
+
 def read_rows(folder: Path, name: str = METRICS) -> Iterator[Row]:
     """A line at a time, since a long run has millions."""
-    if not (folder / name).exists():
-        return
-    with open(folder / name, "rb") as file:
+    with suppress(FileNotFoundError), open(folder / name, "rb") as file:
         for line in file:
-            try:
-                row = json.loads(line)
-            except ValueError:  # a kill can leave half a line
-                continue
-            if isinstance(row, dict) and isinstance(row.get("step"), int):
-                yield row
+            with suppress(ValueError):  # a kill can leave half a line
+                if isinstance(row := json.loads(line), dict) and isinstance(row.get("step"), int):
+                    yield row
 
 
 def truncate_rows(folder: Path, name: str, last_step: int) -> None:
     """Drop the rows of steps that a resumed run will take again."""
     with replacing(folder / name) as draft, open(draft, "w", encoding="utf-8", newline="\n") as file:
         file.writelines(json.dumps(row) + "\n" for row in read_rows(folder, name) if row["step"] <= last_step)
-
-
-@contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """The operating system lets go of this lock when its process dies, however it dies."""
-    lock = FileLock(folder / ".lock")
-    try:
-        lock.acquire(blocking=False)
-    except Timeout:
-        raise Error(f"another process is training into {folder}. Wait for it, or choose a new --out.") from None
-    try:
-        remove_drafts(folder)
-        yield
-    finally:
-        lock.release()
-
-
-def remember_as_last(folder: Path) -> None:
-    """A relative path is kept so, which lets the project's folder move."""
-    with suppress(OSError):  # the current folder may be read-only, with --out elsewhere
-        RUNS.mkdir(exist_ok=True)
-        with replacing(LAST_RUN) as draft:
-            draft.write_bytes(os.fsencode(folder))
-
-
-def last_run() -> str:
-    """The run last trained from this folder or, if that is gone, the newest under runs/."""
-    folder = Path(os.fsdecode(LAST_RUN.read_bytes())) if LAST_RUN.is_file() else None
-    if not (folder and is_run(folder)):
-        others = list(RUNS.glob("*/run.toml"))
-        require(others, "there is no run under runs/. Train one, or name a model, as in --model gpt2.")
-        folder = max(others, key=lambda path: path.stat().st_mtime).parent
-    require(
-        not (folder / DIVERGED).exists(),
-        f"the loss of the last run, {folder}, diverged. Train again, or name the model to use, which may be that one.",
-    )
-    note(f"Using {folder}, the newest run.")
-    return str(folder)

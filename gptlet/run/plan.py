@@ -1,222 +1,86 @@
-"""Decide a run before any of it is trained: its folder, its tokens and every setting."""
+"""Settle a run before any of it is trained. `plan_run` in train.py calls these in turn."""
 
-import os
-import secrets
-from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+import torch
 
 from gptlet import __version__
-from gptlet.errors import Error, require
-from gptlet.files import is_empty, user_path
-from gptlet.flags import flag, overlay
-from gptlet.formats.generation import Generation, load_generation
-from gptlet.formats.huggingface import StoredModel, open_model, tokenizer_for, weight_files
-from gptlet.formats.loading import load_model
-from gptlet.formats.tensors import require_utf8, weights_metadata
-from gptlet.formats.tokenizer_files import load_tokenizer
-from gptlet.formats.weights import count_parameters, has_gpt2_weights, outline_of, parameters_of
+from gptlet.edits import edited_since
+from gptlet.errors import require
 from gptlet.model.config import GPTConfig
-from gptlet.run import choosing, stored_text
-from gptlet.run.code import Code, edited_since
-from gptlet.run.folder import CHECKPOINT, WAY_OUT, State, is_run, locked, read_rows, read_run, read_state, run_of
-from gptlet.run.wandb_log import projects_of
-from gptlet.run.wandb_session import in_sweep
-from gptlet.runtime import Runtime, choose_device, free_memory
-from gptlet.settings import EXECUTION, MODEL_OPTIONS, Settings
-from gptlet.terminal import count, duration, note
-from gptlet.text.sources import short_name
-from gptlet.tokens.corpus import Corpus, open_corpus
-from gptlet.tokens.examples import Examples
-from gptlet.tokens.identity import Texts, find_texts
-from gptlet.tokens.preparing import cached_corpus
-from gptlet.tokens.tokenizer import Tokenizer
+from gptlet.run.claim import Claim, refusal
+from gptlet.run.folder import RunFolder, State, kept_figures, read_rows, read_run, run_of
+from gptlet.run.huggingface import StoredModel, open_model, weights_file
+from gptlet.run.weights import count_parameters, has_gpt2_weights, outline_of
+from gptlet.runtime import Runtime, choose_device, choose_dtype, free_memory
+from gptlet.settings import DEFAULTS, MODEL_OPTIONS, S, Settings, fill, flag
+from gptlet.terminal import count, note, plural, show, size, some
+from gptlet.tokens.corpus import Corpus
+from gptlet.tokens.tokenizer import Tokenizer, load_tokenizer
 from gptlet.training import fine_tuning, recipe
-from gptlet.training.matmul import training_dtype
-from gptlet.training.memory import memory_needs, sequences_that_fit, sequences_worth_having
+from gptlet.training.matmul import training_dtype, uses_onednn
 from gptlet.training.recipe import Speed
-from gptlet.training.speed import measure_speed
-
-WANDB_FLAGS = {"wandb", "wandb_model"}
+from gptlet.training.sizing import memory_needs, micro_batch_for
 
 
 @dataclass
 class Plan:
+    claim: Claim
     settings: Settings
-    metadata: dict[str, Any]  # run.toml's [run] table
-    corpus_folder: Path
-    config: GPTConfig
-    tokenizer: Tokenizer
-    generation: Generation
+    corpus: Corpus
+    config: GPTConfig  # of the model
     speed: Speed  # zeros if the budget is not in minutes
-    base_activation: str | None  # of the model that it starts from, if that is GPT-2
-    folder: Path | None = None  # a new run takes one only when it is sure to start
-    state: State | None = None  # of the run that is resumed
-    has_other_code: bool = False  # than that which trained it so far
+    is_finished: bool = False  # already, so that there is nothing to do
+    has_other_code: bool = False  # than that which has trained it so far
     parameter_count: int = 0  # these two are filled in by `fit_to_device`
     memory: float = 0
 
-
-def make_plan(given: dict[str, Any], code: Code, world_size: int, locks: ExitStack) -> Plan | Path:
-    """A finished run needs no plan, and gives its folder. A run that is found stays locked while `locks` is open."""
-    if "out" in given:
-        out = user_path(given["out"])
-        if in_sweep():
-            out /= os.environ.get("WANDB_RUN_ID", "")
-        require_utf8(out)
-        given = given | {"out": str(out)}
-        if is_run(out):
-            return _plan_for_run(out, given, None, code, world_size, locks)
-        require(is_empty(out), f"{out} holds other files, and no run.toml. Choose a new or empty --out.")
-
-    texts = find_texts(given.get("text", ()), given.get("val", ()), given.get("allow_overlap", False))
-    said = choosing.describe_command(given, texts)
-    if "out" not in given and (folder := choosing.run_started_by(said, short_name(given.get("text", ())), code)):
-        free_to_differ = {name: given[name] for name in ("text", "val", "dry_run", *EXECUTION) if name in given}
-        return _plan_for_run(folder, free_to_differ, texts, code, world_size, locks)
-    metadata = {
-        "given": choosing.fixed_flags(given),
-        "wandb_id": os.environ.get("WANDB_RUN_ID") or secrets.token_hex(6),
-        "command": said,
-        "init_hash": said.get("init", ""),
-    }
-    return _plan_new(given, texts, metadata, world_size)
+    @property
+    def folder(self) -> RunFolder:
+        return self.claim.folder
 
 
-def _plan_for_run(
-    folder: Path, given: dict[str, Any], texts: Texts | None, code: Code, world_size: int, locks: ExitStack
-) -> Plan | Path:
-    if not given.get("dry_run"):
-        locks.enter_context(locked(folder))
-    stored, metadata = read_run(folder)
-    state = _saved_state(folder)
-    choosing.require_same_settings(folder, stored, metadata, given)
-    choosing.require_no_less_budget(folder, stored, state or State(), given)
-    values = overlay(stored_text.with_paths_found(stored, folder), given) | {"form": stored["form"]}
-    if "wandb" not in given and (projects := projects_of(folder)):  # it may have been logged only once it was finished
-        values["wandb"] = projects[-1]
-    settings = Settings(**values)
-    _require_a_project(settings)
-    is_finished = state and state.finished and state.budget == settings.budget and weights_metadata(folder)
-    if is_finished and given.keys() - WANDB_FLAGS == {"out"} and given.keys() & WANDB_FLAGS:
-        return folder  # to be logged, which needs neither its text nor its code
-
-    texts = texts or _texts_of_run(folder, values, metadata, given)
-    edited = edited_since(folder, metadata, code)
-    if state is None or (edited and choosing.is_free(folder)):  # it has learned nothing, so it starts again
-        return replace(_plan_new(values, texts, metadata, world_size), folder=folder)
-    if edited:
-        since = f"the code has been edited since: {', '.join(edited)}"
-        require(not is_finished, f"{folder} is finished, and {since}.\nTo train with the edit, choose a new --out.")
-        note(f"{folder} goes on from its checkpoint, though {since}.")
-        metadata.pop("command", None)  # no command alone would train this run again
-
-    has_same_files = stored_text.has_same_files(texts, stored, metadata)
-    if not is_finished or not has_same_files or settings.dry_run:
-        plan = _plan_resumed(folder, settings, texts, metadata, world_size)
-        _require_same_tokens(folder, plan, stored, metadata, has_same_files)
-        corpus = open_corpus(plan.corpus_folder).within(settings.context)
-        choosing.require_steps_left(folder, state, settings.budget, recipe.in_steps(settings, corpus).steps)
-    if is_finished:
-        note(
-            f"{folder} is finished, and is left as it is. "
-            f"To extend it, give --out {folder} and a larger budget. To start afresh, give a new --out."
-        )
-        if not settings.dry_run:
-            return folder
-    has_other_code = bool(edited) or metadata.get("version") != __version__
-    return replace(plan, folder=folder, state=state, has_other_code=has_other_code)
+def inherited(settings: Settings, claim: Claim) -> tuple[StoredModel | None, Tokenizer | None]:
+    """The model that a fine-tune takes its shape from, and the tokenizer, unless one is to be learned."""
+    base_name, tokenizer_name = names_to_inherit(settings, claim)
+    base = open_model(base_name) if base_name else None
+    tokenizer = load_tokenizer(tokenizer_name) if tokenizer_name else None
+    if base and tokenizer and not claim.state:
+        is_its_own = tokenizer_name == base.name or tokenizer.hash == load_tokenizer(base.name).hash
+        require(is_its_own, f"{base.name} only understands its own tokenizer. Leave --tokenizer out.")
+        weights_file(base.name)  # so that a download comes, or fails, before the work of tokenizing
+    return base, tokenizer
 
 
-def _require_a_project(settings: Settings) -> None:
-    has_project = settings.wandb or in_sweep()
-    require(has_project or not settings.wandb_model, "--wandb-model needs a project. Add --wandb PROJECT.")
+def names_to_inherit(settings: Settings, claim: Claim) -> tuple[str | None, str | None]:
+    """A run that resumes has its own shape and tokenizer, and needs nothing of the model that it began from."""
+    if not claim.state:
+        return settings.init, settings.init if settings.tokenizer == "auto" else settings.tokenizer
+    own = str(claim.folder.path.absolute())
+    return own if settings.init and (claim.folder.path / "config.json").exists() else settings.init, own
 
 
-def _saved_state(folder: Path) -> State | None:
-    if (folder / CHECKPOINT).exists():
-        return read_state(folder)
-    has_trained = any(read_rows(folder)) or (folder / "model.safetensors").exists()
-    require(not has_trained, f"{folder / CHECKPOINT} is missing. {WAY_OUT}")
-    return None  # it was killed before its first step
+def resolve_settings(settings: S, given: dict[str, Any], corpus: Corpus, base: StoredModel | None, speed: Speed) -> S:
+    """Every setting of a new run. The rules are in training/recipe.py."""
+    settings = with_known_settings(settings, given, corpus, base)
+    return recipe.resolve(settings, corpus, describe_base(base, settings) if base else None, speed)
 
 
-def _texts_of_run(folder: Path, values: dict[str, Any], metadata: dict[str, Any], given: dict[str, Any]) -> Texts:
-    try:
-        return stored_text.texts_of(values, metadata)
-    except Error as error:
-        if "text" in given:
-            raise
-        raise Error(
-            f"{error}\nIt is the text of {folder}. If it moved, or its URL had a password or a query, give it again."
-        ) from error
+def with_known_settings(settings: S, given: dict[str, Any], corpus: Corpus, base: StoredModel | None) -> S:
+    """Fill in what follows from the tokens, and from the model that is fine-tuned."""
+    settings = fill(settings, val_fraction=corpus.manifest.get("val_fraction"))
+    if not base:
+        for name in ("lora", "match_frequencies"):
+            require(not getattr(settings, name), f"{flag(name)} is for fine-tuning. Add --init MODEL.")
+        return fill(settings, vocab_size=corpus.manifest.get("vocab_size") if settings.tokenizer == "auto" else None)
+    known = {name: getattr(base.config, name) for name in MODEL_OPTIONS if name not in given}
+    known["tokenizer"] = settings.init if settings.tokenizer == "auto" else settings.tokenizer
+    return replace(fine_tuning.with_shape_of(base.config, settings), **known)
 
 
-def _require_same_tokens(
-    folder: Path, plan: Plan, stored: dict[str, Any], metadata: dict[str, Any], has_same_files: bool
-) -> None:
-    """Other bytes will do if they give the run's own tokens, and other tokens if its own bytes are now read better."""
-    if plan.metadata["tokens_hash"] == metadata.get("tokens_hash"):
-        return
-    if not has_same_files:
-        is_val = plan.metadata["text_hash"] == metadata.get("text_hash")
-        which = "validation text (--val)" if is_val else "text"
-        raise choosing.refusal(folder, f"its {which} was different, or has been edited since")
-    if stored.get("encoding") not in (None, plan.settings.encoding):
-        raise choosing.refusal(folder, f"its --encoding is {stored['encoding']}, not {plan.settings.encoding}")
-    if "tokens_hash" in metadata:
-        note("The text now gives other tokens than when this run began. It goes on with these.")
-
-
-def _plan_resumed(folder: Path, settings: Settings, texts: Texts, metadata: dict[str, Any], world_size: int) -> Plan:
-    """A run has its own tokenizer and shape, and needs nothing of the model that it began from."""
-    tokenizer = load_tokenizer(str(folder.absolute()))
-    corpus = _tokenize(texts, stored_text.reading_of(folder, settings, texts), tokenizer)
-    origin = str(folder) if (folder / "config.json").exists() else settings.init  # it may not yet have saved a model
-    base = open_model(origin) if origin else None
-    if base and not base.activation and metadata.get("version") != __version__:
-        load_model(base, tokenizer.vocab_size)  # which refuses code that lacks its edit
-    return _assemble(settings, metadata, texts, corpus, tokenizer, base, _measure_speed(settings, world_size))
-
-
-def _plan_new(given: dict[str, Any], texts: Texts, metadata: dict[str, Any], world_size: int) -> Plan:
-    settings = Settings(**given)
-    _require_a_project(settings)
-    settings = replace(settings, **settings.budget)  # type: ignore[arg-type]
-    for name in ("lora", "add_token", "new_token_lr", "match_frequencies"):
-        require(settings.init or not getattr(settings, name), f"{flag(name)} is for fine-tuning. Add --init MODEL.")
-    base = open_model(settings.init) if settings.init else None
-    tokenizer = None
-    if base:
-        tokenizer = tokenizer_for(base, None if settings.tokenizer == "auto" else settings.tokenizer)
-        tokenizer = tokenizer.with_tokens(settings.add_token) if settings.add_token else tokenizer
-        weight_files(base)  # so that a download comes, or fails, before the work of tokenizing
-        settings = fine_tuning.with_shape_of(base.config, settings)
-        inherited = {name: getattr(base.config, name) for name in MODEL_OPTIONS if name not in given}
-        tokenizer_name = settings.init if settings.tokenizer == "auto" else settings.tokenizer
-        settings = replace(settings, tokenizer=tokenizer_name, **inherited)
-    elif settings.tokenizer != "auto":
-        tokenizer = load_tokenizer(settings.tokenizer)
-
-    speed = _measure_speed(settings, world_size)
-    if speed.flops and given.keys() & {"batch_size", "context", "n_layer", "n_embd"}:
-        _require_a_step_to_fit(settings, texts, speed.flops)
-    corpus = _tokenize(texts, settings, tokenizer, speed.flops)
-    if settings.add_token:
-        _note_unused_tokens(settings.add_token, corpus)
-    settings = replace(settings, form=corpus.form)  # type: ignore[arg-type]
-    if settings.val_fraction is None:
-        settings = replace(settings, val_fraction=corpus.manifest.get("val_fraction"))
-    settings = recipe.resolve(settings, corpus, _as_base(base, settings) if base else None, speed)
-    if settings.tokenizer == "auto" and "vocab_size" in corpus.manifest:
-        settings = replace(settings, vocab_size=corpus.manifest["vocab_size"])
-    return _assemble(settings, metadata, texts, corpus, tokenizer or corpus.tokenizer, base, speed)
-
-
-def _as_base(stored: StoredModel, settings: Settings) -> fine_tuning.Base:
+def describe_base(stored: StoredModel, settings: Settings) -> fine_tuning.Base:
     run, outline = run_of(stored.path), outline_of(stored.config)
     device = choose_device(settings.device)
     runtime = Runtime(device, training_dtype(settings, device))
@@ -226,90 +90,98 @@ def _as_base(stored: StoredModel, settings: Settings) -> fine_tuning.Base:
     tokens_seen = 20 * count_parameters(outline)  # as is usual, where nothing says otherwise
     if run and "init" not in trained_with:
         tokens_seen = max((row.get("token_count", 0) for row in read_rows(run)), default=0) or tokens_seen
-    return fine_tuning.Base(
-        stored.config,
-        trained_with,
-        tokens_seen,
-        has_gpt2_weights=bool(stored.activation) and has_gpt2_weights(outline),
-        fits_in_full=needs < 0.9 * free_memory(device),
-    )
+    is_gpt2 = bool(stored.activation) and has_gpt2_weights(outline)
+    return fine_tuning.Base(stored.config, trained_with, tokens_seen, is_gpt2, needs < 0.9 * free_memory(device))
 
 
-def _note_unused_tokens(added: tuple[str, ...], corpus: Corpus) -> None:
-    tokens = corpus.train_tokens
-    first_million = tokens.windows(np.array([0]), min(len(tokens), 2**20))
-    for token in added:
-        if corpus.tokenizer.vocab[token] not in first_million:
-            where = "The text" if len(tokens) <= 2**20 else "The text's first million tokens"
-            note(f"{where} never had {token!r}, so the model may not learn it. Check its spelling.")
-
-
-def _measure_speed(settings: Settings, world_size: int) -> Speed:
-    device = choose_device(settings.device)
-    return measure_speed(settings, device, world_size) if settings.minutes else Speed()
-
-
-def _tokenize(texts: Texts, settings: Settings, tokenizer: Tokenizer | None, flops: float = 0) -> Corpus:
-    corpus = cached_corpus(texts, settings, tokenizer, recipe.max_vocab(settings, flops))
-    for line in corpus.manifest["notes"]:
-        note(line)
-    require(len(corpus.val) > 1 or not texts.val.sources, "--val has no text to score. Name another file.")
-    return corpus
-
-
-def _assemble(
-    settings: Settings,
-    metadata: dict[str, Any],
-    texts: Texts,
-    corpus: Corpus,
-    tokenizer: Tokenizer,
-    base: StoredModel | None,
-    speed: Speed,
-) -> Plan:
-    if too_long := corpus.too_long(settings.context):
-        note(too_long)
-    config = settings.model_config(tokenizer.vocab_size)
-    generation = Generation()
+def make_plan(claim: Claim, settings: Settings, corpus: Corpus, base: StoredModel | None, speed: Speed) -> Plan:
+    has_val_text = len(corpus.val) > 1 or corpus.manifest.get("unscored_bytes")
+    require(has_val_text or not settings.val, "--val has no text to score. Name another file.")
+    config = settings.model_config(corpus.tokenizer.vocab_size)
     if base:  # training on shorter windows does not take the model's later positions away
         config = replace(config, context=base.config.context)
-        generation = load_generation(base, tokenizer.eot).after_training(tokenizer.eot, config.vocab_size)
-    hashes = {"text_hash": texts.train.hash, "val_hash": texts.val.hash, "tokens_hash": corpus.tokens_hash}
-    if revisions := texts.revisions():
-        metadata = metadata | {"revisions": revisions}
-    # Cached tokens may have come with the same tokenizer under other names for its special tokens.
-    has_turns = isinstance(corpus.train, Examples) and corpus.train.has_several_turns()
-    tokenizer = replace(tokenizer, form=corpus.form, system=corpus.tokenizer.system, has_turns=has_turns)
-    has_its_options = base and all(getattr(config, name) == getattr(base.config, name) for name in MODEL_OPTIONS)
-    activation = base.activation if base and has_its_options else None
-    return Plan(settings, metadata | hashes, corpus.folder.absolute(), config, tokenizer, generation, speed, activation)
+    plan = Plan(claim, settings, corpus, config, speed)
+    if state := claim.state:
+        plan = resumed(plan, state)
+    claim.metadata |= {"text_hash": claim.hashes["text"], "val_hash": claim.hashes["val"]}
+    claim.metadata["tokens_hash"] = corpus.manifest["tokens_hash"]
+    return plan
 
 
-def _require_a_step_to_fit(settings: Settings, texts: Texts, flops: float) -> None:
-    """What is still unset counts at its smallest, and records may be short examples. So the margin is wide."""
-    is_text = settings.form in ("auto", "text") and all(source.kind == "text" for source in texts.train.sources)
-    length = (settings.context or 32) if is_text else 2
-    config = GPTConfig(257, length, n_layer=settings.n_layer or 1, n_head=1, n_embd=settings.n_embd or 64)
-    step_tokens = (settings.batch_size or 1) * length
-    seconds = step_tokens * recipe.flops_per_token(config) / flops
-    if seconds > max(10, 2 * 60 * settings.minutes):
-        message = (
-            f"one step of {count(step_tokens)} tokens would take at least {duration(seconds)} here, and the budget is "
-            f"{duration(60 * settings.minutes)}.\nLower --batch-size or the model's size, or raise --minutes."
-        )
-        require(settings.dry_run, message)
-        note(f"This run would be refused here: {message}")
+def resumed(plan: Plan, state: State) -> Plan:
+    """Check that a run can go on with this text, budget and code."""
+    claim, settings, folder, metadata = plan.claim, plan.settings, plan.folder.path, plan.claim.metadata
+    has_other_tokens = plan.corpus.manifest["tokens_hash"] != metadata.get("tokens_hash")
+    if has_other_tokens:  # which will do only if they come from its own files, that the code now reads in another way
+        for name, what in (("text", "text"), ("val", "validation text (--val)")):
+            if claim.hashes[name] != metadata.get(f"{name}_hash"):
+                raise refusal(folder, f"its {what} was different, or has been edited since")
+        if claim.stored.get("encoding") not in (None, settings.encoding):
+            raise refusal(folder, f"its --encoding is {claim.stored['encoding']}, not {settings.encoding}")
+    edited = ", ".join(edited_since(folder, metadata, claim.code))
+    if state.finished and state.budget == settings.budget and kept_figures(folder):
+        require(not edited, f"{folder} is finished, and the code has been edited since: {edited}. Choose a new --out.")
+        note(f"{folder} is finished, and is left as it is. With --out {folder}, you can extend it or log it to wandb.")
+        return replace(plan, is_finished=not settings.dry_run)
+
+    if state.budget != settings.budget:
+        steps, [name] = recipe.step_budget(settings, plan.corpus.train), settings.budget
+        if steps <= state.step if steps else name not in state.budget and 60 * settings.minutes <= state.seconds:
+            spent = f"{state.step:,} steps" if steps else f"{state.seconds / 60:,.6g} minutes"
+            raise refusal(folder, f"it has trained for {spent} already, and {flag(name)} counts those too")
+    if edited:
+        note(f"{folder} goes on from its checkpoint, though the code has been edited since: {edited}.")
+    if edited or state.budget != settings.budget:  # no command alone would train this run again
+        metadata.pop("command", None)
+    if has_other_tokens and "tokens_hash" in metadata:  # and so its earlier validation losses do not compare
+        note("The text now gives other tokens than it did. The run goes on with these, and keeps its last model.")
+        settings = replace(settings, keep="last")
+    return replace(plan, settings=settings, has_other_code=bool(edited) or metadata.get("version") != __version__)
 
 
-def fit_to_device(plan: Plan, runtime: Runtime, micro_batch_is_given: bool) -> Plan:
-    """Every process calls this, to settle a micro-batch that fits in all."""
+def fit_to_device(plan: Plan, runtime: Runtime, given: dict[str, Any]) -> tuple[Plan, Runtime]:
+    """Every process calls this, to agree on a precision that all have, and on a micro-batch that fits in all."""
     settings = plan.settings
-    parameter_count = parameters_of(plan.config)
-    fixed, each = memory_needs(plan.config, parameter_count, settings, runtime)
-    fits = sequences_that_fit(fixed, each, parameter_count, settings, runtime, micro_batch_is_given)
-    if not micro_batch_is_given:
-        # A resumed run keeps its micro-batch where that still fits: dropout depends on it, and it may have been given.
-        wanted = settings.micro_batch_size or min(settings.batch_size, sequences_worth_having(each, settings, runtime))
-        [fits_in_all] = runtime.all_reduce([fits], "MIN")
-        settings = replace(settings, micro_batch_size=min(wanted, int(fits_in_all)))
+    device = choose_device(settings.device)
+    dtype = training_dtype(settings, device)
+    [all_have_bfloat16] = runtime.all_reduce([dtype == torch.bfloat16], "MIN")
+    if settings.precision == "auto" and not all_have_bfloat16:
+        dtype = choose_dtype("auto", device, bfloat16=False)
+    runtime = replace(runtime, device=device, dtype=dtype)
+
+    parameters = count_parameters(outline_of(plan.config))
+    fixed, each = memory_needs(plan.config, parameters, settings, runtime)
+    micro_batch_size = micro_batch_for(fixed, each, parameters, settings, runtime, "micro_batch_size" in given)
+    settings = replace(settings, micro_batch_size=micro_batch_size)
     memory = fixed + each * settings.pass_size(runtime.world_size)
-    return replace(plan, settings=settings, parameter_count=parameter_count, memory=memory)
+    return replace(plan, settings=settings, parameter_count=parameters, memory=memory), runtime
+
+
+def print_plan(plan: Plan, runtime: Runtime) -> None:
+    settings, config, corpus, state = plan.settings, plan.config, plan.corpus, plan.claim.state
+    names = some([Path(text).name or text for text in settings.text]) or "the built-in Python reference"
+    text = f"{f'up to {settings.max_tokens:,} tokens of ' if settings.max_tokens else ''}{names}: {corpus.describe()}"
+    if settings.eval_tokens < corpus.val.epoch_tokens:
+        text += f" ({count(settings.eval_tokens)} validation tokens are scored)"
+    shape = [plural(config.n_layer, "layer"), plural(config.n_head, "head"), f"width {config.n_embd}"]
+    shape += [f"context {config.context}"]
+    shape += [f"{name}={getattr(config, name)}" for name in MODEL_OPTIONS if getattr(config, name) != DEFAULTS[name]]
+    shown = ["optimizer", "muon_lr" if settings.optimizer == "muon" else "", "lr", "schedule", "min_lr", "weight_decay"]
+    shown += ["embedding_decay", "dropout", "lora", "freeze_embeddings"]
+    row_length, steps = corpus.train.row_length(settings.context), recipe.step_budget(settings, corpus.train)
+    tokens = steps * settings.batch_size * row_length if steps else recipe.planned_tokens(settings, corpus, plan.speed)
+    budget = f"{plural(steps, 'step')}:" if steps else f"{settings.minutes:g} min: roughly"
+    library = ", by oneDNN" if uses_onednn(settings, runtime) else ""
+    lines = [
+        f"Run      {plan.folder.path}{f', from its checkpoint at step {state.step:,}' if state else ''}",
+        f"Text     {text}",
+        f"Model    {settings.init or 'new'}, {count(plan.parameter_count)} parameters: {', '.join(shape)}",
+        f"Batch    {settings.batch_size} x {row_length:.0f} tokens, {settings.micro_batch_size} to a micro-batch",
+        f"Recipe   {', '.join(f'{name}={value}' for name in shown if (value := getattr(settings, name, None)))}",
+        f"Device   {runtime.describe()}{library}, about {size(plan.memory)} for tensors",
+        f"Budget   {budget} {count(tokens)} tokens, {tokens / corpus.train.epoch_tokens:,.2f} epochs",
+    ]
+    for line in corpus.manifest["notes"]:  # what was guessed or left out in reading the text
+        note(line)
+    if runtime.rank == 0:
+        (show if settings.dry_run else note)("\n".join(lines))

@@ -1,146 +1,183 @@
-"""What Weights & Biases is sent: a copy of what the run folder records."""
+"""Send Weights & Biases a copy of what the run folder records. It can never cost a run: it goes offline or gives up."""
 
 import math
 import os
-import tempfile
+import shlex
+import threading
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from gptlet.files import read_json, slug, write_json
-from gptlet.formats.exporting import Export, export_folder
-from gptlet.formats.tensors import open_tensors, weights_metadata
-from gptlet.inference.loading import load_language_model
-from gptlet.run.code import code_hash, read_copy
-from gptlet.run.compare import training_facts
-from gptlet.run.folder import SAMPLES, Row, read_rows, read_run
-from gptlet.run.wandb_session import WandbSession
+from gptlet.edits import Code, code_hash
+from gptlet.errors import brief
+from gptlet.files import write_json
+from gptlet.run.folder import SAMPLES, WANDB_PROJECTS, Row, RunFolder, in_sweep, kept_figures, read_rows, wandb_projects
 from gptlet.settings import DEFAULTS, NOT_STORED
 from gptlet.terminal import note
 
-PROJECTS = "wandb.json"  # those that the run's rows have been sent to
-MAX_TABLE_ROWS = 10_000  # wandb shows no more
+TIMEOUT = 10  # seconds, to start and to finish, unless wandb's own settings say otherwise
 TABLE_SECONDS = 30  # the table of samples is sent whole, so no more often than this
 
 
-def is_sent(row: Row) -> bool:
-    """Every evaluation, and every step up to 1,000. Then every tenth, and from 10,000 every hundredth."""
-    step = row["step"]
-    return "val_loss" in row or step % (1 if step < 1000 else 10 if step < 10_000 else 100) == 0
-
-
-def _config(folder: Path, parameter_count: int) -> dict[str, Any]:
-    """A local path is cut to its last part, so that runs from different machines compare."""
+def wandb_config(stored: dict[str, Any], metadata: dict[str, Any], code: Code, parameter_count: int) -> dict[str, Any]:
+    """From a run.toml. A local path is cut to its last part, so that runs from different machines compare."""
 
     def short(path: str) -> str:
         return Path(path).name if os.path.isabs(path) else path
 
-    stored, metadata = read_run(folder)
-    config = {
-        name: value for name, value in (DEFAULTS | stored).items() if value is not None and name not in NOT_STORED
-    }
+    values = DEFAULTS | stored
+    config = {name: value for name, value in values.items() if value is not None and name not in NOT_STORED}
     config |= {name: [short(path) for path in config[name]] for name in ("text", "val")}
     config |= {name: short(config[name]) for name in ("init", "tokenizer") if name in config}
     config |= {name: metadata[name] for name in ("text_hash", "val_hash") if metadata.get(name)}
-    return config | {"parameter_count": parameter_count, "code_hash": code_hash(read_copy(folder))}
+    return config | {"parameter_count": parameter_count, "code_hash": code_hash(code)}
 
 
 class WandbLog:
     """A project that is new to the run is first sent all that the folder has recorded so far."""
 
-    def __init__(self, folder: Path, project: str | None, parameter_count: int, uploads_model: bool) -> None:
-        self.folder, self.uploads_model = folder, uploads_model
-        self.session = session = WandbSession()
+    run: Any = None  # wandb's
+
+    def __init__(self, folder: RunFolder, project: str | None, id: str, config: dict[str, Any], wait: float) -> None:
+        self.folder, path = folder, folder.path
+        self.is_working = self.has_new_samples = False
+        self.is_borrowed = False  # from the calling program, which will finish it
+        self.uploads: list[threading.Thread] = []
         self.table_sent_at = -math.inf
-        self.has_new_samples = False
-        with session.optional():
-            _, metadata = read_run(folder)
-            config = _config(folder, parameter_count)
-            session.start(project, metadata["wandb_id"], config, folder, 4 * parameter_count if uploads_model else 0)
-            if session.working and project not in (projects := projects_of(folder)):
-                self.log(read_rows(folder))
-                self.has_new_samples = (folder / SAMPLES).exists()
-                write_json(folder / PROJECTS, {"projects": [*projects, project]})
-            if session.working and session.run.settings.save_code and (folder / "code").is_dir():
-                session.in_background(
-                    partial(session.run.log_code, str(folder / "code"), f"code-{config['code_hash']}")
-                )
+        with self.optional():
+            self._start(project, id, config, {"init_timeout": TIMEOUT, "finish_timeout": wait})
+            if self.is_working and project not in (projects := wandb_projects(path)):
+                self.log(read_rows(path))
+                self.has_new_samples = (path / SAMPLES).exists()
+                write_json(folder.path / WANDB_PROJECTS, {"projects": [*projects, project]})
+            if self.is_working and self.run.settings.save_code and (path / "code").is_dir():
+                self.upload(partial(self.run.log_code, str(path / "code"), f"code-{config['code_hash']}"))
+
+    @contextmanager
+    def optional(self) -> Iterator[None]:
+        try:
+            yield
+        except (Exception, SystemExit) as error:  # wandb exits if its helper process has died
+            note(f"wandb failed ({brief(error)}). The run is not affected, and metrics.jsonl has every step.")
+            self.is_working = False
+
+    def _start(self, project: str | None, run_id: str, config: dict[str, Any], timeouts: dict[str, float]) -> None:
+        import wandb
+
+        theirs = wandb.setup().settings
+        if theirs.mode == "disabled":
+            return
+        timeouts |= {name: getattr(theirs, name) for name in timeouts if name in theirs.model_fields_set}
+        self.wait = timeouts["finish_timeout"] or None  # to wandb, 0 is no limit
+        open_run = wandb.run or wandb.setup().most_recent_active_run
+        if open_run and open_run.id == run_id:  # a sweep's trial, whose own values are locked
+            open_run.config.update({name: value for name, value in config.items() if name not in open_run.config})
+            self.run, self.is_borrowed = open_run, True
+        else:
+            options: dict[str, Any] = {
+                "name": os.environ.get("WANDB_NAME") or self.folder.path.name,
+                "dir": os.environ.get("WANDB_DIR") or self.folder.path,
+                "config": config,
+                "resume": "allow",  # offline too, or a second part's rows would be numbered from 0 again
+                "reinit": "create_new",  # the calling program may have a run of its own
+                "settings": {**timeouts, "finish_timeout_raises": True, "console": "off", "silent": True},
+            }
+            if project and not in_sweep():  # whose agent names the project and the run
+                entity, _, name = project.rpartition("/")
+                options |= {"entity": entity or None, "project": name, "id": run_id}
+            self.run = _online_or_offline(options, has_other_runs=bool(open_run))
+        self.run.define_metric("*", step_metric="step")  # wandb drops rows whose own step goes back, as on resume
+        self.is_working = True
 
     def log(self, rows: Iterable[Row]) -> None:
-        for row in filter(is_sent, rows):
-            if self.session.working:
-                with self.session.optional():
-                    self.session.run.log(row)
-                    if "val_loss" in row:
-                        self._summarize()
+        """Every evaluation, and every step up to 1,000. Then every tenth, and from 10,000 every hundredth."""
+        with self.optional():
+            for row in rows if self.is_working else ():
+                every = 1 if row["step"] < 1000 else 10 if row["step"] < 10_000 else 100
+                if "val_loss" in row or row["step"] % every == 0:
+                    self.run.log(row)
+                if "val_loss" in row:
+                    self._summarize()
 
     def _summarize(self) -> None:
         """Left to itself the summary has the last figures, which need not be the kept model's."""
-        kept = weights_metadata(self.folder)
+        kept = kept_figures(self.folder.path)
         figures = {key: float(kept[key]) for key in ("val_loss", "val_bits_per_byte") if key in kept}
         if "step" in kept:
-            self.session.run.summary.update(figures | {"best_step": int(kept["step"])})
+            self.run.summary.update(figures | {"best_step": int(kept["step"])})
 
-    def log_samples(self) -> None:
-        self.has_new_samples = True
-        is_due = time.monotonic() >= self.table_sent_at + TABLE_SECONDS
-        if self.session.working and is_due and not self.session.is_uploading():
-            self._send_table()
-
-    def _send_table(self) -> None:
+    def log_samples(self, now: bool = False) -> None:
         import wandb
 
         def send() -> None:
             columns = ["step", "prompt", "text"]
-            samples = deque(read_rows(self.folder, SAMPLES), MAX_TABLE_ROWS)
-            table = wandb.Table(columns=list(columns), data=[[row[key] for key in columns] for row in samples])
-            self.session.run.log({"samples": table})
+            rows = deque(read_rows(self.folder.path, SAMPLES), 10_000)  # wandb shows no more
+            self.run.log({"samples": wandb.Table(list(columns), [[row[key] for key in columns] for row in rows])})
 
-        self.table_sent_at, self.has_new_samples = time.monotonic(), False
-        self.session.in_background(send)
+        self.has_new_samples = True
+        if self.is_working and (now or time.monotonic() >= self.table_sent_at + TABLE_SECONDS) and self.is_idle(0):
+            self.table_sent_at, self.has_new_samples = time.monotonic(), False
+            self.upload(send)
 
-    def finish(self, is_finished: bool, exit_code: int = 0) -> None:
-        session = self.session
-        if session.working:
-            with session.optional():
+    def upload(self, send: Callable[[], object]) -> None:
+        """In the background. Before wandb takes a table, code or a model it asks the service, which may be away."""
+        self.uploads.append(threading.Thread(target=self.optional()(send), daemon=True))
+        self.uploads[-1].start()
+
+    def is_idle(self, seconds: float | None) -> bool:
+        """Whether wandb has taken every upload, after waiting this long for each."""
+        for thread in self.uploads:
+            thread.join(seconds)
+        self.uploads = [thread for thread in self.uploads if thread.is_alive()]
+        return not self.uploads
+
+    def finish(self, exit_code: int = 0) -> None:
+        with self.optional():
+            if self.is_working:
                 self._summarize()
-                is_keeping_up = session.wait_for_uploads()
-                if is_keeping_up and self.has_new_samples:
-                    self._send_table()
-                    is_keeping_up = session.wait_for_uploads()
-                if is_finished and self.uploads_model and not (is_keeping_up and self._send_model()):
-                    note(f"wandb did not take the model. To try again, give --out {self.folder} --wandb-model.")
-        session.finish(exit_code)
-
-    def _send_model(self) -> bool:
-        import wandb
-
-        lm = load_language_model(str(self.folder), "cpu", "float32")
-        artifact = wandb.Artifact(f"model-{self.session.run.id}", "model")
-        with tempfile.TemporaryDirectory() as scratch:
-            exported = Path(scratch, slug(self.folder.resolve().name) or "model")
-            export = Export(lm.model, lm.tokenizer, lm.generation, lm.origin)
-            export_folder(export, exported, training_facts(str(self.folder)))
-            artifact.add_dir(str(exported))  # which copies the files
-        self.session.in_background(partial(self.session.run.log_artifact, artifact))
-        return self.session.wait_for_uploads()
+                if self.is_idle(self.wait) and self.has_new_samples:
+                    self.log_samples(now=True)
+                    self.is_idle(self.wait)
+        if self.run and not self.is_borrowed:
+            part = shlex.quote(str(Path(self.run.dir).parent))
+            with self.optional():
+                try:
+                    self.run.finish(exit_code)
+                except TimeoutError:
+                    note(f"wandb did not finish in time. To upload the rest: wandb sync {part}")
 
 
-def projects_of(folder: Path) -> list[str | None]:
-    if (folder / PROJECTS).exists():
-        return read_json(folder / PROJECTS).get("projects", [])
-    return read_run(folder)[1].get("wandb_projects", [])  # as upgrade.py gives them
+def _online_or_offline(options: dict[str, Any], has_other_runs: bool) -> Any:
+    import requests
+    import wandb
 
-
-def log_finished_run(folder: Path, project: str | None, uploads_model: bool) -> None:
-    project = project or next(reversed(projects_of(folder)), None) or read_run(folder)[0].get("wandb")
-    if project in projects_of(folder) and not uploads_model:
-        note(f"{folder} has been logged to {project} already. If that was offline, upload it with wandb sync.")
-        return
-    with open_tensors(folder / "model.safetensors", framework="numpy") as file:
-        parameter_count = sum(math.prod(file.get_slice(name).get_shape()) for name in file.keys())
-    note(f"Logging what {folder} recorded{', and its model,' if uploads_model else ''} to {project}.")
-    WandbLog(folder, project, parameter_count, uploads_model).finish(is_finished=True)
+    theirs = wandb.setup().settings
+    if theirs.mode in ("offline", "dryrun"):
+        why = "it is set to"
+    elif wandb.run is None and not wandb.login(prompt=False, verify=False):  # it says no while a run is open
+        why = "it has no key (see wandb login)"
+    else:
+        try:
+            timeout = options["settings"]["init_timeout"]  # which wandb itself would overrun, so we ask first
+            reply = requests.post(f"{theirs.base_url}/graphql", json={"query": "{__typename}"}, timeout=timeout)
+            if reply.status_code >= 500:
+                reply.raise_for_status()
+            run = wandb.init(**options)
+            note(f"wandb: {run.url}")
+            return run
+        except requests.RequestException:
+            why = "the service does not answer"
+        except wandb.Error as error:
+            why = f"it could not start online ({brief(error)})"
+            if not has_other_runs:  # The id stays taken until a teardown, which would end the caller's runs too.
+                with suppress(SystemExit):
+                    wandb.teardown()
+            elif "id" in options:
+                options["id"] += "-offline"
+    run = wandb.init(**options, mode="offline")
+    note(f"wandb logs offline, as {why}. To upload: wandb sync {shlex.quote(str(Path(run.dir).parents[1]))}")
+    return run

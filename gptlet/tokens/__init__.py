@@ -1,1 +1,1 @@
-"""From documents to token ids: the tokenizer, the validation split, shards and their order. Internal."""
+"""From a text to token ids. Read text.py first: it calls reading.py, split.py, tokenizer.py and shards.py in turn."""

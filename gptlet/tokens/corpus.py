@@ -1,18 +1,117 @@
-"""A prepared folder: token shards, their tokenizer, and a manifest that is written last."""
+"""A corpus is a prepared folder: training and validation ids in files (shards), their tokenizer, and a manifest."""
 
-from dataclasses import dataclass, replace
+import hashlib
+import math
+import mmap
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from gptlet.errors import Error, require
 from gptlet.files import read_json
-from gptlet.formats import upgrade
-from gptlet.formats.tokenizer_files import load_tokenizer
-from gptlet.terminal import count, plural, size
-from gptlet.text.folders import MANIFEST
-from gptlet.tokens.examples import Examples, open_examples
-from gptlet.tokens.shards import ID_TYPES, Tokens
-from gptlet.tokens.tokenizer import Tokenizer
+from gptlet.settings import Settings
+from gptlet.terminal import count, size
+from gptlet.tokens.order import window_starts
+from gptlet.tokens.tokenizer import Tokenizer, load_tokenizer
+
+MANIFEST = "manifest.json"  # it lists the shards and is written last, so a folder that has one is whole
+PREPARED_FORMAT = 3
+SHARD_TOKENS = 100_000_000
+ID_TYPES = {"uint16": "<u2", "uint32": "<u4"}
+IGNORE = -100  # a target that is not scored
+Rows = tuple[np.ndarray, np.ndarray]  # inputs and targets, each (rows, time)
+
+
+class Tokens:
+    """Shards on disk, read as one long array of ids.
+
+    A row of a batch is a window of that array, and is known by the position at which it starts.
+    """
+
+    def __init__(self, folder: Path, shards: list[dict[str, Any]], id_type: str, tokenizer: Tokenizer) -> None:
+        self.folder, self.dtype, self.tokenizer = folder, np.dtype(ID_TYPES[id_type]), tokenizer
+        self.paths = [folder.absolute() / Path(shard["file"]).name for shard in shards]
+        self.offsets = np.cumsum([0, *(shard["token_count"] for shard in shards)])  # of each shard, and of the end
+        self.epoch_tokens = len(self)  # in one pass over the rows
+        self.byte_count = sum(shard["byte_count"] for shard in shards)  # of the text
+        for path, shard in zip(self.paths, shards, strict=True):
+            is_whole = path.is_file() and path.stat().st_size == shard["token_count"] * self.dtype.itemsize
+            require(is_whole, f"{folder / path.name} is missing or cut short. Delete {folder} and prepare it again.")
+
+    def __len__(self) -> int:
+        return int(self.offsets[-1])
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Another process maps the files for itself."""
+        return {name: value for name, value in vars(self).items() if name != "maps"}
+
+    @cached_property
+    def maps(self) -> list[mmap.mmap]:
+        """The operating system reads the parts that are used, so a corpus may be larger than memory."""
+        maps = []
+        for path in self.paths:
+            with open(path, "rb") as file:
+                maps.append(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        return maps
+
+    def windows(self, starts: np.ndarray, length: int) -> np.ndarray:
+        """(len(starts), length) ids. After the last token comes the first again."""
+        positions = (starts[:, None] + np.arange(length)) % len(self)
+        shard_of = np.searchsorted(self.offsets, positions, side="right") - 1
+        ids = np.empty(positions.shape, dtype=np.int64)
+        for shard in np.flatnonzero(np.bincount(shard_of.ravel())):
+            here, mapped = shard_of == shard, self.maps[shard]
+            ids[here] = np.frombuffer(mapped, self.dtype)[positions[here] - self.offsets[shard]]
+            if len(mapped) > 2**24 and hasattr(mmap, "MADV_DONTNEED"):
+                mapped.madvise(mmap.MADV_DONTNEED)  # or every page we touch counts as our memory
+        if ids.size and ids.max() >= self.tokenizer.vocab_size:
+            raise Error(f"the tokens in {self.folder} are damaged. Delete it and prepare it again.")
+        return ids
+
+    def row_length(self, context: int) -> float:
+        """The tokens in a row, on average."""
+        return context
+
+    def training_rows(self, settings: Settings, step: int) -> np.ndarray:
+        """The rows of this step's batch, for all processes together."""
+        return window_starts(len(self), settings.context, settings.batch_size, settings.seed, step)
+
+    def target_counts(self, rows: np.ndarray, context: int) -> np.ndarray:
+        """How many targets of each row are trained on."""
+        return np.full(len(rows), context)
+
+    def read(self, rows: np.ndarray, context: int) -> Rows:
+        """A token's target is the token after it."""
+        windows = self.windows(rows, context + 1)  # (rows, context + 1)
+        return windows[:, :-1], windows[:, 1:]
+
+    def scoring_rows(self, context: int, max_tokens: int) -> np.ndarray:
+        """Windows that do not overlap, so that each token is scored once."""
+        return context * evenly_spaced(math.ceil((len(self) - 1) / context), max_tokens / context)
+
+    def read_to_score(self, rows: np.ndarray, context: int) -> Rows:
+        """End-of-text is not scored, since it is no part of the text."""
+        inputs, targets = self.read(rows, min(context, len(self) - 1))
+        past_the_end = rows[:, None] + 1 + np.arange(targets.shape[1]) >= len(self)
+        return inputs, np.where(past_the_end | (targets == self.tokenizer.eot), IGNORE, targets)
+
+    def default_prompt(self, is_fine_tune: bool) -> str:
+        """Left to itself, a fine-tuned model starts as it learned to before. So it is given the text's first words."""
+        if not is_fine_tune:
+            return ""
+        ids = self.windows(np.array([1]), 12)[0].tolist() + [self.tokenizer.eot]
+        return self.tokenizer.decode(ids[: ids.index(self.tokenizer.eot)]).rpartition(" ")[0].strip()
+
+
+def evenly_spaced(total: int, wanted: float) -> np.ndarray:
+    """All of range(total) or, if fewer are wanted, that many from all over it."""
+    used = max(0, min(total, math.ceil(wanted - 1e-6)))
+    return np.arange(used) * total // max(1, used)
 
 
 @dataclass
@@ -20,82 +119,73 @@ class Corpus:
     folder: Path
     manifest: dict[str, Any]
     tokenizer: Tokenizer
-    train: Tokens | Examples
-    val: Tokens | Examples
-
-    @property
-    def form(self) -> str:
-        return self.manifest["form"]
-
-    @property
-    def tokens_hash(self) -> str:
-        return self.manifest["tokens_hash"]
-
-    @property
-    def train_tokens(self) -> Tokens:
-        """As one stream, even if they are separate examples."""
-        return self.train.tokens if isinstance(self.train, Examples) else self.train
-
-    @property
-    def val_or_train(self) -> Tokens | Examples:
-        return self.val if len(self.val) else self.train
-
-    def sequence_length(self, context: int) -> float:
-        """The tokens in one row of a batch, on average and without padding."""
-        return float(self.train.lengths.mean()) if isinstance(self.train, Examples) else context
-
-    def within(self, context: int) -> "Corpus":
-        """Without the examples that are too long."""
-        if not (isinstance(self.train, Examples) and isinstance(self.val, Examples)):
-            return self
-        return replace(self, train=self.train.within(context), val=self.val.within(context))
-
-    def too_long(self, context: int) -> str:
-        """What `within` leaves out, if anything."""
-        parts = [part for part in (self.train, self.val) if isinstance(part, Examples)]
-        parts = [part for part in parts if (part.lengths > context).any()]
-        if not parts:
-            return ""
-        number = sum(int((part.lengths > context).sum()) for part in parts)
-        longest = max(part.lengths.max() for part in parts)
-        first = int((parts[0].lengths > context).argmax())
-        opening = "".join(parts[0].first_exchange(first)[:2])[:60]
-        return (
-            f"Skipped {plural(number, 'example')} too long for the context of {context:,} tokens (up to {longest:,}). "
-            f"The first begins {opening!r}."
-        )
+    train: Tokens
+    val: Tokens
 
     def describe(self) -> str:
-        examples, held_out = "", size(self.val.byte_count)
-        if isinstance(self.train, Examples) and isinstance(self.val, Examples):
-            noun = self.form.removesuffix("s")
-            examples = f"{plural(len(self.train.rows), noun)}, "
-            held_out = plural(len(self.val.rows), noun)
         return (
-            f"{examples}{size(self.train.byte_count)} as {count(len(self.train))} tokens, "
-            f"{held_out if len(self.val) else 'none'} held out, vocabulary of {self.tokenizer.vocab_size:,}"
+            f"{size(self.train.byte_count)} as {count(self.train.epoch_tokens)} tokens, "
+            f"{size(self.val.byte_count) if self.val.epoch_tokens else 'none'} held out, "
+            f"vocabulary of {self.tokenizer.vocab_size:,}"
         )
 
 
-def open_corpus(folder: Path) -> Corpus:
+def is_prepared(folder: Path) -> bool:
+    """True of a half-made or damaged one too, which must not be read as a folder of texts."""
+    if not folder.is_dir():
+        return False
+    return (folder / "train-0000.bin").exists() or ((folder / "merges.txt").exists() and (folder / MANIFEST).exists())
+
+
+def open_corpus(folder: Path, tokenizer: Tokenizer | None = None, manifest: dict[str, Any] | None = None) -> Corpus:
+    """The tokenizer and the manifest are read from the folder, unless they are given."""
     again = f"Delete {folder} and prepare it again."
-    manifest = read_json(folder / MANIFEST)
+    manifest = manifest or read_json(folder / MANIFEST)
+    tokenizer = tokenizer or load_tokenizer(str(folder.absolute()))
     try:
-        require(
-            manifest["format_version"] <= upgrade.FORMAT_VERSION,
-            f"{folder} was prepared by a newer gptlet. Upgrade, or prepare the text again.",
-        )
-        tokenizer = load_tokenizer(str(folder.absolute()))
         require(tokenizer.hash == manifest["tokenizer_hash"], f"{folder} has the wrong tokenizer files. {again}")
-        dtype = ID_TYPES[manifest["id_type"]]
-        train = Tokens(folder, manifest["train"], dtype, tokenizer)
-        val = Tokens(folder, manifest["val"], dtype, tokenizer)
-        manifest = upgrade.manifest(manifest, folder)
-        is_text = manifest["form"] == "text"
+        train = Tokens(folder, manifest["train"], manifest["id_type"], tokenizer)
+        val = Tokens(folder, manifest["val"], manifest["id_type"], tokenizer)
+        require({"tokens_hash", "options", "notes"} <= manifest.keys(), f"{folder / MANIFEST} is damaged. {again}")
     except (KeyError, TypeError, ValueError) as error:
         raise Error(f"{folder / MANIFEST} is damaged. {again}") from error
-    if is_text:
-        return Corpus(folder, manifest, tokenizer, train, val)
-    train_examples = open_examples(train, folder / "train")
-    val_examples = open_examples(val, folder / "val")
-    return Corpus(folder, manifest, tokenizer, train_examples, val_examples)
+    return Corpus(folder, manifest, tokenizer, train, val)
+
+
+def id_type(tokenizer: Tokenizer) -> str:
+    return "uint16" if tokenizer.vocab_size <= 2**16 else "uint32"
+
+
+def write_shards(chunks: Iterable[np.ndarray], tokenizer: Tokenizer, stem: Path) -> list[dict[str, Any]]:
+    """Write bare little-endian ids to STEM-0000.bin and on, and return their manifest entries."""
+    shards: list[dict[str, Any]] = []
+    stream = filter(len, chunks)
+    ids = next(stream, None)
+    if ids is not None and ids[0] != tokenizer.eot:
+        ids = np.insert(ids, 0, tokenizer.eot)
+    while ids is not None:
+        name = f"{stem.name}-{len(shards):04d}.bin"
+        token_count = byte_count = 0
+        with open(stem.with_name(name), "wb") as file:
+            while ids is not None and token_count < SHARD_TOKENS:
+                part, rest = np.split(ids, [SHARD_TOKENS - token_count])
+                file.write(part.astype(ID_TYPES[id_type(tokenizer)]).tobytes())
+                token_count += len(part)
+                byte_count += int(tokenizer.byte_counts.take(part).sum())
+                ids = rest if len(rest) else next(stream, None)
+            file.flush()
+            os.fsync(file.fileno())
+        shards.append({"file": name, "token_count": token_count, "byte_count": byte_count})
+    return shards
+
+
+def hash_tokens(folder: Path, manifest: dict[str, Any]) -> str:
+    """Of the tokenizer, and of all the training files and validation files. A resumed run knows its text by this."""
+    total = hashlib.sha256(manifest["tokenizer_hash"].encode())
+    for role in ("train", "val"):
+        token_count = sum(shard["token_count"] for shard in manifest[role])
+        total.update(f"{role} {token_count}".encode())
+        for path in sorted(folder.glob(f"{role}-*.bin")):
+            with open(path, "rb") as file:
+                hashlib.file_digest(file, lambda: total)
+    return total.hexdigest()[:16]

@@ -3,18 +3,22 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tiktoken
 import tokenizers
 
-from gptlet.errors import require
-from gptlet.text.template import END_OF_TEXT
+from gptlet.errors import Error, brief, require
+from gptlet.files import write_json, write_text
+from gptlet.hub import model_folder
+from gptlet.settings import DrawSettings
+from gptlet.tokens.continuation import Continuation
 
+END_OF_TEXT = "<|endoftext|>"  # the token that stands before each document
 # GPT-2's rule for cutting text into words, which merges never cross.
 WORDS = r"'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|\s++$|\s+(?!\S)|\s"
 # Tokens do not change if text is cut after this and before a space or a newline.
@@ -27,45 +31,51 @@ _OTHERS = [byte for byte in range(256) if byte not in _PRINTABLE]
 BYTE_OF = {chr(b): b for b in _PRINTABLE} | {chr(256 + i): b for i, b in enumerate(_OTHERS)}
 
 
-@dataclass(eq=False, repr=False)
 class Tokenizer:
-    backend: tokenizers.Tokenizer  # what tokenizer.json holds. It encodes only the texts that have added tokens
-    named: dict[str, Any]  # the special tokens by their roles, as tokenizer_config.json has them
-    form: str = "text"  # of what its model was trained on: text, lines or pairs
-    system: str = ""  # the prompt that all of those pairs began with
-    has_turns: bool = False  # whether some of those went on after their first answer
+    """A merge joins two tokens into a new one. Ids are as OpenAI's: the 256 bytes, each merge, and end-of-text."""
 
-    def __post_init__(self) -> None:
-        self.definition = json.loads(self.backend.to_str())
-        self.added = {token["content"]: token for token in self.definition["added_tokens"]}
-        self.vocab = self.definition["model"]["vocab"] | {text: token["id"] for text, token in self.added.items()}
-        self.merges = self.definition["model"]["merges"]
-        self.vocab_size = max(self.vocab.values()) + 1
-        self.end_token = self.named["eos_token"]
-        self.eot = self.vocab[self.end_token]
-        self.add_prefix_space = self.backend.pre_tokenizer.pre_tokenize_str("a")[0][0] != "a"
-        self.token_bytes = [b""] * self.vocab_size
-        for token, index in self.vocab.items():
-            self.token_bytes[index] = token.encode() if token in self.added else _unspell(token)
+    def __init__(self, merges: Iterable[Iterable[str]]) -> None:
+        self.merges = [(left, right) for left, right in merges]
+        tokens = dict.fromkeys([*BYTE_OF, *(left + right for left, right in self.merges)])
+        self.ranks = {bytes(BYTE_OF[character] for character in token): rank for rank, token in enumerate(tokens)}
+        self.vocab = {token: index for index, token in enumerate([*tokens, END_OF_TEXT])}
+        self.vocab_size = len(self.vocab)
+        self.eot = self.vocab[END_OF_TEXT]
+        self.token_bytes = [*self.ranks, END_OF_TEXT.encode()]  # by id
+        self.byte_counts = np.array([*map(len, self.ranks), 0])  # of text, by id. End-of-text stands for none
 
-        # The ids that stand before and after every text, such as a start token.
-        example = self.backend.encode("a")
-        own = [place for place, is_added in enumerate(example.special_tokens_mask) if not is_added]
-        self.before, self.after = example.ids[: own[0]], example.ids[own[-1] + 1 :]
-        if self.form == "lines":
-            self.before, self.after = [self.eot], []
+    @cached_property
+    def bpe(self) -> tiktoken.Encoding:
+        special = {END_OF_TEXT: len(self.ranks)}  # with no special token at all, tiktoken runs at half its speed
+        return tiktoken.Encoding("gptlet", pat_str=WORDS, mergeable_ranks=self.ranks, special_tokens=special)
 
-        # To tiktoken a token's number is its priority, so it gets its own numbering.
-        ranked = list(dict.fromkeys([*BYTE_OF, *(left + right for left, right in self.merges)]))
-        ranks = {_unspell(token): rank for rank, token in enumerate(ranked)}
-        unused = {END_OF_TEXT: len(ranks)}  # with no special token at all, tiktoken runs at half its speed
-        self._bpe = tiktoken.Encoding("gptlet", pat_str=WORDS, mergeable_ranks=ranks, special_tokens=unused)
-        self._id_of_rank = np.array([self.vocab[token] for token in ranked], dtype=np.uint32)
-        self._any_added = re.compile("|".join(map(re.escape, self.added)))
+    @cached_property
+    def hash(self) -> str:
+        return hash_tokenizer(self.vocab, self.merges, added=[END_OF_TEXT], add_prefix_space=False)
 
     def encode(self, text: str) -> list[int]:
-        """Token ids, as transformers gives them: a special token that is spelt out in the text is that token."""
-        return [*self.before, *self.encode_array(text).tolist(), *self.after]
+        return self.encode_documents(text).tolist()
+
+    def encode_documents(self, text: str) -> np.ndarray:
+        """Wherever END_OF_TEXT is spelt out in the text, it is that one token."""
+        first, *documents = text.split(END_OF_TEXT)
+        parts = [self.encode_words(first)]
+        for document in documents:
+            parts.append(np.array([self.eot], dtype=np.uint32))
+            parts.append(self.encode_words(document))
+        return np.concatenate(parts)
+
+    def encode_words(self, text: str) -> np.ndarray:
+        """By the merges alone, with no special token."""
+        text = without_surrogates(text)
+        parts, start = [np.zeros(0, dtype=np.uint32)], 0
+        while start < len(text):
+            stop = start + MAX_WORD
+            if stop < len(text) and (cut := re.search(WORD_END, text[stop : stop + MAX_WORD])):
+                stop += cut.end()
+            parts.append(self.bpe.encode_to_numpy(text[start:stop], disallowed_special=()))
+            start = stop
+        return np.concatenate(parts)
 
     def decode(self, ids: Iterable[int]) -> str:
         ids = [int(index) for index in ids]
@@ -73,81 +83,58 @@ class Tokenizer:
         require(not unknown, f"token ids run from 0 to {self.vocab_size - 1}, not {unknown[:3]}.")
         return b"".join(self.token_bytes[index] for index in ids).decode(errors="replace")
 
-    def encode_array(self, text: str, continues: bool = False, special: bool = True) -> np.ndarray:
-        """`continues` marks a piece from the middle of a text. Unless `special`, only new tokens are recognised."""
-        if not text.isascii():  # half a surrogate pair becomes U+FFFD
-            text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-        if self._any_added.search(text):
-            backend = self.backend if special else self._backend_for_examples
-            backend.encode_special_tokens = bool(self.named.get("split_special_tokens")) or not special
-            return np.array(backend.encode(text, add_special_tokens=False).ids, dtype=np.uint32)
-        if self.add_prefix_space and text and not continues and not text.startswith(" "):
-            text = " " + text
-        parts, start = [np.zeros(0, dtype=np.uint32)], 0
-        while start < len(text):
-            stop = start + MAX_WORD
-            if stop < len(text) and (cut := re.search(WORD_END, text[stop : stop + MAX_WORD])):
-                stop += cut.end()
-            parts.append(self._id_of_rank.take(self._bpe.encode_to_numpy(text[start:stop], disallowed_special=())))
-            start = stop
-        return np.concatenate(parts)
+    def continuation(self, prompt: str, settings: DrawSettings, context: int) -> Continuation:
+        """A sample that has yet to be drawn. An empty prompt begins a new document."""
+        return Continuation(prompt, self.encode(prompt) or [self.eot], settings, self.token_bytes, (self.eot,))
 
-    def encode_documents(self, text: str) -> np.ndarray:
-        """A piece of the readers' stream, in which END_OF_TEXT marks a boundary however the end token is spelt."""
-        first, *documents = text.split(END_OF_TEXT)
-        parts = [self.encode_array(first, continues=True)]
-        for document in documents:
-            parts.append(np.array([self.eot], dtype=np.uint32))
-            parts.append(self.encode_array(document))
-        return np.concatenate(parts)
+    def start_and_end_ids(self) -> dict[str, Any]:
+        """As a model's config.json has them."""
+        return {"bos_token_id": self.eot, "eos_token_id": self.eot}
 
-    @cached_property
-    def new_tokens(self) -> dict[str, int]:
-        """Those that were added after the merges were learned, and so perhaps after the model was trained."""
-        last_merged = int(self._id_of_rank.max())
-        return {text: self.vocab[text] for text in self.added if self.vocab[text] > last_merged and text != END_OF_TEXT}
+    def json_files(self) -> dict[str, Any]:
+        """By name. These are the files of Hugging Face's libraries, so other tools can open a run."""
+        added = {"content": END_OF_TEXT, "special": True}
+        added |= dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+        definition = json.loads(byte_level(tokenizers.models.BPE()).to_str())
+        definition["added_tokens"] = [{"id": self.eot} | added]
+        definition["model"] = {"type": "BPE", "vocab": self.vocab, "merges": list(map(" ".join, self.merges))}
+        config = {
+            "tokenizer_class": "GPT2Tokenizer",
+            **dict.fromkeys(("bos_token", "unk_token", "eos_token"), END_OF_TEXT),
+            "add_prefix_space": False,
+            "added_tokens_decoder": {str(self.eot): added},
+            "gptlet_form": "text",
+        }
+        return {"vocab.json": self.vocab, "tokenizer.json": definition, "tokenizer_config.json": config}
 
-    @cached_property
-    def _backend_for_examples(self) -> tokenizers.Tokenizer:
-        """Someone adds a token in order to use it. Only one that ends an answer must never come from a user's words."""
-        usable = set() if self.named.get("split_special_tokens") else self.new_tokens.keys() - {self.end_token}
-        added = [token | {"special": False} if text in usable else token for text, token in self.added.items()]
-        return tokenizers.Tokenizer.from_str(json.dumps(self.definition | {"added_tokens": added}))
-
-    def with_tokens(self, tokens: Sequence[str]) -> "Tokenizer":
-        for token in tokens:
-            require(token.strip() and token.isprintable(), f"--add-token takes printable characters, not {token!r}.")
-            require(
-                token not in self.vocab and len(self.encode_array(token, continues=True)) > 1,
-                f"{token!r} is a token already. Leave --add-token out for it.",
-            )
-        backend = tokenizers.Tokenizer.from_str(self.backend.to_str())
-        backend.add_tokens([tokenizers.AddedToken(token, normalized=False) for token in tokens])
-        return replace(self, backend=backend)
-
-    @cached_property
-    def byte_counts(self) -> np.ndarray:
-        """How many bytes of text each token stands for. Special tokens stand for none."""
-        counts = np.array([len(piece) for piece in self.token_bytes])
-        special = [token["id"] for token in self.added.values() if token["special"]]
-        counts[[self.eot, *special]] = 0
-        return counts
-
-    def byte_count(self, ids: np.ndarray) -> int:
-        return int(self.byte_counts[ids].sum())
-
-    @cached_property
-    def hash(self) -> str:
-        added = sorted({*self.added, self.end_token})
-        meaning = [sorted(self.vocab.items()), self.merges, added, self.add_prefix_space]
-        return hashlib.sha256(json.dumps(meaning).encode()).hexdigest()[:16]
+    def save(self, folder: Path) -> None:
+        write_text(folder / "merges.txt", "\n".join(["#version: 0.2", *map(" ".join, self.merges), ""]))
+        for name, content in self.json_files().items():
+            write_json(folder / name, content)
 
 
-def _unspell(token: str) -> bytes:
+def load_tokenizer(model: str) -> Tokenizer:
+    """`model` is "bytes", a folder, or a name like gpt2."""
+    if model == "bytes":
+        return Tokenizer([])
+    path = model_folder(model, ["merges.txt"]) / "merges.txt"
     try:
-        return bytes([BYTE_OF[character] for character in token])
-    except KeyError:  # some vocabularies hold plain-text entries that BPE never produces
-        return token.encode()
+        return Tokenizer(line.split(" ") for line in path.read_text("utf-8").splitlines()[1:])
+    except (ValueError, KeyError) as error:
+        raise Error(f"{path} is damaged ({brief(error)}). Restore it.") from error
+
+
+def learn_tokenizer(texts: Iterable[str], vocab_size: int) -> Tokenizer:
+    """Learn at most `vocab_size` tokens: fewer if the text runs out of pairs that repeat."""
+    bpe = byte_level(tokenizers.models.BPE())
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=vocab_size - 1, min_frequency=2, initial_alphabet=list(BYTE_OF), show_progress=False
+    )
+    # The trainer takes quadratic time in a word's length, so no piece is over 256 characters.
+    short = re.compile(rf".{{1,255}}{WORD_END}|.{{1,256}}", re.DOTALL)
+    pieces = (piece for text in texts for piece in short.findall(text))
+    bpe.train_from_iterator(pieces, trainer)
+    return Tokenizer(json.loads(bpe.to_str())["model"]["merges"])
 
 
 def byte_level(bpe: tokenizers.models.BPE, add_prefix_space: bool = False) -> tokenizers.Tokenizer:
@@ -157,22 +144,12 @@ def byte_level(bpe: tokenizers.models.BPE, add_prefix_space: bool = False) -> to
     return backend
 
 
-def from_merges(merges: Sequence[tuple[str, str]]) -> Tokenizer:
-    """Number the tokens as OpenAI did: the 256 bytes, then each merge, then end-of-text."""
-    tokens = dict.fromkeys([*BYTE_OF, *(left + right for left, right in merges), END_OF_TEXT])
-    backend = byte_level(tokenizers.models.BPE({token: index for index, token in enumerate(tokens)}, list(merges)))
-    backend.add_special_tokens([END_OF_TEXT])
-    return Tokenizer(backend, dict.fromkeys(("bos_token", "eos_token", "unk_token"), END_OF_TEXT))
+def hash_tokenizer(vocab: dict[str, int], merges: list[Any], added: list[str], add_prefix_space: bool) -> str:
+    """Equal for tokenizers that give the same ids. Prepared folders store it, so it must not change."""
+    meaning = [sorted(vocab.items()), merges, added, add_prefix_space]
+    return hashlib.sha256(json.dumps(meaning).encode()).hexdigest()[:16]
 
 
-def learn(texts: Iterable[str], vocab_size: int) -> Tokenizer:
-    """Learn at most `vocab_size` tokens: fewer if the text runs out of pairs that repeat."""
-    bpe = byte_level(tokenizers.models.BPE())
-    trainer = tokenizers.trainers.BpeTrainer(
-        vocab_size=vocab_size - 1, min_frequency=2, initial_alphabet=list(BYTE_OF), show_progress=False
-    )
-    # The trainer takes quadratic time in a word's length, so no piece is over 256 characters.
-    short = re.compile(rf".{{1,255}}{WORD_END}|.{{1,256}}", re.DOTALL)
-    pieces = (p for text in texts for part in text.split(END_OF_TEXT) for p in short.findall(part))
-    bpe.train_from_iterator(pieces, trainer)
-    return from_merges([(left, right) for left, right in json.loads(bpe.to_str())["model"]["merges"]])
+def without_surrogates(text: str) -> str:
+    """Python and JSON can spell half of a surrogate pair, which UTF-8 cannot. It becomes U+FFFD."""
+    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

@@ -1,1 +1,1 @@
-"""What train.py's loop works with: batches, the optimizer, evaluation and the recipe. Internal."""
+"""What the loop in train.py works with: batches, the optimizer, the schedule, evaluation and the recipe."""

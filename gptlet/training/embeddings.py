@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from gptlet.model.gpt import GPT
-from gptlet.tokens.shards import Tokens
+from gptlet.tokens.corpus import Tokens
 
 SAMPLE = 2**20  # tokens
 # To keep the table small, only the commonest tokens have a row, and fewer still a column.

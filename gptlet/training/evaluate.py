@@ -3,16 +3,15 @@
 import math
 from collections.abc import Iterable
 
-import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
 
 from gptlet.model.gpt import GPT, evaluating
 from gptlet.runtime import Runtime
-from gptlet.tokens.examples import IGNORE
+from gptlet.tokens.corpus import IGNORE, Rows
 from gptlet.tokens.tokenizer import Tokenizer
 
-Batches = Iterable[tuple[np.ndarray, np.ndarray]]  # of inputs and targets
+Batches = Iterable[Rows]
 
 
 def batch_loss(model: GPT, inputs: Tensor, targets: Tensor, runtime: Runtime) -> Tensor:

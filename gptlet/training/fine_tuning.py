@@ -1,19 +1,30 @@
-"""The recipe for --init, which depends on what the base model is."""
+"""The recipe for --init, which depends on what the base model is, and a quick first fit of its head."""
 
 from dataclasses import dataclass, replace
 from typing import Any
 
-from gptlet.errors import require
+import numpy as np
+import torch
+from torch import Tensor
+
+from gptlet.errors import Error
 from gptlet.model.config import GPTConfig
-from gptlet.settings import Settings, fill, rounded
+from gptlet.model.gpt import GPT, evaluating
+from gptlet.runtime import Runtime, device_of
+from gptlet.settings import S, Settings, fill
+from gptlet.tokens.corpus import Tokens
+from gptlet.training.embeddings import sample_of_text
 
 LARGE = 20_000_000  # weights in the blocks. distilgpt2 has twice as many
 SHORT = 1_000_000  # tokens of training
-RANK = 32
+RANK = 32  # of LoRA
+MAX_EPOCHS = 5
 
 
 @dataclass(frozen=True)
 class Base:
+    """What the recipe needs to know of the model that is fine-tuned."""
+
     config: GPTConfig
     trained_with: dict[str, Any]  # its run.toml, if it is a run
     tokens_seen: int
@@ -21,17 +32,13 @@ class Base:
     fits_in_full: bool  # whether there is memory to train all of its weights
 
 
-def with_shape_of(base: GPTConfig, settings: Settings) -> Settings:
+def with_shape_of(base: GPTConfig, settings: S) -> S:
     shape = {name: getattr(base, name) for name in ("n_layer", "n_head", "n_embd")}
     for name, value in shape.items():
-        require(
-            getattr(settings, name) in (None, value),
-            f"{settings.init} has {name} = {value}, and fine-tuning cannot change it. Leave it unset.",
-        )
-    require(
-        (settings.context or 0) <= base.context,
-        f"{settings.init} has a context of {base.context}, and --context cannot be longer. Lower it.",
-    )
+        if getattr(settings, name) not in (None, value):
+            raise Error(f"{settings.init} has {name} = {value}, and fine-tuning cannot change it. Leave it unset.")
+    if (settings.context or 0) > base.context:
+        raise Error(f"{settings.init} has a context of {base.context}, and --context cannot be longer. Lower it.")
     return fill(settings, **shape)
 
 
@@ -44,24 +51,20 @@ def needs_gentleness(base: Base, settings: Settings) -> bool:
     return _is_large(base) or bool(settings.lora) or (settings.lr is not None and settings.optimizer != "muon")
 
 
-def as_a_new_model(settings: Settings, base: Base) -> Settings:
+def as_a_new_model(settings: S, base: Base) -> S:
     """With its own optimizer, and no --init, so that the rest is chosen as for a new model of its shape."""
     if "init" not in base.trained_with:
         settings = fill(settings, optimizer=base.trained_with.get("optimizer"))
-    settings = fill(settings, lora=0, match_frequencies=False, new_token_lr=_new_token_lr(settings))
+    settings = fill(settings, lora=0, match_frequencies=False)
     return replace(settings, init=None)  # type: ignore[arg-type]
 
 
-def for_training_on(given: Settings, as_new: Settings, base: Base, tokens: float) -> Settings:
+def for_training_on(given: S, as_new: S, base: Base, tokens: float) -> S:
     """A run that is shorter than the base's could not learn again what full learning rates would wipe out."""
     scale = min(1, (tokens / base.tokens_seen) ** 0.3)  # found by trial, on texts like and unlike the base's own
     chosen = [name for name in ("lr", "position_lr", "muon_lr") if getattr(given, name) is None]
     rates: dict[str, Any] = {name: rounded(scale * rate) for name in chosen if (rate := getattr(as_new, name))}
     return replace(as_new, init=given.init, **rates)
-
-
-def max_epochs(settings: Settings) -> int:
-    return 15 if settings.form == "pairs" else 5
 
 
 def context_for(base: Base, tokens: float) -> int:
@@ -70,27 +73,24 @@ def context_for(base: Base, tokens: float) -> int:
     return context if tokens > 2000 * context else min(256, context)
 
 
-def gentle_recipe(settings: Settings, base: Base, tokens: float, text_tokens: int) -> Settings:
+def gentle_recipe(settings: S, base: Base, tokens: float, text_tokens: int) -> S:
     is_ours_to_choose = settings.lr is None and settings.optimizer is None and base.has_gpt2_weights
-    is_short_text = tokens < SHORT and settings.form == "text"
+    is_short = tokens < SHORT
     may_change_head = is_ours_to_choose and settings.freeze_embeddings is None and _is_large(base)
-    settings = fill(settings, match_frequencies=may_change_head and is_short_text)
-    settings = fill(settings, lora=RANK if is_ours_to_choose and (is_short_text or not base.fits_in_full) else 0)
+    settings = fill(settings, match_frequencies=may_change_head and is_short)
+    settings = fill(settings, lora=RANK if is_ours_to_choose and (is_short or not base.fits_in_full) else 0)
 
     lr = rounded(0.08 / settings.n_embd)
     if settings.lora:
         settings = fill(settings, freeze_embeddings=True, lr=rounded(8 * lr))
-        if is_short_text:  # its steps are few, and too much momentum wastes them
+        if is_short:  # its steps are few, and too much momentum wastes them
             settings = fill(settings, beta1=0.6, position_lr=rounded(settings.lr / 5))
-    elif settings.lr is None and tokens < SHORT:  # too few to move the embeddings, which cost a fifth of a step
+    elif settings.lr is None and is_short:  # too few to move the embeddings, which cost a fifth of a step
         settings = fill(settings, freeze_embeddings=True)
-        if settings.form == "pairs":  # to copy from the question, attention must learn to tell positions apart
-            settings = fill(settings, lr=rounded(lr / 2), position_lr=20 * lr)
     return fill(
         settings,
         optimizer="adamw",
         lr=lr,
-        new_token_lr=_new_token_lr(settings),
         muon_lr=5 * lr,
         muon_momentum=0.95,
         beta1=0.9,
@@ -100,5 +100,38 @@ def gentle_recipe(settings: Settings, base: Base, tokens: float, text_tokens: in
     )
 
 
-def _new_token_lr(settings: Settings) -> float:
-    return rounded(2 / settings.n_embd)
+def rounded(value: float) -> float:
+    """To two digits, as a person would choose a setting."""
+    return float(f"{value:.2g}")
+
+
+WINDOWS, LENGTH = 12, 128  # what the model reads, to show what it expects
+TRUST = 0.8  # less than 1, since training will close part of the gap again
+
+
+def match_frequencies(model: GPT, tokens: Tokens, runtime: Runtime) -> None:
+    """Move each token's logit by how much commoner it is in the text than the model expects.
+
+    A short fine-tune reads only a little of its text, but counting all of the text's tokens takes no time.
+    """
+    biases, direction = runtime.on_rank0(lambda: logit_biases(model, tokens))  # so that all processes stay equal
+    # GPT-2's head has no bias. But if x · direction is 1, then x · (embedding + bias × direction) has one.
+    model.wte.weight.detach().addr_(biases.to(runtime.device), direction.to(runtime.device))
+
+
+def logit_biases(model: GPT, tokens: Tokens) -> tuple[Tensor, Tensor]:
+    """A (vocab,) bias for the logits, and an (n_embd,) direction along which every hidden state measures about 1."""
+    length, device = min(LENGTH, model.config.context), device_of(model)
+    ids = torch.from_numpy(tokens.windows(np.arange(WINDOWS) * len(tokens) // WINDOWS, length)).to(device)
+    with evaluating(model):
+        # GPT-2's first position is unlike the rest.
+        states = torch.cat([model.hidden_states(rows)[:, 1:] for rows in ids.split(2)])  # (windows, time, n_embd)
+        expected = torch.stack([model.logits(row).softmax(dim=-1).mean(dim=0) for row in states]).mean(dim=0).cpu()
+
+    counts = sample_of_text(tokens).flatten().bincount(minlength=len(expected))
+    biases = TRUST * ((counts + 1) / (expected * counts.sum() + 1)).log()
+
+    # Least squares. The ridge keeps the direction short, so that it hardly changes an embedding as an input.
+    x = states.flatten(0, 1).cpu().double()
+    direction = torch.linalg.solve(x.T @ x / len(x) + 0.1 * torch.eye(x.shape[1]), x.mean(dim=0))
+    return biases, direction.float()

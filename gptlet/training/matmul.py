@@ -46,11 +46,10 @@ def uses_onednn(settings: Settings, runtime: Runtime) -> bool:
 
 
 def choose_products(model: GPT, settings: Settings, runtime: Runtime) -> None:
-    head = getattr(model, "new_tokens", model)  # which has taken the head's product over
     if runtime.dtype != torch.float32:
-        head.head_linear = CentredHead(runtime.dtype)
+        model.head_linear = CentredHead(runtime.dtype)
     elif uses_onednn(settings, runtime):
-        head.head_linear = onednn_linear
+        model.head_linear = onednn_linear
         for layer in model.modules():
             if type(layer) is nn.Linear:  # a subclass may compute something else
                 layer.forward = MethodType(_onednn_forward, layer)  # type: ignore[method-assign]

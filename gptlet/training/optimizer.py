@@ -13,15 +13,15 @@ from gptlet.settings import Settings
 
 def make_optimizer(model: nn.Module, settings: Settings, dtype: torch.dtype) -> Optimizer:
     """Each group's learning rate is its peak, which train.py scales by the schedule."""
-    tokens, positions, matrices, vectors, new_tokens = [], [], [], [], []
+    tokens, positions, matrices, vectors, with_own_lr = [], [], [], [], []
     for_muon = defaultdict(list)  # by shape, and by the number of matrices stacked in the weight
     for name, weight in model.named_parameters():
-        if weight.ndim < 2:
+        if hasattr(weight, "lr"):  # give a weight this attribute, and it has a learning rate of its own
+            with_own_lr.append({"params": [weight], "lr": weight.lr, "weight_decay": 0.0})
+        elif weight.ndim < 2:
             vectors.append(weight)
         elif name == "wte.weight":
             tokens.append(weight.requires_grad_(False) if settings.freeze_embeddings else weight)
-        elif name == "new_tokens.change":
-            new_tokens.append(weight)
         elif name == "wpe.weight":
             positions.append(weight)
         elif name.startswith("h.") and weight.ndim == 2 and settings.optimizer == "muon":
@@ -37,9 +37,8 @@ def make_optimizer(model: nn.Module, settings: Settings, dtype: torch.dtype) -> 
         {"params": positions, "lr": position_lr},
         {"params": matrices},
         {"params": vectors, "weight_decay": 0.0},
+        *with_own_lr,
     ]
-    if new_tokens:
-        groups.append({"params": new_tokens, "lr": settings.new_token_lr, "weight_decay": 0.0})
     betas = (settings.beta1, settings.beta2)
     adamw = AdamW(groups, lr=settings.lr, betas=betas, weight_decay=settings.weight_decay, fused=True)
     if not for_muon:

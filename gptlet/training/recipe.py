@@ -1,18 +1,15 @@
 """The rules that choose what the user left unset. `gptlet train --dry-run` prints what they choose."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-import numpy as np
-
-from gptlet.errors import require
+from gptlet.errors import Error
 from gptlet.model.config import GPTConfig
-from gptlet.settings import Settings, fill, rounded
-from gptlet.tokens.corpus import Corpus
-from gptlet.tokens.examples import Examples
+from gptlet.settings import S, Settings, fill
+from gptlet.tokens.corpus import Corpus, Tokens
 from gptlet.tokens.tokenizing import MAX_VOCAB
 from gptlet.training import fine_tuning
-from gptlet.training.fine_tuning import Base
+from gptlet.training.fine_tuning import Base, rounded
 
 SHAPES = [  # (n_layer, n_embd, context)
     (1, 64, 32),
@@ -30,8 +27,7 @@ SHAPES = [  # (n_layer, n_embd, context)
 ]
 MIN_TOKENS = 32
 MAX_EPOCHS = 40  # past this, more passes over the same text no longer make a better model
-# Fewer validation examples than this, with fewer scored tokens too, are too noisy a judge to choose a model.
-MIN_VAL_EXAMPLES, MIN_VAL_TOKENS = 100, 2000
+MIN_VAL_TOKENS = 100  # fewer are too noisy a judge to choose a model
 
 
 @dataclass(frozen=True)
@@ -53,13 +49,20 @@ class Speed:
         return max(step_tokens * self.token_seconds(config), self.shortest_step(config.n_layer))
 
 
-def in_steps(settings: Settings, corpus: Corpus) -> Settings:
-    """A budget in epochs or tokens becomes the fewest steps that cover it."""
-    tokens = _tokens_asked_for(settings, len(corpus.train))
+def step_budget(settings: Settings, train: Tokens) -> int | None:
+    """A budget in epochs or tokens becomes the fewest steps that cover it. One in minutes has none."""
+    tokens = _tokens_asked_for(settings, train.epoch_tokens)
     if not tokens:
-        return settings
-    steps = tokens / (settings.batch_size * corpus.sequence_length(settings.context))
-    return replace(settings, steps=max(1, math.ceil(steps - 1e-6)), epochs=None, tokens=None)  # type: ignore[arg-type]
+        return settings.steps
+    steps = tokens / (settings.batch_size * train.row_length(settings.context))
+    return max(1, math.ceil(steps - 1e-6))
+
+
+def planned_tokens(settings: Settings, corpus: Corpus, speed: Speed) -> float:
+    """The tokens that a run will train on, once its shape and its batch size are known."""
+    if settings.steps:
+        return settings.steps * settings.batch_size * settings.context
+    return affordable_tokens(settings, corpus.train.epoch_tokens, corpus.tokenizer.vocab_size, speed)
 
 
 def _tokens_asked_for(settings: Settings, text_tokens: int) -> float | None:
@@ -77,11 +80,11 @@ def efficiency(n_embd: int) -> float:
     return n_embd / (n_embd + 96)
 
 
-def max_vocab(settings: Settings, flops_per_second: float) -> int:
+def max_vocab(settings: Settings, speed: Speed) -> int:
     """A small budget cannot afford a large head, however long the text is."""
-    if not flops_per_second:  # the budget is not in minutes
+    if not settings.minutes:
         return MAX_VOCAB
-    return max(2560, _power_of_two(4096 * (flops_per_second * 60 * settings.minutes / 1e13) ** 0.25))
+    return max(2560, _power_of_two(4096 * (speed.flops * 60 * settings.minutes / 1e13) ** 0.25))
 
 
 def _power_of_two(value: float) -> int:
@@ -103,38 +106,18 @@ def affordable_tokens(settings: Settings, text_tokens: int, vocab_size: int, spe
     return min(tokens, settings.max_epochs * text_tokens)
 
 
-def resolve(settings: Settings, corpus: Corpus, base: Base | None, speed: Speed) -> Settings:
-    """Fill in the settings of a new run. `base` is the model to fine-tune, whose shape they have already."""
-    if not (isinstance(corpus.train, Examples) and isinstance(corpus.val, Examples)):
-        return _resolve(fill(settings, keep="best"), corpus, base, speed)
-    # Examples are sized as a text whose context is their mean length, less the work that padding wastes.
-    longest = max(corpus.train.lengths.max(), corpus.val.lengths.max(initial=0))
-    context = settings.context or min(16 * math.ceil(longest / 16), base.config.context if base else 1024)
-    fitting = corpus.within(context)
-    assert isinstance(fitting.train, Examples) and isinstance(fitting.val, Examples)
-    require(len(fitting.train), f"no example is left. {corpus.too_long(context)}\nRaise --context, or shorten them.")
-    can_judge = len(fitting.val.rows) >= MIN_VAL_EXAMPLES or fitting.val.rows["scored"].sum() >= MIN_VAL_TOKENS
-    settings = fill(settings, keep="best" if can_judge else "last")
-    mean = fitting.train.lengths.mean()
-    padded = np.percentile(fitting.train.lengths, 95)
-    as_text = replace(settings, context=max(2, round(mean)) if len(fitting.train.rows) > 1 else 2)
-    speed = replace(speed, flops=speed.flops * mean / padded)
-    return replace(_resolve(as_text, fitting, base, speed), context=context)
+def resolve(settings: S, corpus: Corpus, base: Base | None, speed: Speed) -> S:
+    """Fill in the settings of a new run: its shape, then its batch size, then how it learns.
 
-
-def _resolve(settings: Settings, corpus: Corpus, base: Base | None, speed: Speed) -> Settings:
-    text_tokens, vocab_size = len(corpus.train), corpus.tokenizer.vocab_size
-    require(
-        text_tokens >= MIN_TOKENS,
-        f"the text is only {text_tokens} tokens. Training needs "
-        f"{MIN_TOKENS} tokens, about 200 bytes, and good results take 100 kB or more.",
-    )
-    require(
-        (settings.context or 0) < text_tokens,
-        f"--context {settings.context} needs more text than these {text_tokens:,} tokens. Lower it.",
-    )
+    `base` is the model to fine-tune, whose shape they have already.
+    """
+    text_tokens, vocab_size = corpus.train.epoch_tokens, corpus.tokenizer.vocab_size
+    if text_tokens < MIN_TOKENS:
+        raise Error(f"the text is only {text_tokens} tokens. Training needs {MIN_TOKENS} tokens, about 200 bytes.")
+    if (settings.context or 0) >= text_tokens:
+        raise Error(f"--context {settings.context} needs more text than these {text_tokens:,} tokens. Lower it.")
     is_gentle = base is not None and fine_tuning.needs_gentleness(base, settings)
-    settings = fill(settings, max_epochs=fine_tuning.max_epochs(settings) if is_gentle else MAX_EPOCHS)
+    settings = fill(settings, max_epochs=fine_tuning.MAX_EPOCHS if is_gentle else MAX_EPOCHS)
     if base:
         at_full_context = fill(settings, context=base.config.context)
         tokens = affordable_tokens(at_full_context, text_tokens, vocab_size, speed)
@@ -146,21 +129,20 @@ def _resolve(settings: Settings, corpus: Corpus, base: Base | None, speed: Speed
         settings = fine_tuning.as_a_new_model(settings, base)
 
     tokens = affordable_tokens(settings, text_tokens, vocab_size, speed)
-    settings = fill(settings, batch_size=_batch_size(settings, tokens, text_tokens, speed))
-    if settings.steps:
-        tokens = settings.steps * settings.batch_size * settings.context
-    else:  # again, since on a GPU it depends on the batch size
-        tokens = affordable_tokens(settings, text_tokens, vocab_size, speed)
+    settings = fill(settings, batch_size=batch_size(settings, _least_step_tokens(settings), tokens, text_tokens, speed))
+    tokens = planned_tokens(settings, corpus, speed)
     if not base:
-        settings = _recipe(settings, tokens, text_tokens)
+        settings = _from_scratch(settings, tokens, text_tokens)
     elif is_gentle:
         settings = fine_tuning.gentle_recipe(settings, base, tokens, text_tokens)
     else:
-        settings = fine_tuning.for_training_on(given, _recipe(settings, tokens, text_tokens), base, tokens)
-    return fill(settings, eval_tokens=_eval_tokens(settings, tokens, len(corpus.val), vocab_size))
+        settings = fine_tuning.for_training_on(given, _from_scratch(settings, tokens, text_tokens), base, tokens)
+    val_tokens = corpus.val.epoch_tokens
+    keep = "best" if val_tokens >= MIN_VAL_TOKENS else "last"
+    return fill(settings, keep=keep, eval_tokens=_eval_tokens(settings, tokens, val_tokens, vocab_size))
 
 
-def _choose_shape(settings: Settings, text_tokens: int, vocab_size: int, speed: Speed) -> Settings:
+def _choose_shape(settings: S, text_tokens: int, vocab_size: int, speed: Speed) -> S:
     """The largest that gets enough tokens for its weights, and has enough text for them."""
     candidates = [
         with_shape(settings, n_layer, n_embd, min(context, text_tokens // 8)) for n_layer, n_embd, context in SHAPES
@@ -176,7 +158,7 @@ def _choose_shape(settings: Settings, text_tokens: int, vocab_size: int, speed: 
     return chosen
 
 
-def with_shape(settings: Settings, n_layer: int, n_embd: int, context: int) -> Settings:
+def with_shape(settings: S, n_layer: int, n_embd: int, context: int) -> S:
     """What the user has set of the shape stays."""
     if settings.n_head:
         n_embd = math.ceil(n_embd / settings.n_head) * settings.n_head
@@ -187,13 +169,14 @@ def with_shape(settings: Settings, n_layer: int, n_embd: int, context: int) -> S
     return fill(settings, n_layer=n_layer, n_embd=n_embd, n_head=n_head, context=context)
 
 
-def _batch_size(settings: Settings, tokens: float, text_tokens: int, speed: Speed) -> int:
-    if not settings.init:
-        min_tokens = 512 if settings.n_embd < 128 else 1024  # or Muon's own work would weigh too much
-    elif settings.form == "pairs":
-        min_tokens = 128
-    else:  # in a given time, a fine-tune gains more from many steps than from large ones
-        min_tokens = 256 if settings.minutes else 512
+def _least_step_tokens(settings: Settings) -> int:
+    if settings.init:  # in a given time, a fine-tune gains more from many steps than from large ones
+        return 256 if settings.minutes else 512
+    return 512 if settings.n_embd < 128 else 1024  # or Muon's own work would weigh too much
+
+
+def batch_size(settings: Settings, min_tokens: int, tokens: float, text_tokens: int, speed: Speed) -> int:
+    """A longer run has larger steps, of at least `min_tokens`."""
     if settings.minutes:  # a GPU takes no less time over smaller steps than these, so they would not fit the budget
         share_of_budget = speed.shortest_step(settings.n_layer) / (60 * settings.minutes)
         min_tokens = max(min_tokens, round(2**0.5 * tokens * share_of_budget))  # √2, since it is rounded below
@@ -212,7 +195,7 @@ def _eval_tokens(settings: Settings, tokens: float, val_tokens: int, vocab_size:
     return max(1, min(val_tokens, max(int(affordable), 4 * settings.context)))
 
 
-def _recipe(settings: Settings, tokens: float, text_tokens: int) -> Settings:
+def _from_scratch(settings: S, tokens: float, text_tokens: int) -> S:
     steps = tokens / (settings.batch_size * settings.context)
     epochs = tokens / text_tokens
     short = steps < 4000
@@ -223,8 +206,7 @@ def _recipe(settings: Settings, tokens: float, text_tokens: int) -> Settings:
         settings = fill(settings, position_lr=rounded(settings.lr / 5))
     # The more often the text repeats, the more it takes to keep a model from learning it by heart.
     weight_decay = rounded(min(0.3, max(0.01, 0.025 * epochs))) if muon else 0.1
-    # Of pairs, a question's words get little gradient until the model attends to them, and would fade before it did.
-    if muon and settings.weight_decay is None and settings.form != "pairs":
+    if muon and settings.weight_decay is None:
         max_decay = min(3, 2 * epochs / steps / (settings.lr or 1))  # so that an embedding lasts half an epoch
         settings = fill(settings, embedding_decay=max(weight_decay, rounded(min(max_decay, 0.14 * (epochs - 1)))))
     return fill(

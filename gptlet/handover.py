@@ -1,0 +1,164 @@
+"""Which commands are the trainer's own. A script hands any other to gptlet/toolbox/, before it has written anything.
+
+The trainer's jobs are one plain text, its own models and OpenAI's. This file says what it declines, and never what to
+do about that. It goes by flags, names and a model's own files: it reads no text, and uses no network.
+"""
+
+import glob
+import importlib
+import sys
+from contextlib import suppress
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from gptlet.errors import Error, NotOnTheList, require
+from gptlet.files import PACKAGE, read_json, user_path
+from gptlet.flags import Arguments, read_config, read_flags, with_config
+from gptlet.hub import SHORT_NAMES, WEIGHTS, is_local
+from gptlet.run.folder import (
+    RUN_FORMAT,
+    checkpoint_metadata,
+    is_run,
+    last_run,
+    read_run,
+    run_of,
+    wandb_projects,
+    with_stored_text,
+)
+from gptlet.settings import BUDGET, DEFAULTS, PrepareSettings, SampleSettings, Settings, flag
+from gptlet.tokens.corpus import MANIFEST, PREPARED_FORMAT, is_prepared
+from gptlet.tokens.reading import unpacked_name
+from gptlet.tokens.tokenizer import load_tokenizer
+
+HAS_TOOLBOX = (PACKAGE / "toolbox" / "__init__.py").exists()
+TOOLBOX_COMMANDS = {
+    "runs": "compare runs side by side",
+    "eval": "score a model on a text, LAMBADA or HellaSwag",
+    "score": "give the probability of sentences and of their words",
+    "attention": "show what each token of a prompt attends to",
+    "export": "write a model to publish, or a GGUF file for llama.cpp",
+    "cache": "show or clear the token cache",
+}
+NOT_PLAIN = {".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".arrow", ".feather", ".ipynb", ".bin"}
+FOREIGN_FILES = ("generation_config.json", "adapter_config.json", "special_tokens_map.json", "added_tokens.json")
+
+
+def toolbox_module(name: str, reason: object) -> ModuleType:
+    require(HAS_TOOLBOX, f"{reason}\nWhat the trainer does not know needs the toolbox, and gptlet/toolbox/ is missing.")
+    return importlib.import_module(f"gptlet.toolbox.{name}")
+
+
+def exit_if_help(command: str, arguments: Arguments) -> None:
+    """--help lists the flags of both layers."""
+    if isinstance(arguments, list) and {"-h", "--help"} & set(arguments):
+        kinds: dict[str, type] = {"train": Settings, "sample": SampleSettings, "prepare": PrepareSettings}
+        if HAS_TOOLBOX:
+            kinds = importlib.import_module("gptlet.toolbox.settings").SCRIPT_FLAGS
+        read_flags(kinds[command], arguments, command, words="prompt" if command == "sample" else "text")
+
+
+def own_training_flags(arguments: Arguments) -> dict[str, Any]:
+    """The settings that were given by flag or by --config. A run that --out names brings its text."""
+    exit_if_help("train", arguments)
+    given = read_flags(Settings, arguments, "train", words="text")
+    if "config" in given:
+        given = with_config(Settings, given, read_config(given["config"]))
+    Settings(**given)  # which checks them against each other
+    given = with_stored_text(given)
+    if "out" in given and is_run(Path(given["out"])):
+        require_own_run(Path(given["out"]), given)
+    require_own_inputs(given)
+    return given
+
+
+def own_sampling_flags(arguments: list[str]) -> SampleSettings:
+    exit_if_help("sample", arguments)
+    settings = SampleSettings(**read_flags(SampleSettings, arguments, "sample", words="prompt"))
+    is_at_a_terminal = sys.stdin and sys.stdin.isatty() and sys.stdout.isatty()
+    decline_if(HAS_TOOLBOX and is_at_a_terminal and not settings.prompt, "the trainer does not ask for prompts.")
+    require_own_model(settings.model or last_run(quietly=True))
+    return settings
+
+
+def own_preparing_flags(arguments: list[str]) -> PrepareSettings:
+    exit_if_help("prepare", arguments)
+    given = read_flags(PrepareSettings, arguments, "prepare", words="text")
+    require_own_inputs(given)
+    if "out" in given:
+        require_todays_format(user_path(given["out"]))
+    return PrepareSettings(**given)
+
+
+def decline_if(condition: object, reason: str) -> None:
+    if condition:
+        raise NotOnTheList(reason)
+
+
+def require_own_inputs(given: dict[str, Any]) -> None:
+    for names in (given.get("text", ()), given.get("val", ())):
+        decline_if(not is_one_plain_text(names), f"{' '.join(names):.200} is not one plain text, prepared or not.")
+    if "init" in given:
+        require_own_model(given["init"])
+    tokenizer = given.get("tokenizer", "auto")
+    if tokenizer not in ("auto", "bytes") and not has_own_tokenizer(user_path(tokenizer)):
+        require_own_model(tokenizer)
+
+
+def is_one_plain_text(names: tuple[str, ...]) -> bool:
+    """No name means the built-in text. A name that stands for nothing counts too, so that the trainer reports it."""
+    if len(names) != 1:
+        return not names
+    with suppress(Error, OSError):  # what is damaged or impossible, the toolbox explains
+        path = user_path(names[0])
+        if is_prepared(path):
+            require_todays_format(path)
+            return read_json(path / MANIFEST).get("form") == "text" and has_own_tokenizer(path)
+        if path.exists():
+            return not path.is_dir() and unpacked_name(path).suffix.lower() not in NOT_PLAIN
+        return not ("://" in names[0] or names[0].startswith("hf:") or glob.has_magic(names[0]))
+    return False
+
+
+def require_todays_format(folder: Path) -> None:
+    """Of a run, a run's checkpoint or a prepared folder. Any other folder has no format."""
+    reason = f"{folder} has the format of another version of gptlet."
+    if run := run_of(folder):
+        decline_if(read_run(run)[1]["format_version"] != RUN_FORMAT, reason)
+    elif is_prepared(folder) and (folder / MANIFEST).exists():
+        decline_if(read_json(folder / MANIFEST).get("format_version") != PREPARED_FORMAT, reason)
+
+
+def require_own_run(folder: Path, given: dict[str, Any]) -> None:
+    """A run that --out names is judged by its stored settings, as a new one is by its flags."""
+    require_todays_format(folder)
+    (stored, metadata), checkpoint = read_run(folder), checkpoint_metadata(folder)
+    unknown = sorted(stored.keys() - DEFAULTS.keys())
+    decline_if(unknown, f"{folder} was trained with {', '.join(map(flag, unknown))}.")
+    is_earlier = checkpoint and checkpoint.get("format_version") != str(RUN_FORMAT)
+    decline_if(is_earlier or metadata.keys() & {"toolbox", "wandb_model"}, f"{folder} is not the trainer's alone.")
+    has_same_budget = all(given[name] == stored.get(name) for name in given.keys() & BUDGET)
+    is_to_be_logged = "wandb" in given and given["wandb"] not in wandb_projects(folder)
+    is_finished = checkpoint.get("finished") == "true" and has_same_budget
+    decline_if(is_finished and is_to_be_logged, f"{folder} is finished, and the trainer logs only while it trains.")
+
+
+def require_own_model(name: str) -> None:
+    if not is_local(name):
+        decline_if(name not in (*SHORT_NAMES, *SHORT_NAMES.values()), f"{name} is no folder, nor a model like gpt2.")
+        return
+    folder, reason = user_path(name), f"{name} is not a whole model of a text, as the trainer writes one."
+    require_todays_format(folder)
+    is_whole = has_own_tokenizer(folder) and all((folder / file).exists() for file in ("config.json", WEIGHTS))
+    decline_if(not is_whole or any((folder / file).exists() for file in FOREIGN_FILES), reason)
+    config, eot = read_json(folder / "config.json"), load_tokenizer(name).eot
+    has_own_ids = [config.get(key) for key in ("bos_token_id", "eos_token_id", "vocab_size")] == [eot, eot, eot + 1]
+    decline_if("transformers_version" in config or not has_own_ids, reason)
+
+
+def has_own_tokenizer(folder: Path) -> bool:
+    """Whether its files are just what the trainer would write for its merges."""
+    with suppress(Error, OSError):
+        files = load_tokenizer(str(folder.resolve())).json_files()
+        return all(read_json(folder / name) == content for name, content in files.items())
+    return False

@@ -1,1 +1,0 @@
-"""Using a trained model: sampling, scoring, evaluation tasks and attention maps. Internal."""

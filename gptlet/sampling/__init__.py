@@ -1,0 +1,1 @@
+"""From prompts to samples, around the decoding loop in model/generate.py. Read sampler.py first."""

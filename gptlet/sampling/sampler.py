@@ -1,0 +1,181 @@
+"""Text in, text out: encode the prompts, put them in batches that fit in memory, and decode what is drawn."""
+
+import os
+import re
+import secrets
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import count
+
+import torch
+from torch import Tensor
+
+from gptlet.errors import require
+from gptlet.hashing import hashed
+from gptlet.model.cache import KVCache
+from gptlet.model.generate import decode, generate, prefill
+from gptlet.model.gpt import GPT, evaluating
+from gptlet.model.sampling import Sampling
+from gptlet.run.weights import count_parameters
+from gptlet.runtime import device_of, free_memory, own_torch_state
+from gptlet.settings import DrawSettings, SampleSettings, values_of
+from gptlet.terminal import note, size
+from gptlet.tokens.continuation import Continuation, Sample
+from gptlet.tokens.reading import decoded
+from gptlet.tokens.tokenizer import Tokenizer
+
+
+@dataclass
+class Sampler:
+    model: GPT
+    tokenizer: Tokenizer
+    use_cache: bool = True
+
+    def stream(self, prompt: str, settings: DrawSettings) -> Iterator[str]:
+        """Yield one sample's text as it comes, in whole characters."""
+        [rows] = self._batches(self.begin([prompt], settings), settings)
+        return filter(None, self.extend(rows, settings, self.randomness(settings.seed)))
+
+    def samples(self, prompts: Sequence[str], settings: DrawSettings) -> Iterator[Sample]:
+        """Yield each prompt's samples in turn. No more than a batch of them is held at a time."""
+        require_few_enough(len(prompts), settings)
+        total, done = len(prompts) * settings.num_samples, 0
+        for rows in self._batches(self.begin(prompts, settings), settings):
+            randomness = self.randomness(settings.seed, slice(done, done + len(rows)), total)
+            for _ in self.extend(rows, settings, randomness):
+                pass
+            yield from (row.sample() for row in rows)
+            done += len(rows)
+
+    def begin(self, prompts: Sequence[str], settings: DrawSettings) -> Iterator[Continuation]:
+        """A row for each sample, with the ids of its prompt."""
+        context, noted = self.model.config.context, set()
+        for prompt in prompts:
+            row = self.tokenizer.continuation(prompt, settings, context)
+            if len(row.prompt_ids) > context and "length" not in noted:
+                note(f"The prompt has {len(row.prompt_ids):,} tokens, and the model sees only the last {context:,}.")
+                noted.add("length")
+            ends_in_a_space = prompt.strip() and self.tokenizer.decode(row.prompt_ids[-1:]).endswith(" ")
+            if ends_in_a_space and self.tokenizer.merges and "space" not in noted:
+                note("The prompt ends in a space, which hurts: tokens carry theirs in front. Leave it out.")
+                noted.add("space")
+            for _ in range(settings.num_samples):
+                yield replace(row, prompt_ids=row.prompt_ids[-context:])
+
+    def extend(self, rows: list[Continuation], settings: DrawSettings, randomness: Iterator[Tensor]) -> Iterator[str]:
+        """Draw tokens until every row is finished, and yield the text that each token adds."""
+        end_ids = tuple(index for index in rows[0].end_ids if 0 <= index < self.model.config.vocab_size)
+        options = {name: value for name, value in values_of(DrawSettings, settings).items() if hasattr(Sampling, name)}
+        prompts = [row.prompt_ids + row.token_ids for row in rows]
+        steps = self.draw(prompts, Sampling(**options, end_ids=end_ids), settings, randomness)
+        for _ in range(settings.max_new_tokens):
+            # Modes are set for one step at a time, since a stream may be abandoned at any yield.
+            with torch.inference_mode(self.is_for_inference()), evaluating(self.model):
+                tokens = next(steps)
+            for row, token in zip(rows, tokens, strict=True):
+                if not row.finish:
+                    yield row.add(token)
+            if all(row.finish for row in rows):
+                return
+
+    def draw(
+        self, prompts: list[list[int]], sampling: Sampling, settings: DrawSettings, randomness: Iterator[Tensor]
+    ) -> Iterator[list[int]]:
+        """Yield the next token of every row, from the decoding loop."""
+        cache = None
+        if settings.cache and self.use_cache:
+            cache = KVCache(len(prompts), self.capacity(max(map(len, prompts)), settings), device_of(self.model))
+        return generate(self.model, prompts, cache, sampling, randomness)
+
+    def randomness(self, seed: int | None, mine: slice = slice(0, 1), total: int = 1) -> Iterator[Tensor]:
+        """A random number for each row and token.
+
+        Every batch draws those of all `total` samples and takes its own, so the text does not depend on the batches.
+        """
+        device = device_of(self.model)
+        generator = torch.Generator(device).manual_seed(
+            hashed("sample", secrets.randbits(63) if seed is None else seed)
+        )
+        return (torch.rand(total, 1, device=device, generator=generator, dtype=torch.float32)[mine] for _ in count())
+
+    def is_for_inference(self) -> bool:
+        """Inference mode is faster, but a tensor that a model keeps from it can never be trained through."""
+        return not self.model.training
+
+    def capacity(self, prompt_length: int, settings: DrawSettings) -> int:
+        """The tokens in a row of the KV cache."""
+        return min(self.model.config.context, prompt_length + settings.max_new_tokens)
+
+    def _batches(self, rows: Iterator[Continuation], settings: DrawSettings) -> Iterator[list[Continuation]]:
+        device = device_of(self.model)
+        free = free_memory(device)
+        room = free / 2
+        if device.type == "cpu":  # which is no faster for having more than the weights to work on
+            room = min(room, max(2**27, 8 * count_parameters(self.model)))
+        batch: list[Continuation] = []
+        largest = 0
+        for row in rows:
+            needed = self._row_bytes(len(row.prompt_ids), settings)
+            require(needed < free, f"one sample needs {size(needed)}, more memory than is free. Ask for a shorter one.")
+            if batch and (len(batch) + 1) * max(largest, needed) > room:
+                yield batch
+                batch, largest = [], 0
+            batch.append(row)
+            largest = max(largest, needed)
+        if batch:
+            yield batch
+
+    def _row_bytes(self, prompt_length: int, settings: DrawSettings) -> int:
+        """An estimate: a row of the cache, the activations and cache of its prefill, and its logits."""
+        config, capacity = self.model.config, self.capacity(prompt_length, settings)
+        read = prompt_length if settings.cache and self.use_cache else capacity  # the most tokens in one pass
+        if capacity == config.context:  # a full row is read again from its later half
+            read = max(read, config.context // 2)
+        floats = 2 * config.n_layer * config.n_embd * (capacity + read) + 20 * config.n_embd * read
+        return 4 * floats + 32 * config.vocab_size + 100 * min(settings.max_new_tokens, 10_000)
+
+
+def cache_works(model: GPT) -> bool:
+    """Whether the KV cache gives the logits of a plain pass. An edit may mix tokens behind its back."""
+    time = min(model.config.context, 6)
+    ids = torch.arange(3 * time, device=device_of(model)).view(3, time)
+    with own_torch_state(ids.device), evaluating(model):
+        uncached = model(ids)  # (3, time, vocab)
+        for lengths in ([time - 1] * 3, [time - 1, time // 2, 1]):  # rows of one length, and of several
+            cache = KVCache(3, time, ids.device)
+            texts = {row: tuple(ids[row, :length].tolist()) for row, length in enumerate(lengths)}
+            try:
+                prefill(model, cache, texts)
+                cache.set_lengths(lengths)
+                cached = decode(model, cache, ids[range(3), lengths])
+                expected = uncached[range(3), lengths]
+                works = torch.allclose(cached, expected, atol=1e-4 * float(expected.nan_to_num(0, 0, 0).abs().max()))
+            except (RuntimeError, TypeError, ValueError, IndexError):
+                works = False
+            if not works:
+                note("With its KV cache this edited model gives other logits, so it samples without one, more slowly.")
+                return False
+    return True
+
+
+def read_prompts(settings: SampleSettings) -> list[str]:
+    require(settings.prompt.count("-") < 2, "standard input holds one prompt. Give - only once.")
+    require_few_enough(len(settings.prompt), settings)
+    if not settings.prompt and sys.stdin and not sys.stdin.isatty():
+        note("Sampling from an empty prompt. To read one from standard input, give - as the prompt.")
+    return [read_prompt(prompt) for prompt in settings.prompt]
+
+
+def read_prompt(argument: str) -> str:
+    """A lone - stands for standard input, less the line end that echo and editors add."""
+    if argument == "-":
+        require(sys.stdin, "- stands for standard input, which is closed. Give the text itself.")
+        return decoded(sys.stdin.buffer.read()).removesuffix("\n")
+    unreadable = re.search("[\udc80-\udcff]", argument)  # in this locale
+    return decoded(os.fsencode(argument)) if unreadable else argument
+
+
+def require_few_enough(prompt_count: int, settings: DrawSettings) -> None:
+    total = prompt_count * settings.num_samples
+    require(total <= 10**6, f"{total:,} samples are past the limit of 1,000,000 at a time. Lower --num-samples.")

@@ -1,1 +1,0 @@
-"""From files to documents and examples, however they were saved. Internal."""

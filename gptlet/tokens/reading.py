@@ -1,0 +1,172 @@
+"""From a file's bytes to its characters, however it was packed and saved."""
+
+import codecs
+import functools
+import io
+import mimetypes
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, TextIO
+
+from xopen import xopen
+
+from gptlet.errors import Error, brief
+from gptlet.files import cache_folder, file_version, require_room
+from gptlet.terminal import note, plural
+
+CHUNK = 2**20  # characters that are read at once
+PACKED = (".gz", ".bz2", ".xz", ".zst")
+SAMPLE = 2**16  # bytes
+WITH_MARK = ("utf-8-sig", "utf-16", "utf-32")  # chardet's names for files that begin with a byte-order mark
+
+
+class UnusableFile(Error):
+    """A file that has no text in it. `why` is the cause in a word or two."""
+
+    def __init__(self, message: str, why: str) -> None:
+        super().__init__(message)
+        self.why = why
+
+
+def read_file(path: Path, encoding: str | None, notes: list[str]) -> Iterator[str]:
+    """Yield a file's text in pieces. What the user should know about the reading is added to `notes`."""
+    name = str(path)
+    encoding, word = find_encoding(path, name, encoding)
+    if word is not None:
+        notes.append(guess_note(encoding, name, word))
+    damaged = 0
+    for piece in read_pieces(path, encoding):
+        damaged += piece.count("\ufffd")
+        yield piece
+    if damaged:
+        notes.append(damage_note(damaged, name))
+
+
+def read_pieces(path: Path, encoding: str) -> Iterator[str]:
+    with open_text(path, encoding) as file:
+        piece = file.read(CHUNK).lstrip("\ufeff")  # a byte-order mark is not text
+        while piece:
+            yield piece
+            piece = file.read(CHUNK)
+
+
+def guess_note(encoding: str, name: str, word: str) -> str:
+    return f"Guessed the encoding {encoding} for {name}, which gives {word!r}. If that is wrong, use --encoding."
+
+
+def damage_note(count: int, name: str) -> str:
+    way_out = "If the file is not damaged, use --encoding."
+    return f"{plural(count, 'character')} in {name} could not be read, and became U+FFFD. {way_out}"
+
+
+def built_in_text() -> str:
+    """Python's language reference. It repeats itself, and repeats would flatter the validation loss."""
+    from pydoc_data.topics import topics
+
+    paragraphs = (paragraph for topic in topics.values() for paragraph in topic.strip().split("\n\n"))
+    return "\n\n".join(dict.fromkeys(paragraphs)) + "\n"
+
+
+def unpacked_name(path: Path) -> Path:
+    """book.txt, for book.txt.gz."""
+    return path.with_suffix("") if path.suffix.lower() in PACKED else path
+
+
+@contextmanager
+def _unpacked(file: IO[bytes]) -> Iterator[IO[bytes]]:
+    # Given no name, xopen goes by the content. A browser may have unpacked a file that is still called .gz.
+    nameless = io.BufferedReader(io.FileIO(file.fileno(), closefd=False))
+    with xopen(nameless, "rb", threads=0, format="zst" if file.name.endswith(".zst") else None) as stream:
+        yield stream
+
+
+@contextmanager
+def open_text(path: Path, encoding: str) -> Iterator[TextIO]:
+    """Every kind of line end reads as a newline, and a damaged byte as U+FFFD."""
+    with open(path, "rb") as file, _unpacked(file) as stream:
+        yield io.TextIOWrapper(stream, encoding, errors="replace", newline=None)
+
+
+def find_encoding(path: Path, name: str, given: str | None) -> tuple[str, str | None]:
+    """The encoding and, if it is a guess, a word to judge it by. Messages call the file `name`."""
+    import chardet
+
+    try:
+        given_is_wide = len(" ".encode(given or "utf-8")) > 1
+    except LookupError:
+        raise Error(f"--encoding {given} is unknown. Try utf-8, cp1252 or latin-1.") from None
+    sample, is_utf8 = _read_through(path, name, file_version(path))
+    if b"\0" not in sample:
+        sample = re.sub(rb"[\x07\x08\x1a-\x1f]", b"", sample)  # a log's colours do not make it binary
+    found = chardet.detect(sample, compat_names=False, prefer_superset=True)
+    encoding = found["encoding"]
+    if encoding in WITH_MARK:
+        return encoding, None
+    if sample.startswith(rb"{\rtf"):  # ASCII, but nearly all of it markup
+        raise _not_text(path, name, "application/rtf")
+    if given and (wide := codecs.lookup(given).name) in WITH_MARK[1:]:
+        raise Error(f"{name} has no byte-order mark, which {wide} needs. Give --encoding {wide}-le or {wide}-be.")
+    if given and (encoding or given_is_wide):
+        return given, None
+    if encoding is None:
+        raise _not_text(path, name, found["mime_type"])
+    if is_utf8 and not encoding.startswith(("utf-16", "utf-32")):  # ASCII in those is valid UTF-8 too, full of NULs
+        return "utf-8", None
+    return encoding, foreign_word(sample.decode(encoding, "replace"))
+
+
+@functools.lru_cache(maxsize=64)
+def _read_through(path: Path, name: str, version: object) -> tuple[bytes, bool]:
+    """Bytes to judge it by, and whether it is all UTF-8. The first byte that is not can come gigabytes in."""
+    decoder = codecs.getincrementaldecoder("utf-8")()
+    not_utf8, byte_count, file_size = b"", 0, path.stat().st_size
+    with open(path, "rb") as file, _unpacked(file) as stream:
+        is_packed = not isinstance(getattr(stream, "raw", None), io.FileIO)
+        try:
+            head = piece = stream.read(SAMPLE)
+            while piece and (is_packed or not not_utf8):  # an archive is read to its end, to find any damage
+                try:
+                    decoder.decode(b"" if not_utf8 else piece)
+                except UnicodeDecodeError:
+                    not_utf8 = piece + stream.read(SAMPLE)
+                byte_count += len(piece)
+                if is_packed and byte_count % 2**25 == 0:
+                    projected = byte_count * file_size / os.lseek(file.fileno(), 0, os.SEEK_CUR)
+                    require_room(cache_folder(), projected, f"{name}, unpacked,")
+                piece = stream.read(SAMPLE)
+        except Error:
+            raise
+        except Exception as error:  # each format's library has its own
+            raise Error(f"{name} is cut short or damaged ({brief(error)}). Get a new copy.") from error
+    if not_utf8 and not head.startswith(codecs.BOM_UTF8):
+        return not_utf8, False
+    return head, True
+
+
+def _not_text(path: Path, name: str, media_type: str | None) -> UnusableFile:
+    media_type = mimetypes.guess_type(path.name)[0] if media_type == "application/octet-stream" else media_type
+    way_out = "Save or unpack it as plain text first (or, if it is text, give its --encoding)."
+    return UnusableFile(f"{name} is {media_type or 'binary data'}, and not text. {way_out}", "not text")
+
+
+def decoded(data: bytes) -> str:
+    """A config or a prompt, as editors and shells save it."""
+    try:
+        text = data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        import chardet
+
+        encoding = chardet.detect(data, compat_names=False, prefer_superset=True)["encoding"] or "cp1252"
+        text = data.decode(encoding, "replace")
+        if encoding not in WITH_MARK:
+            note(f"Guessed the encoding {encoding}, which gives {foreign_word(text)!r}. If that is wrong, use UTF-8.")
+    return re.sub("\r\n?", "\n", text)
+
+
+def foreign_word(text: str) -> str:
+    """A word by which to judge a guessed encoding: the first that is not ASCII."""
+    word = re.search(r"\S{0,12}[^\x00-\x7f]\S{0,12}", text)
+    return word[0] if word else text[:20].strip()

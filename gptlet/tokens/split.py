@@ -1,0 +1,239 @@
+"""The validation split. A text is cut into blocks of whole lines, and a block's own content picks its end and its side.
+
+So copies of a passage fall on one side, and a text that grows keeps its validation text. Memory stays flat.
+"""
+
+import hashlib
+import statistics
+import zlib
+from array import array
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from io import StringIO
+from itertools import chain
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from gptlet.errors import require
+from gptlet.terminal import size
+from gptlet.tokens.tokenizer import END_OF_TEXT
+
+BLOCK = 1024  # characters, on average
+LONG_LINE = 4096  # characters. A longer line counts as several, of at most PART characters
+PART = 512
+WINDOW = 16  # the characters whose checksum decides where such a part ends
+
+
+class Block:
+    __slots__ = ("document", "lines", "number", "rank", "size")
+
+    def __init__(self, lines: list[str], document: object = None, number: int = 0) -> None:
+        self.lines = lines  # each with its newline
+        self.document = document or object()  # the blocks of one document share this
+        self.number = number  # among those
+        content = "".join(lines).strip().encode()
+        self.size = len(content)
+        # A hash of the content, from 0 to 1. The blocks of lowest rank are the ones that are held out.
+        self.rank = int.from_bytes(hashlib.blake2b(content, digest_size=8).digest()) / 2**64
+
+    def continues(self, other: "Block | None") -> bool:
+        """Whether it stands later in the same document."""
+        return other is not None and self.document is other.document and self.number > other.number
+
+
+def cut_blocks(pieces: Iterable[str]) -> Iterator[Block]:
+    """A block ends with its document or, once it is half full, after a line that its own checksum picks."""
+    document, number = object(), 0
+    lines: list[str] = []
+    length = 0
+    for line in cut_lines(pieces):
+        if line == END_OF_TEXT:
+            if lines:
+                yield Block(lines, document, number)
+            document, number, lines, length = object(), 0, [], 0
+            continue
+        lines.append(line)
+        length += len(line)
+        # A line is picked in proportion to its length, so that blocks are of one size whatever the lines are.
+        is_picked = length >= BLOCK // 2 and zlib.crc32(line.encode()) % BLOCK < 2 * len(line)
+        if is_picked or length >= 8 * BLOCK:
+            yield Block(lines, document, number)
+            number, lines, length = number + 1, [], 0
+
+
+def cut_lines(pieces: Iterable[str]) -> Iterator[str]:
+    """Each line with its newline, and END_OF_TEXT after each document. It does not matter where the pieces end."""
+    rest = ""
+    for piece in chain(pieces, [END_OF_TEXT]):
+        *documents, unfinished = (rest + piece).split(END_OF_TEXT)
+        for document in documents:
+            yield from short_lines(document)
+            yield END_OF_TEXT
+        # The next piece may go on with the last line, and may complete an END_OF_TEXT that has begun.
+        *lines, rest = short_lines(unfinished[: -len(END_OF_TEXT)]) or [""]
+        while lines and not lines[-1].endswith("\n") and len(rest) <= LONG_LINE:  # a long line must stay long
+            rest = lines.pop() + rest
+        rest += unfinished[-len(END_OF_TEXT) :]
+        yield from lines
+
+
+def short_lines(text: str) -> list[str]:
+    lines = StringIO(text, newline="\n").readlines()
+    if max(map(len, lines), default=0) <= LONG_LINE:
+        return lines
+    return [part for line in lines for part in (cut_long_line(line) if len(line) > LONG_LINE else [line])]
+
+
+def cut_long_line(line: str) -> Iterator[str]:
+    """Each part ends before the space, or else the character, that has the highest checksum in front of it."""
+    codes = np.frombuffer(line.encode("utf-32-le"), np.uint32)
+    sums = np.cumsum((codes * np.uint32(0x9E3779B1)) ** 2, dtype=np.uint32)  # which wrap around, and so are mixed
+    checksums = (sums[WINDOW:-1] - sums[: -WINDOW - 1]) >> 1  # [i] is of the WINDOW characters before i + WINDOW + 1
+    checksums[codes[WINDOW + 1 :] == ord(" ")] += 2**31
+    start = 0
+    while len(line) - start > PART:
+        candidates = checksums[start : start + PART - WINDOW - 1]
+        end = start + PART - 1 - int(candidates[::-1].argmax())  # of equals, the last
+        yield line[start:end]
+        start = end
+    yield line[start:]
+
+
+VAL_FRACTION = 0.05
+SHORT_TEXT = 200_000  # bytes. In less, chance alone may hold out nothing, or far too much
+MIN_VAL, MAX_VAL = 2_000, 10_000_000  # bytes. A very short text's share may be under the first
+SHORT_LINE = 20  # bytes. A shorter line recurs by nature, and is no leak
+Reader = Callable[[], Iterator[Block]]  # each call reads a text from its start
+
+
+class Split:
+    """Read `training_blocks` as far as you like. `validation_blocks` then has those of the text that was read."""
+
+    def __init__(self, read: Reader, fraction: float, read_val: Reader | None, allow_overlap: bool) -> None:
+        self.read, self.fraction, self.read_val, self.allow_overlap = read, fraction, read_val, allow_overlap
+        self.candidates: list[Block] = []  # those of low rank, among which the validation text is chosen
+        self.text_size = 0  # bytes that have been read
+        self.left_out = 0  # bytes that are not trained on, since --val has them too
+
+    def training_blocks(self) -> Iterator[Block]:
+        """Each call reads the text again."""
+        self.candidates, self.text_size, self.left_out = [], 0, 0
+        if self.read_val and not self.allow_overlap:
+            return self._without(self.read_val())
+        return self._holding_out() if self.fraction and not self.read_val else self.read()
+
+    def validation_blocks(self) -> Iterator[Block]:
+        return self.read_val() if self.read_val else iter(choose(self.candidates, self.fraction, self.text_size))
+
+    def _without(self, val: Iterable[Block]) -> Iterator[Block]:
+        ranks = {block.rank for block in val if block.size >= SHORT_LINE}
+        for block in self.read():
+            self.text_size += block.size
+            if block.rank in ranks:
+                self.left_out += block.size
+            else:
+                yield block
+        require(
+            self.left_out <= 0.99 * self.text_size,
+            "the validation text holds all of the training text. Name another --val, or add --allow-overlap.",
+        )
+
+    def _holding_out(self) -> Iterator[Block]:
+        blocks, head = self.read(), []
+        while self.text_size < SHORT_TEXT and (block := next(blocks, None)):
+            head.append(block)
+            self.text_size += block.size
+        # A block that ranks below this is a candidate. In a short text every block is.
+        limit = self.fraction if self.text_size >= SHORT_TEXT else 1.0
+        self.candidates = [block for block in head if block.rank < limit]
+        yield from (block for block in head if block.rank >= limit)
+
+        candidates_size = total_size(self.candidates)
+        for block in blocks:
+            self.text_size += block.size
+            if block.rank >= limit:
+                yield block
+                continue
+            self.candidates.append(block)
+            candidates_size += block.size
+            if candidates_size > 3 * MAX_VAL:  # far more than can be used, so half of them go to training
+                limit /= 2
+                released = [each for each in self.candidates if each.rank >= limit]
+                self.candidates = [each for each in self.candidates if each.rank < limit]
+                candidates_size = total_size(self.candidates)
+                yield from released
+
+        held_out = {block.rank for block in self.validation_blocks()}
+        yield from (block for block in self.candidates if block.rank not in held_out)
+
+
+def choose(candidates: list[Block], fraction: float, text_size: int) -> list[Block]:
+    """The blocks that rank below `fraction`, each once. If those are too few, the next lowest make up for it."""
+    copies = Counter(block.rank for block in candidates)
+    distinct = {block.rank: block for block in candidates}
+    usual_copies = statistics.median_high(copies.values()) if copies else 1
+    text_size //= usual_copies
+    least, most = min(MIN_VAL, fraction * text_size), (fraction + 0.2) * text_size
+    chosen, chosen_size = set(), 0
+    for rank, block in sorted(distinct.items()):
+        if (rank >= fraction and chosen_size >= least) or chosen_size + block.size > MAX_VAL:
+            break
+        # What a text says more often than the rest, such as the commonest name in a list, must be learned.
+        if block.size and copies[rank] <= usual_copies and chosen_size + block.size <= most:
+            chosen.add(rank)
+            chosen_size += block.size
+    return [block for rank, block in distinct.items() if rank in chosen]
+
+
+def total_size(blocks: Iterable[Block]) -> int:
+    return sum(block.size for block in blocks)
+
+
+class SharedLines:
+    """Finds the validation lines that the training text has too. Scoring them would flatter the model."""
+
+    def __init__(self, split: Split, scratch: BinaryIO) -> None:
+        self.split = split
+        self.scratch = scratch  # a hash of every training line waits here, until the validation text is known
+        self.hashes: set[int] = set()  # of the lines that both have
+        self.unscored = 0  # bytes
+
+    def training_blocks(self) -> Iterator[Block]:
+        """The split's, whose lines are recorded as they pass."""
+        for block in self.split.training_blocks():
+            self.scratch.write(array("q", map(hash, map(str.strip, block.lines))))
+            yield block
+
+    def validation_blocks(self) -> Iterator[Block]:
+        """The split's. From here on, `is_shared` knows their lines."""
+        if not self.split.allow_overlap:
+            lines = (line.strip() for block in self.split.validation_blocks() for line in block.lines)
+            in_val = np.unique(np.fromiter((hash(line) for line in lines if len(line.encode()) >= SHORT_LINE), "q"))
+            self.scratch.seek(0)
+            while len(in_val) and len(trained := np.frombuffer(self.scratch.read(2**22), "q")):
+                nearest = in_val.take(in_val.searchsorted(trained), mode="clip")
+                self.hashes.update(trained[nearest == trained].tolist())
+        return self.split.validation_blocks()
+
+    def is_shared(self, line: str) -> bool:
+        return hash(line.strip()) in self.hashes
+
+    def blocks_to_score(self) -> Iterator[Block]:
+        """The validation blocks without their shared lines. A block that is mostly such lines is left out whole."""
+        for block in self.validation_blocks():
+            unseen = Block([line for line in block.lines if not self.is_shared(line)], block.document, block.number)
+            if unseen.size >= block.size / 2:
+                self.unscored += block.size - unseen.size
+                yield unseen
+            else:
+                self.unscored += block.size
+
+    def summary(self) -> dict[str, Any]:
+        """For the manifest."""
+        notes = []
+        if self.split.left_out:
+            notes.append(f"Left {size(self.split.left_out)} out of training, since the validation text has the same.")
+        if self.unscored:
+            notes.append(f"Left {size(self.unscored)} of validation text unscored, since training has the same lines.")
+        return {"unscored_bytes": self.unscored, "notes": notes}

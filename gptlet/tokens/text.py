@@ -1,0 +1,98 @@
+"""From a text's name to its tokens: find it, read it, split it, and tokenize it, unless the cache has it already."""
+
+import hashlib
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from gptlet.edits import code_hash, code_in
+from gptlet.errors import require
+from gptlet.files import absolute, file_digest, file_version, slug, user_path
+from gptlet.hashing import hashed
+from gptlet.settings import TextSettings
+from gptlet.tokens.cache import Manifest, Request, find_or_write, prepared_as_asked
+from gptlet.tokens.corpus import MANIFEST, Corpus, is_prepared, open_corpus
+from gptlet.tokens.reading import built_in_text, read_file, unpacked_name
+from gptlet.tokens.split import VAL_FRACTION, Block, Split, cut_blocks
+from gptlet.tokens.tokenizer import Tokenizer, learn_tokenizer
+from gptlet.tokens.tokenizing import BYTES_PER_TOKEN, MAX_VOCAB, sample_blocks, vocab_sizes, write_split
+
+BUILT_IN = "python-reference"  # the name of the text that is used when none is given
+READING = ("encoding", "max_tokens", "val_fraction", "allow_overlap")  # the settings that change the tokens
+MAKE_TOKENS = ("text", "reading", "split", "tokenizer", "tokenizing", "corpus")  # the files of this folder that do
+
+
+@dataclass(frozen=True)
+class Text:
+    """A text and its --val. Each is known by a hash of its content, so it may be moved or renamed."""
+
+    name: str  # the NAME in runs/NAME and data/NAME
+    path: Path | None  # a file or a prepared folder. None is the built-in text
+    val_path: Path | None
+    hash: str
+    val_hash: str
+    versions: dict[Path, tuple[int, ...]]
+
+
+def find_text(texts: tuple[str, ...], vals: tuple[str, ...]) -> Text:
+    """Each has one name or none."""
+    path, val = (find_file(names[0]) if names else None for names in (texts, vals))
+    require(not (val and is_prepared(val)), "--val cannot be a prepared folder. Give --val to gptlet prepare.")
+    versions = {each: file_version(each) for each in (path, val) if each}
+    name = BUILT_IN if not path else slug(path.resolve().name if path.is_dir() else unpacked_name(path).stem) or "text"
+    return Text(name, path, val, content_hash(path), content_hash(val) if val else "", versions)
+
+
+def find_file(name: str) -> Path:
+    path = user_path(name)
+    require(name and path.exists(), f"there is no file or folder {name:.200}. Check the name, or where it has moved.")
+    if is_prepared(path):
+        require((path / MANIFEST).exists(), f"{name} is only half prepared. Delete it and prepare it again.")
+    else:
+        require(path.is_file(), f"{name} is a pipe or a device. Save it as a file first.")
+    return path
+
+
+def content_hash(path: Path | None) -> str:
+    if path and is_prepared(path):
+        return open_corpus(path).manifest["tokens_hash"]
+    content = b"text" + file_digest(path) if path else b"built-in" + built_in_text().encode()
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
+def load_corpus(text: Text, settings: TextSettings, tokenizer: Tokenizer | None, max_vocab: int = MAX_VOCAB) -> Corpus:
+    """With no tokenizer a prepared folder has its own, and any other text learns one, of at most `max_vocab` tokens."""
+    if text.path and is_prepared(text.path):
+        return prepared_as_asked(open_corpus(text.path), settings, READING, tokenizer)
+    key = f"{hashed(text.hash, text.val_hash, tokens_code_hash()):016x}"
+    request = Request(key, text.name, text.versions, settings, READING, tokenizer, max_vocab)
+    return find_or_write(request, partial(tokenize, text, request), partial(open_corpus, tokenizer=tokenizer))
+
+
+def tokens_code_hash() -> str:
+    """An edit to the code that makes tokens must not be hidden by tokens that were made before it."""
+    code = code_in(Path(__file__).parent, "tokens")
+    return code_hash({name: text for name, text in code.items() if Path(name).stem in MAKE_TOKENS})
+
+
+def tokenize(text: Text, request: Request, folder: Path) -> tuple[Tokenizer, Manifest]:
+    """Write the text's shards into `folder`. Return its tokenizer, and what the manifest should say."""
+    settings, tokenizer = request.settings, request.tokenizer
+    notes: list[str] = []
+
+    def read(path: Path | None) -> Iterator[Block]:
+        return cut_blocks(read_file(path, settings.encoding, notes) if path else [built_in_text()])
+
+    fraction = 0 if text.val_path else VAL_FRACTION if settings.val_fraction is None else settings.val_fraction
+    read_val = partial(read, text.val_path) if text.val_path else None
+    split = Split(partial(read, text.path), fraction, read_val, settings.allow_overlap)
+    manifest: Manifest = {"text": [absolute(name) for name in settings.text], "val_fraction": fraction}
+    if tokenizer is None:  # it is learned from the training text alone, which takes a pass of its own
+        sample, length = sample_blocks(split.training_blocks(), BYTES_PER_TOKEN * (settings.max_tokens or math.inf))
+        manifest |= vocab_sizes(length, settings.vocab_size, request.max_vocab)
+        tokenizer = learn_tokenizer(sample, manifest["vocab_size"])
+    manifest |= write_split(split, tokenizer, folder, settings.max_tokens)
+    require(manifest["train"], f"found no text: {text.path} is empty. Give a few pages of text at least.")
+    return tokenizer, manifest | {"text_hash": text.hash, "notes": [*dict.fromkeys(notes), *manifest["notes"]]}

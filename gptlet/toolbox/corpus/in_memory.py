@@ -1,0 +1,126 @@
+"""gptlet.train(documents=...): the part of them that is used goes into a file, which is then a TEXT like any other."""
+
+import json
+import math
+import numbers
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from gptlet.errors import Error, require
+from gptlet.files import DRAFT, cache_folder
+from gptlet.terminal import note
+from gptlet.toolbox.chat.conversations import is_false
+from gptlet.toolbox.chat.forms import are_pairs, as_records, read_conversations
+from gptlet.toolbox.records import layouts
+from gptlet.toolbox.records.documents import text_fields
+from gptlet.toolbox.records.fields import text_of, with_turns_joined
+from gptlet.toolbox.records.records import Number
+from gptlet.toolbox.records.report import ReadReport
+from gptlet.toolbox.settings import ReadFlags
+from gptlet.toolbox.sources.sources import Source
+
+DOCUMENTS = "documents.json"
+SOURCE = Source("documents", "json")
+
+
+def is_from_memory(text: str) -> bool:
+    """Such a file is gone when training ends, so a run keeps a copy."""
+    return Path(text).name == DOCUMENTS and Path(text).parent.name.startswith(f".{DOCUMENTS}.")
+
+
+@contextmanager
+def as_file(documents: Iterable[Any], settings: ReadFlags) -> Iterator[Path]:
+    """In a folder that only its owner can open. They are gone through once, so a generator will do."""
+    with tempfile.TemporaryDirectory(DRAFT, f".{DOCUMENTS}.", cache_folder(), ignore_cleanup_errors=True) as folder:
+        path = Path(folder, DOCUMENTS)
+        enough = 64 * (settings.max_tokens or math.inf) + 10**6  # bytes. A generator may never end
+        report = ReadReport()
+        with open(path, "wb") as file:
+            for number, record in enumerate(_used_parts(_items(documents), settings, report), start=1):
+                file.write((b"[\n" if number == 1 else b",\n") + _as_json(record, number))
+                if file.tell() > enough:
+                    break
+            require(file.tell(), "documents is empty. A generator can be gone through only once, so make it again.")
+            file.write(b"\n]\n")
+        for line in report.unused_lines():
+            note(line)
+        yield path
+
+
+def _items(documents: Iterable[Any]) -> Iterator[Any]:
+    if isinstance(documents, str):
+        documents = [documents]
+    elif hasattr(documents, "itertuples"):  # going through a DataFrame would give the names of its columns
+        documents = documents.to_dict("records")  # type: ignore[attr-defined]
+    require(
+        isinstance(documents, Iterable) and not isinstance(documents, Mapping | bytes),
+        f"documents cannot be of type {type(documents).__name__}. Give a list of strings or records, or one split.",
+    )
+    for number, item in enumerate(documents, start=1):
+        try:
+            plain = _plain(item)
+        except RecursionError:
+            raise Error(f"document {number:,} is not a plain record, since it holds itself. Make it one.") from None
+        require(
+            isinstance(plain, str | dict | list | None) and not isinstance(plain, Number),
+            f"document {number:,} is of type {type(item).__name__}. Give strings, or records such as dicts.",
+        )
+        yield "" if plain is None else plain  # which is counted as an empty record
+
+
+def _plain(value: Any) -> Any:
+    """As the JSON reader would give it. What is neither text nor a number, such as bytes or a date, stays as it is."""
+    if isinstance(value, str | bool | None):
+        return value
+    if type(value).__name__ in ("NAType", "NaTType") or (isinstance(value, float) and math.isnan(value)):
+        return None  # as pandas spells an empty cell
+    if isinstance(value, Mapping) or hasattr(value, "_asdict"):
+        items = value.items() if isinstance(value, Mapping) else value._asdict().items()
+        return {str(key): _plain(each) for key, each in items}
+    if isinstance(value, list | tuple):
+        return [_plain(each) for each in value]
+    if hasattr(value, "tolist") and type(value).__name__ not in ("datetime64", "timedelta64"):
+        return _plain(value.tolist())
+    return Number(value) if isinstance(value, numbers.Number) else value
+
+
+def _used_parts(items: Iterator[Any], settings: ReadFlags, report: ReadReport) -> Iterator[Any]:
+    if not settings.field and settings.form in ("auto", "text"):
+        items = with_turns_joined(items)
+    first_few = list(islice(items, 100))
+    items = chain(first_few, items)
+    is_auto = settings.form == "auto" and not settings.field
+    if settings.form == "pairs" or (is_auto and are_pairs(list(as_records(first_few, settings)))):
+        for record, fields, _ in read_conversations(as_records(items, settings), SOURCE, settings, report):
+            marks = {mark: record[mark] for mark in layouts.RECORD_MARKS if is_false(record.get(mark))}
+            used = [*fields, "follow_ups"] if "follow_ups" in record else fields
+            yield {field: _without_extras(layouts.value_of(record, field)) for field in used} | marks
+    elif first_few:
+        fields = text_fields(first_few, SOURCE, settings)
+        for item in items:
+            report.saw_unused(item, fields)
+            yield {field: _text_or_misfit(item, field) for field in fields} if isinstance(item, dict) else item
+
+
+def _without_extras(value: Any) -> Any:
+    if not layouts.is_chat(value):
+        return value
+    known = (*layouts.TURN_KEYS, "tool_calls", "function_call")
+    return [{key: each for key, each in turn.items() if key in known} for turn in value]
+
+
+def _text_or_misfit(record: dict[str, Any], field: str) -> Any:
+    value = record.get(field)
+    return text_of(record, field) if isinstance(value, str | list | dict | None) else value
+
+
+def _as_json(record: Any, number: int) -> bytes:
+    def refuse(value: object) -> None:
+        kind = type(value).__name__
+        raise Error(f"document {number:,} has a value of type {kind} where its text should be. Make that a string.")
+
+    return json.dumps(record, default=refuse).encode()

@@ -1,0 +1,58 @@
+"""Log a run that is finished already to Weights & Biases, and upload its model."""
+
+import math
+import tempfile
+from functools import partial
+from pathlib import Path
+
+from gptlet.edits import read_copy
+from gptlet.errors import require
+from gptlet.files import slug
+from gptlet.run.folder import RunFolder, in_sweep, open_tensors, wandb_projects
+from gptlet.run.wandb_log import TIMEOUT, WandbLog, wandb_config
+from gptlet.terminal import note
+from gptlet.toolbox.compare.summaries import training_facts
+from gptlet.toolbox.export.exporting import Export, export_folder
+from gptlet.toolbox.sampling.language_model import load_language_model
+from gptlet.toolbox.upgrade.formats import read_any_run, store_wandb_projects
+
+UPLOAD_SPEED = 1e6  # bytes a second, for which finishing allows time
+
+
+def log_finished_run(folder: RunFolder, project: str | None, uploads_model: bool) -> None:
+    path = folder.path
+    stored, metadata = read_any_run(path)
+    store_wandb_projects(path, metadata)
+    project = project or next(reversed(wandb_projects(path)), None) or stored.get("wandb")
+    require_a_project(project)
+    if project in wandb_projects(path) and not uploads_model:
+        note(f"{path} has been logged to {project} already. If that was offline, upload it with wandb sync.")
+        return
+    with open_tensors(path / "model.safetensors", framework="numpy") as file:
+        parameter_count = sum(math.prod(file.get_slice(name).get_shape()) for name in file.keys())
+    note(f"Logging what {path} recorded{', and its model,' if uploads_model else ''} to {project}.")
+    config = wandb_config(stored, metadata, read_copy(path), parameter_count)
+    wait = TIMEOUT + (4 * parameter_count / UPLOAD_SPEED if uploads_model else 0)
+    log = WandbLog(folder, project, metadata["wandb_id"], config, wait)
+    if uploads_model and log.is_working:
+        with log.optional():
+            if not (log.is_idle(log.wait) and _send_model(log, path)):
+                note(f"wandb did not take the model. To try again, give --out {path} --wandb-model.")
+    log.finish()
+
+
+def require_a_project(project: str | None) -> None:
+    require(project or in_sweep(), "--wandb-model needs a project. Add --wandb PROJECT.")
+
+
+def _send_model(log: WandbLog, folder: Path) -> bool:
+    import wandb
+
+    lm = load_language_model(folder, "cpu", "float32")
+    artifact = wandb.Artifact(f"model-{log.run.id}", "model")
+    with tempfile.TemporaryDirectory() as scratch:
+        exported = Path(scratch, slug(folder.resolve().name) or "model")
+        export_folder(Export(lm.model, lm.tokenizer, lm.origin), exported, training_facts(str(folder)))
+        artifact.add_dir(str(exported))  # which copies the files
+    log.upload(partial(log.run.log_artifact, artifact))
+    return log.is_idle(log.wait)

@@ -1,0 +1,1 @@
+"""Other people's models and tokenizers, and added tokens."""

@@ -1,0 +1,1 @@
+"""From records to documents: JSON, tables, Parquet and notebooks."""

@@ -1,0 +1,1 @@
+"""`gptlet.load` and its `LanguageModel`, compiled decoding, and the search for copies."""

@@ -1,0 +1,109 @@
+"""The trainer's sampler, with checks of a prompt and, on CUDA, a decoding step that is replayed as one graph."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from gptlet.errors import brief
+from gptlet.model.cache import KVCache
+from gptlet.model.generate import decode, generate
+from gptlet.model.gpt import GPT
+from gptlet.model.sampling import Sampling
+from gptlet.runtime import device_of
+from gptlet.sampling.sampler import Sampler
+from gptlet.settings import DrawSettings
+from gptlet.terminal import note
+from gptlet.tokens.continuation import Continuation
+from gptlet.toolbox.models.tokenizer import require_embeddings
+
+Shape = tuple[int, int, torch.device]  # a cache's batch, capacity and device
+MAX_SHAPES = 8  # torch compiles no more forms of one function
+
+
+class StaticKVCache(KVCache):
+    """Attention sees every slot, masked, so that no shape changes and one CUDA graph serves all steps."""
+
+    def advance(self, time: int) -> Tensor:
+        positions = self.lengths[:, None] + torch.arange(time, device=self.lengths.device)
+        self.lengths += time
+        return positions
+
+    def set_lengths(self, lengths: list[int]) -> None:
+        super().set_lengths(lengths)
+        self.longest, self.lengths_differ = self.capacity, True
+        for tensor in (*self.keys.values(), *self.values.values(), self.rows, self.lengths):
+            torch._dynamo.mark_static_address(tensor, guard=False)
+
+
+class CompiledDecode:
+    """A CUDA graph is tied to its cache's addresses. So caches are kept, or every call would record another."""
+
+    def __init__(self) -> None:
+        self.decode = torch.compile(decode, mode="reduce-overhead", dynamic=False)
+        self.has_failed = False
+        self.caches: dict[Shape, StaticKVCache] = {}
+        self.in_use: set[Shape] = set()
+
+    def step(self, model: GPT, cache: KVCache, tokens: Tensor) -> Tensor:
+        """If compiling, recording or replaying fails, this step and all later ones are eager."""
+        if not self.has_failed:
+            lengths = cache.lengths.clone()
+            try:
+                return self.decode(model, cache, tokens)
+            except Exception as error:  # torch raises many kinds
+                note(f"Going on without torch.compile, which failed ({brief(error)}).")
+                self.has_failed = True
+                cache.lengths.copy_(lengths)  # it may have come half-way
+        return decode(model, cache, tokens)
+
+    def has_free_cache(self, shape: Shape) -> bool:
+        return (
+            not self.has_failed and shape not in self.in_use and (shape in self.caches or len(self.caches) < MAX_SHAPES)
+        )
+
+    @contextmanager
+    def using_cache(self, shape: Shape) -> Iterator[StaticKVCache]:
+        if shape not in self.caches:
+            self.caches[shape] = StaticKVCache(*shape)
+        self.in_use.add(shape)
+        try:
+            yield self.caches[shape]
+        finally:
+            self.in_use.remove(shape)
+
+
+@dataclass
+class FullSampler(Sampler):
+    compiled: CompiledDecode | None = None
+
+    def begin(self, prompts: Sequence[str], settings: DrawSettings) -> Iterator[Continuation]:
+        has_noted = False
+        for row in super().begin(prompts, settings):
+            require_embeddings(self.model, self.tokenizer, row.prompt_ids)
+            room = row.settings.max_new_tokens
+            if room < min(settings.max_new_tokens, self.model.config.context // 4) and not has_noted:
+                note(f"An answer can have only {room:,} tokens: the question fills the rest of the context.")
+                has_noted = True
+            yield row
+
+    def draw(
+        self, prompts: list[list[int]], sampling: Sampling, settings: DrawSettings, randomness: Iterator[Tensor]
+    ) -> Iterator[list[int]]:
+        shape = (len(prompts), self.capacity(max(map(len, prompts)), settings), device_of(self.model))
+        if settings.cache and self.use_cache and self.compiled and self.compiled.has_free_cache(shape):
+            with self.compiled.using_cache(shape) as cache:
+                yield from generate(self.model, prompts, cache, sampling, randomness, self.compiled.step)
+        else:
+            yield from super().draw(prompts, sampling, settings, randomness)
+
+    def is_for_inference(self) -> bool:
+        return super().is_for_inference() and not self.compiled
+
+    def capacity(self, prompt_length: int, settings: DrawSettings) -> int:
+        if not self.compiled:
+            return super().capacity(prompt_length, settings)
+        # Each capacity is compiled anew, so there are few of them.
+        return min(self.model.config.context, max(256, 2 ** (prompt_length + settings.max_new_tokens).bit_length()))

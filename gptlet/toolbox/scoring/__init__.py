@@ -1,0 +1,1 @@
+"""What a model makes of a text: probabilities, tasks, attention weights and hidden states."""

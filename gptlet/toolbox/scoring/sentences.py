@@ -1,0 +1,154 @@
+"""What a model makes of a sentence: the probability of its tokens and words, attention weights and hidden states."""
+
+import codecs
+import math
+import re
+from bisect import bisect_right
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from unittest.mock import patch
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from gptlet.errors import require
+from gptlet.model.attention import CausalSelfAttention
+from gptlet.model.gpt import GPT, evaluating
+from gptlet.runtime import device_of
+from gptlet.terminal import note, plural
+from gptlet.toolbox.models.tokenizer import FullTokenizer, require_embeddings
+
+Window = tuple[list[int], int]  # token ids, and how many of the last are scored
+
+
+@dataclass(frozen=True)
+class Score:
+    text: str
+    token_ids: list[int]
+    tokens: list[str]  # a character that spans tokens goes to the last of them
+    logprobs: list[float]  # natural logs
+    logprob: float
+    words: list[list[str | float]]  # [word, bits]
+
+
+def batch_tokens(model: GPT) -> int:
+    return 1024 if device_of(model).type == "cpu" else 4096
+
+
+def score_windows(model: GPT, windows: list[Window]) -> Iterator[tuple[int, list[float], bool]]:
+    """For each, in any order: its number, its log probabilities, and whether greedy decoding would write it."""
+    waiting = sorted(range(len(windows)), key=lambda i: len(windows[i][0]))  # like lengths waste little padding
+    while waiting:
+        width = max(3, len(windows[waiting[-1]][0]))  # a single column would be taken for decoding, in 16 bits
+        width = min(width, model.config.context + 1)
+        batch_size = min(len(waiting), max(1, batch_tokens(model) // width))
+        numbers = [waiting.pop() for _ in range(batch_size)]
+        logprobs, is_greedy = _score_batch(model, [windows[number] for number in numbers], width)
+        at = 0
+        for number in numbers:
+            end = at + windows[number][1]
+            yield number, logprobs[at:end], all(is_greedy[at:end])
+            at = end
+
+
+def _score_batch(model: GPT, windows: list[Window], width: int) -> tuple[list[float], list[bool]]:
+    """For every scored token, in order: its log probability, and whether it is the likeliest."""
+    ids = torch.zeros(len(windows), width, dtype=torch.long, device="cpu")
+    is_scored = torch.zeros_like(ids, dtype=torch.bool)
+    for row, (text, count) in enumerate(windows):
+        ids[row, : len(text)] = torch.tensor(text, device="cpu")
+        is_scored[row, len(text) - count : len(text)] = True
+    ids, is_scored = ids.to(device_of(model)), is_scored[:, 1:].to(device_of(model))
+    with evaluating(model):
+        logits = model(ids[:, :-1], logits_at=is_scored)  # (scored tokens, vocab)
+    targets = ids[:, 1:][is_scored]
+    logprobs = -F.cross_entropy(logits, targets, reduction="none")
+    return logprobs.tolist(), (logits.argmax(dim=-1) == targets).tolist()
+
+
+def _windows(start: list[int], sentence: list[int], context: int) -> Iterator[Window]:
+    """Past the context they overlap by half, so that every token is scored once and none with too little before it."""
+    ids, done = start + sentence, len(start)
+    while done < len(ids):
+        end = min(len(ids), context + 1 if done == len(start) else done + max(1, context // 2))
+        yield ids[max(0, end - context - 1) : end], end - done
+        done = end
+
+
+def token_strings(tokenizer: FullTokenizer, ids: list[int]) -> list[str]:
+    utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+    return [utf8.decode(tokenizer.token_bytes[index]) for index in ids]
+
+
+def _words(tokens: list[str], logprobs: list[float]) -> list[list[str | float]]:
+    """White space counts toward the word after it or, at the end, toward the last. So the bits add up to the whole."""
+    words = list(re.finditer(r"\S+", "".join(tokens)))
+    if not words:
+        return []
+    ends = [word.end() for word in words]
+    bits = [0.0] * len(words)
+    start = 0  # of the token, in characters
+    for token, logprob in zip(tokens, logprobs, strict=True):
+        word_number = min(bisect_right(ends, start), len(words) - 1)
+        bits[word_number] -= logprob / math.log(2)
+        start += len(token)
+    return [[word[0], its_bits] for word, its_bits in zip(words, bits, strict=True)]
+
+
+def score_sentences(model: GPT, tokenizer: FullTokenizer, sentences: list[str], start: list[int]) -> list[Score]:
+    """`start` is what the model's texts begin with, so that a sentence's first token has a probability too."""
+    context = model.config.context
+    encoded = [tokenizer.encode_array(sentence).tolist() for sentence in sentences]
+    require_embeddings(model, tokenizer, (index for ids in encoded for index in ids))
+    if too_long := sum(len(ids) > context for ids in encoded):
+        note(
+            f"{plural(too_long, 'sentence')} ran past the context of {context:,} tokens. "
+            "Each later token is scored on at least half as many before it."
+        )
+    windows = [list(_windows(start, ids, context)) for ids in encoded]
+    results = {i: logprobs for i, logprobs, _ in score_windows(model, [each for its in windows for each in its])}
+    in_order = (results[i] for i in range(len(results)))
+    scores = []
+    for sentence, ids, its_windows in zip(sentences, encoded, windows, strict=True):
+        logprobs = [logprob for _ in its_windows for logprob in next(in_order)]
+        tokens = token_strings(tokenizer, ids)
+        scores.append(Score(sentence, ids, tokens, logprobs, math.fsum(logprobs), _words(tokens, logprobs)))
+    return scores
+
+
+@torch.no_grad()
+def attention_weights(model: GPT, ids: Tensor) -> Tensor:
+    """(batch, layer, head, query, key). The fused kernel keeps no weights, so they come from the equations."""
+    layers = []
+
+    def attend(layer: CausalSelfAttention, q: Tensor, k: Tensor, v: Tensor, positions: Tensor) -> Tensor:
+        heads = type(layer).attend(layer, q, k, v, positions)
+        layers.append(layer.attention_weights(q, k, positions))
+        require(
+            (layers[-1] @ v - heads).norm() <= 1e-3 * heads.norm(),
+            "attend and attention_weights in model/attention.py differ, so these would not be the model's weights.\n"
+            "Make your edit in attention_weights, and have attend call that.",
+        )
+        return heads
+
+    with ExitStack() as stack:
+        for layer in model.modules():
+            if isinstance(layer, CausalSelfAttention):
+                stack.enter_context(patch.object(layer, "attend", partial(attend, layer)))
+        model(ids)
+    require(layers, "this edited model never calls CausalSelfAttention.attend, so there are no weights to show.")
+    return torch.stack(layers, dim=1)
+
+
+@torch.no_grad()
+def hidden_states(model: GPT, ids: Tensor) -> Tensor:
+    """(batch, layer + 1, time, n_embd): what each block is given, and last what the head is, after ln_f."""
+    states = []
+    with ExitStack() as stack:
+        for block in model.h:
+            stack.enter_context(block.register_forward_pre_hook(lambda _, inputs: states.append(inputs[0].clone())))
+        last = model.hidden_states(ids)
+    return torch.stack([*states, last], dim=1)

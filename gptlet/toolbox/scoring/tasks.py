@@ -1,0 +1,195 @@
+"""What `gptlet eval` measures: a text, LAMBADA or HellaSwag."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import asdict
+from itertools import islice
+from typing import TYPE_CHECKING, Any
+
+from gptlet.errors import Error, require
+from gptlet.runtime import Runtime, device_of
+from gptlet.settings import values_of
+from gptlet.terminal import note, plural, working
+from gptlet.tokens.corpus import Tokens
+from gptlet.toolbox.chat.examples import Examples, too_long, within
+from gptlet.toolbox.corpus.loading import corpus_of_run, load_any_corpus
+from gptlet.toolbox.corpus.tokenizing import VAL_SPLITS
+from gptlet.toolbox.models.tokenizer import require_embeddings
+from gptlet.toolbox.records.documents import is_records, of_split, read_records
+from gptlet.toolbox.records.report import ReadReport
+from gptlet.toolbox.scoring.sentences import batch_tokens, score_windows
+from gptlet.toolbox.settings import EvalFlags, ReadFlags, TextFlags
+from gptlet.toolbox.sources.identity import Sources, find_texts
+from gptlet.toolbox.sources.sources import find_sources
+from gptlet.training.batches import eval_batches
+from gptlet.training.evaluate import Batches, total_loss
+
+if TYPE_CHECKING:
+    from gptlet.toolbox.sampling.language_model import LanguageModel
+
+# Where each task is on the hub, and the split that has its answers.
+ON_THE_HUB = {"lambada": ("hf:EleutherAI/lambada_openai:en", "test"), "hellaswag": ("hf:Rowan/hellaswag", "validation")}
+Pair = tuple[list[int], list[int]]  # a context, and the ending that is scored after it
+
+
+def evaluate(lm: "LanguageModel", settings: EvalFlags) -> dict[str, Any]:
+    reading, limit = ReadFlags(**values_of(ReadFlags, settings)), settings.limit
+    if settings.task == "lambada":
+        return evaluate_lambada(lm, read_task("lambada", reading, limit), (reading.field or [None])[-1])
+    if settings.task == "hellaswag":
+        return evaluate_hellaswag(lm, read_task("hellaswag", reading, limit))
+    if reading.text:
+        return score_tokens(lm, _tokens_of_text(lm, reading, limit), lm.model.config.context, limit)
+    require(reading == ReadFlags(), "the flags for reading need a TEXT. A run's own is read as it was in training.")
+    way_out = "To score another text, name it."
+    corpus, run_settings = corpus_of_run(lm.name, way_out)
+    require(corpus.val.epoch_tokens > 1, f"{lm.name} has nothing held out. {way_out}")
+    note(f"Scoring the validation text of {lm.name}.")
+    return score_tokens(lm, corpus.val, run_settings.context, limit)
+
+
+def _ids(lm: "LanguageModel", text: str) -> list[int]:
+    ids = lm.tokenizer.encode_array(text).tolist()
+    require_embeddings(lm.model, lm.tokenizer, ids)
+    return ids
+
+
+def _exp(loss: float) -> float:
+    return math.exp(min(loss, 700))
+
+
+def _with_progress(lm: "LanguageModel", batches: Batches, token_count: int) -> Batches:
+    with working("Scoring", token_count) as bar:
+        for inputs, targets in batches:
+            require_embeddings(lm.model, lm.tokenizer, [inputs.max(), targets.max()])
+            yield inputs, targets
+            bar(advance=targets.size)
+
+
+def _how_to_read(lm: "LanguageModel", text: Sources, reading: ReadFlags, limit: int | None) -> dict[str, Any]:
+    options = asdict(reading)
+    if text.is_prepared:
+        return options
+    options["val_fraction"] = 0.0
+    if limit:
+        options["max_tokens"] = min(limit * lm.model.config.context + 1, reading.max_tokens or math.inf)
+    if any(source.kind == "hub" or source.split for source in text.sources):
+        splits = {source.split for source in text.sources}
+        options["split"] = reading.split or next((split for split in ("test", *VAL_SPLITS) if split in splits), "test")
+    # As the model was trained, where the text allows.
+    if reading.form == "auto" and lm.tokenizer.form == "lines":
+        options["form"] = "lines"
+    return options
+
+
+def _tokens_of_text(lm: "LanguageModel", reading: ReadFlags, limit: int | None) -> Tokens:
+    """All of a text, or the validation part of a prepared folder."""
+    context = lm.model.config.context
+    texts = find_texts(reading.text)
+    settings = TextFlags(tokenizer=lm.name, **_how_to_read(lm, texts.train, reading, limit))
+    corpus = load_any_corpus(texts, settings, lm.tokenizer)
+    for line in corpus.manifest["notes"]:
+        note(line)
+    if skipped := too_long(corpus, context):
+        note(skipped)
+    require(
+        corpus.val.epoch_tokens or not texts.train.is_prepared,
+        f"{reading.text[0]} has nothing held out, and its training tokens would flatter a model. Name a text to score.",
+    )
+    corpus = within(corpus, context)
+    tokens = corpus.val if texts.train.is_prepared else corpus.train
+    require(tokens.epoch_tokens > 1, "there is no token to score. Give more text.")
+    return tokens
+
+
+def score_tokens(lm: "LanguageModel", tokens: Tokens, context: int, limit: int | None) -> dict[str, Any]:
+    """`limit` counts examples, or windows of `context` tokens."""
+    if isinstance(tokens, Examples):
+        tokens = tokens.only(slice(limit))
+        tokens.has_few_widths = device_of(lm.model).type != "cpu"
+        context = max(2, int(tokens.lengths.max()))
+        max_tokens = tokens.epoch_tokens
+    else:
+        max_tokens = min(len(tokens), limit * context if limit else len(tokens))
+    runtime = Runtime(device_of(lm.model))
+    batch_size = max(1, batch_tokens(lm.model) // context)
+    batches = _with_progress(lm, eval_batches(tokens, context, batch_size, max_tokens, runtime), max_tokens)
+    nats, token_count, byte_count = total_loss(lm.model, batches, lm.tokenizer, runtime)
+    require(token_count, "there is no token to score. Give more text.")
+    return {
+        "loss": nats / token_count,
+        "perplexity": _exp(nats / token_count),
+        "bits_per_byte": nats / math.log(2) / max(1, byte_count),
+        "token_count": token_count,
+        "byte_count": byte_count,
+    }
+
+
+def score_endings(lm: "LanguageModel", pairs: list[Pair]) -> list[tuple[float, int, bool]]:
+    """For each ending: its summed loss, its length, and whether greedy decoding would write it."""
+    windows, cut = [], 0
+    for context, ending in pairs:
+        before = [*lm.tokenizer.before, *context] or [lm.tokenizer.eot]
+        text = (before + ending)[-lm.model.config.context - 1 :]  # what does not fit loses its beginning
+        windows.append((text, min(len(ending), len(text) - 1)))
+        cut += len(text) < len(before + ending)
+    if cut:
+        note(
+            f"{plural(cut, 'text')} of {len(pairs):,} ran past the context of {lm.model.config.context:,} tokens. "
+            "Each is scored on as much of its end as fits."
+        )
+    texts = [text for text, _ in windows]
+    results = {}
+    with working("Scoring", sum(map(len, texts))) as bar:
+        for i, logprobs, greedy in score_windows(lm.model, windows):
+            results[i] = (-sum(logprobs), len(logprobs), greedy)
+            bar(advance=len(texts[i]))
+    return [results[i] for i in range(len(pairs))]
+
+
+def read_task(task: str, reading: ReadFlags, limit: int | None) -> list[Any]:
+    dataset, split = ON_THE_HUB[task]
+
+    def examples() -> Iterator[Any]:
+        for source in of_split(find_sources(reading.text or (dataset,)), [reading.split or split]):
+            require(is_records(source), f"{source.name} does not hold records. Give {task} as a .jsonl file.")
+            yield from read_records(source, reading, [reading.split or split], ReadReport())
+
+    found = list(islice(examples(), limit))
+    require(found, f"there are no examples in {', '.join(reading.text or (dataset,))}. Check the file.")
+    return found
+
+
+def evaluate_lambada(lm: "LanguageModel", examples: list[Any], field: str | None) -> dict[str, Any]:
+    """Predict each passage's last word. Perplexity is per word, as in lm-evaluation-harness."""
+    pairs, field = [], field or "text"
+    for number, example in enumerate(examples, start=1):
+        passage = example.get(field) if isinstance(example, dict) else example
+        if not isinstance(passage, str) or " " not in passage.strip():
+            raise Error(f"example {number} is not LAMBADA's kind: it needs a {field!r} of two words or more.")
+        context = passage.rstrip().rpartition(" ")[0].rstrip()
+        pairs.append((_ids(lm, context), _ids(lm, passage.rstrip()[len(context) :])))
+    losses, _, greedy = zip(*score_endings(lm, pairs), strict=True)
+    count = len(pairs)
+    return {"accuracy": sum(greedy) / count, "perplexity": _exp(sum(losses) / count), "examples": count}
+
+
+def evaluate_hellaswag(lm: "LanguageModel", examples: list[Any]) -> dict[str, Any]:
+    """Choose the ending with the lowest mean loss per token."""
+    pairs = []
+    for number, example in enumerate(examples, start=1):
+        endings = example.get("endings") if isinstance(example, dict) else None
+        require(
+            isinstance(endings, list)
+            and all(isinstance(text, str) for text in [example.get("ctx"), *endings])
+            and str(example.get("label")) in map(str, range(len(endings))),
+            f"example {number} is not HellaSwag's kind: it needs ctx, endings and the right one's label.",
+        )
+        context = _ids(lm, example["ctx"])
+        pairs += [(context, _ids(lm, " " + ending)) for ending in example["endings"]]
+    means = (loss / length for loss, length, _ in score_endings(lm, pairs))
+    right = 0
+    for example in examples:
+        its_means = list(islice(means, len(example["endings"])))
+        right += its_means.index(min(its_means)) == int(example["label"])
+    return {"accuracy": right / len(examples), "examples": len(examples)}

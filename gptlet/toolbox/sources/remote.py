@@ -1,0 +1,118 @@
+"""Texts on the network: a URL's file, and the revision of a hub dataset."""
+
+import hashlib
+import logging
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from urllib.parse import unquote
+
+from gptlet.errors import Error, brief, require
+from gptlet.files import cache_folder, draft_folder, file_digest, locked_beside, require_room, slug
+from gptlet.terminal import note, working
+from gptlet.tokens.receipts import CACHE, move_in
+
+# A password may hold any character, and only digits can follow a host's colon.
+CREDENTIALS = re.compile(r"(?<=://)(?:[^/?#]*@|[^/:\[]*:(?!\d*/).*@)")
+
+
+def is_url(text: str) -> bool:
+    return text.lower().startswith(("http://", "https://"))
+
+
+def without_secrets(text: str) -> str:
+    """A URL without its user, password and query, as it is stored and shown. Any other text stays as it is."""
+    if "://" not in text:
+        return text
+    return re.split("[?#]", CREDENTIALS.sub("", text, count=1))[0]
+
+
+def path_in(url: str) -> str:
+    return unquote(without_secrets(url).partition("://")[2].partition("/")[2])
+
+
+def _cache_of(name: str) -> Path:
+    folder = cache_folder() / "downloads"
+    folder.mkdir(exist_ok=True)
+    return folder / hashlib.sha256(name.encode(errors="replace")).hexdigest()[:20]
+
+
+def download(url: str) -> Path:
+    """Fetch it every time, since it may have changed. The last copy serves only when the host does not answer."""
+    import requests
+
+    shown = without_secrets(url)
+    folder, name = _cache_of(url), slug("text" + "".join(Path(path_in(url)).suffixes[-2:]))
+    try:
+        response = requests.get(url, stream=True, timeout=(5, 30))
+    except (requests.RequestException, ValueError) as error:
+        if not (folder / name).exists():
+            raise _not_downloaded(shown, type(error).__name__) from None  # the error's own text has the whole URL
+        note(f"{shown} could not be reached, so the copy from last time is used.")
+        return folder / name
+
+    folder.mkdir(mode=0o700, exist_ok=True)
+    with response, draft_folder(folder / name) as draft:
+        if not response.ok:
+            raise _not_downloaded(shown, f"{response.status_code} {response.reason}")
+        require(
+            "html" not in response.headers.get("Content-Type", "") or ".htm" in name,
+            f"{shown} is a web page, not a text file. Use the link to the raw file.",
+        )
+        length = response.headers.get("Content-Length", "")
+        total = int(length) if length.isdigit() else 0
+        require_room(draft, total, shown)
+        try:
+            with open(draft / name, "wb") as file, working("Downloading", total or None) as bar:
+                for chunk in response.iter_content(2**20):
+                    require_room(draft, len(chunk), shown)
+                    bar(advance=file.write(chunk))
+        except requests.RequestException:
+            raise _not_downloaded(shown, "it broke off") from None
+        with locked_beside(folder):  # another process may be reading the last copy, which stays if it is the same
+            if not (folder / name).exists() or file_digest(folder / name) != file_digest(draft / name):
+                move_in(draft, folder, CACHE, private=True)
+    return folder / name
+
+
+def _not_downloaded(url: str, cause: str) -> Error:
+    return Error(f"{url} could not be downloaded ({cause}). Check the address and the network.")
+
+
+def newest_revision(dataset: str) -> str:
+    """Of a hub dataset. The one from last time serves only when the hub does not answer."""
+    import huggingface_hub
+
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    folder = _cache_of(f"hf:{dataset}")
+    try:
+        revision = huggingface_hub.dataset_info(dataset, timeout=10).sha or ""
+    except Exception as error:  # of the network or the hub
+        if getattr(error, "response", None) is not None or not (folder / "revision").exists():
+            raise unreadable_dataset(dataset, error) from error
+        note(f"The hub could not be reached, so {dataset} is taken as it was last time.")
+        return (folder / "revision").read_text("utf-8")
+    with locked_beside(folder), draft_folder(folder) as draft:
+        (draft / "revision").write_text(revision, "utf-8")
+        move_in(draft, folder, CACHE, private=True)
+    return revision
+
+
+def unreadable_dataset(dataset: str, error: Exception) -> Error:
+    return Error(
+        f"the dataset {dataset} could not be read ({brief(error)}).\n"
+        "Check the network and the name, which is hf:OWNER/NAME or hf:OWNER/NAME:CONFIG."
+    )
+
+
+@contextmanager
+def command_without_secrets() -> Iterator[None]:
+    """wandb records the command line."""
+    command = sys.argv
+    sys.argv = [without_secrets(word) for word in command]
+    try:
+        yield
+    finally:
+        sys.argv = command

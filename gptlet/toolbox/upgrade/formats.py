@@ -1,0 +1,138 @@
+"""The files of formats 1 to 3: run.toml, the checkpoint, a prepared folder's manifest, and the tokenizer."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from gptlet.errors import Error
+from gptlet.files import read_json, write_json
+from gptlet.flags import checked
+from gptlet.run.folder import (
+    CHECKPOINT,
+    WANDB_PROJECTS,
+    WAY_OUT,
+    State,
+    checkpoint_metadata,
+    open_tensors,
+    read_run,
+    state_from,
+)
+from gptlet.tokens.corpus import MANIFEST, PREPARED_FORMAT, hash_tokens
+from gptlet.tokens.receipts import CACHE, digest, origin_of, receipt_path
+from gptlet.tokens.tokenizer import byte_level
+from gptlet.toolbox.settings import TRAIN_DEFAULTS, TrainFlags
+
+EARLIER_READING = {"ignore_other_fields": True, "allow_overlap": True}
+
+
+def upgraded_manifest(values: dict[str, Any], folder: Path) -> dict[str, Any]:
+    if values["format_version"] == PREPARED_FORMAT:
+        return values
+    values = {"form": "text"} | values
+    field = values["options"]["field"] or []
+    values["options"] = values["options"] | EARLIER_READING | {"field": [field] if isinstance(field, str) else field}
+    values["tokens_hash"] = values.get("tokens_hash") or hash_tokens(folder, values)
+    return values
+
+
+def add_missing_receipt(folder: Path) -> None:
+    """Tokens had none, but their manifest says what was written, and from which texts."""
+    with suppress(Error, OSError, KeyError, TypeError):
+        values = read_json(folder / MANIFEST)
+        if receipt_path(folder).exists():
+            return
+        names = [Path(shard["file"]).name for shard in values["train"] + values["val"]]
+        names += [f"{role}-{part}.bin" for role in ("train", "val") for part in ("examples", "scored")]
+        names += [MANIFEST, "vocab.json", "merges.txt", "tokenizer.json", "tokenizer_config.json"]
+        is_cached = folder.parent.name == "tokens" and folder.name.startswith(values["key"])
+        digests = {name: [digest(folder / name)] for name in names if (folder / name).is_file()}
+        write_json(
+            receipt_path(folder), {"origin": CACHE if is_cached else origin_of(values["text"]), "digests": digests}
+        )
+
+
+BY_POSITION = "by position"
+
+
+def upgraded_config(values: dict[str, Any]) -> dict[str, Any]:
+    """A run.toml, with its [run] table. A file of settings that has none is a user's own, and stays as it is."""
+    run = values.get("run")
+    if not isinstance(run, dict) or run.get("format_version") not in (1, 2, 3):
+        return values
+    settings = dict(values)
+    if run["format_version"] < 3:
+        settings = {"form": "text", "keep": "best"} | EARLIER_READING | settings
+        if "init" in settings:
+            lacked = {"lora": 0, "new_token_lr": 0.0, "match_frequencies": False}
+            settings = lacked | {"max_epochs": 15 if settings["form"] == "pairs" else 5} | settings
+        settings = {"max_epochs": 40} | settings
+        settings.pop("bigram_steps", None)  # they came before the first step, so the checkpoint has what they taught
+        run = {"version": "0.1.0"} | run
+        run["wandb_projects"] = [settings["wandb"]] if "wandb" in settings else []  # which have its rows already
+    if settings.pop("wandb_model", False):
+        run = run | {"wandb_model": True}
+    return settings | {"run": run}
+
+
+def read_any_run(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Its settings, which may include some that an edit added and this code lacks, and its [run] table."""
+    stored, metadata = read_run(folder)
+    values = upgraded_config(stored | {"run": metadata})
+    metadata = values.pop("run")
+    unknown = {name: values.pop(name) for name in list(values) if name not in TRAIN_DEFAULTS}
+    return checked(TrainFlags, values, file=folder / "run.toml") | unknown, metadata
+
+
+def read_any_checkpoint_metadata(folder: Path) -> dict[str, str]:
+    metadata = checkpoint_metadata(folder)
+    if not metadata or "format_version" in metadata:
+        return metadata
+    renamed = {"stretch_step": "start_step", "stretch_seconds": "start_seconds", "owed_row": "pending_eval"}
+    metadata = {renamed.get(key, key): value for key, value in metadata.items()}
+    if "rest" in metadata:
+        return metadata
+    with open_tensors(folder / CHECKPOINT, WAY_OUT, "numpy") as file:
+        tensor_names = file.keys()
+    # 0.1 had two optimizers, and did not store their names. This is how checkpoint.py spells dicts and lists.
+    weights: dict[str, Any] = {}
+    for name in tensor_names:
+        if name.startswith("optimizer/"):
+            _, weight, entry = name.split("/")
+            weights[weight] = {"list": ["Muon" if entry == "momentum" else "AdamW", {"dict": []}]}
+    nothing: dict[str, list[Any]] = {"list": []}
+    rest = {"weights": _stored_dict(weights), "groups": nothing, "shared": nothing, "others": _stored_dict({})}
+    return metadata | {"rest": json.dumps(_stored_dict(rest))}
+
+
+def _stored_dict(values: dict[str, Any]) -> dict[str, Any]:
+    return {"dict": [{"tuple": [key, value]} for key, value in values.items()]}
+
+
+def read_any_state(folder: Path) -> State | None:
+    return state_from(read_any_checkpoint_metadata(folder), folder)
+
+
+def is_split_by_position(metadata: dict[str, Any]) -> bool:
+    return metadata.get("split") == BY_POSITION
+
+
+def store_wandb_projects(folder: Path, metadata: dict[str, Any]) -> None:
+    """Formats 1 and 2 had no file for them."""
+    if (projects := metadata.pop("wandb_projects", None)) and not (folder / WANDB_PROJECTS).exists():
+        write_json(folder / WANDB_PROJECTS, {"projects": projects})
+
+
+def earlier_tokenizer(folder: Path, config: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:
+    """That of a run or a prepared folder, whose config had no mark of ours. 0.1 wrote no tokenizer.json."""
+    if not ((folder / "run.toml").exists() or (folder / "manifest.json").exists()):
+        return None
+    if (folder / "tokenizer.json").exists():
+        return tokenizers.Tokenizer.from_str((folder / "tokenizer.json").read_text("utf-8")), config
+    bpe = tokenizers.models.BPE.from_file(str(folder / "vocab.json"), str(folder / "merges.txt"))
+    backend = byte_level(bpe, config["add_prefix_space"])
+    for token in config["added_tokens_decoder"].values():
+        backend.add_tokens([tokenizers.AddedToken(**token)])
+    return backend, config
