@@ -9,14 +9,12 @@ import shlex
 import sys
 from pathlib import Path
 
-from gptlet.handover import toolbox_module
-
 if __name__ == "__main__":
     sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # this clone's gptlet, as train.py finds it
 
 from gptlet.commands import exit_status
 from gptlet.errors import NotOnTheList
-from gptlet.handover import own_preparing_flags
+from gptlet.handover import own_preparing_flags, toolbox_module
 from gptlet.terminal import note, show
 from gptlet.tokens.corpus import Corpus
 from gptlet.tokens.text import find_text, load_corpus
