@@ -41,7 +41,9 @@ def with_hints(kind: type) -> Iterator[None]:
     except UnknownSettings as error:
         names = {spelt: spelt.lstrip("-").replace("-", "_") for spelt in error.names}
         answers = [f"For {spelt} use {INSTEAD[name]}." for spelt, name in names.items() if name in INSTEAD]
-        known = [flag(name) if error.names[0].startswith("-") else name for name in field_types(kind)]
+        known = list(types := field_types(kind))
+        if error.names[0].startswith("-"):
+            known = [*map(flag, types), *(flag(f"no_{name}") for name in types if types[name] is bool)]
         close = [f"Did you mean {name}?" for name in difflib.get_close_matches(error.names[0], known, n=1)]
         raise Error(f"{error}\n{' '.join(answers or close) or '--help lists them.'}") from None
 

@@ -11,7 +11,6 @@ from typing import Any
 import gptlet
 from gptlet.errors import require
 from gptlet.files import DRAFT, RUNS, cache_folder, is_empty, locked_beside, remove_drafts, user_path
-from gptlet.sampling.sampler import read_prompt
 from gptlet.settings import values_of
 from gptlet.terminal import note, show, size
 from gptlet.tokens import receipts
@@ -98,6 +97,8 @@ def eval_command(flags: EvalCommandFlags) -> None:
 
 
 def score_command(flags: ScoreFlags) -> None:
+    from gptlet.sampling.sampler import read_prompt
+
     require(flags.sentence, "give a SENTENCE in quotes, or - to read one from each line of standard input.")
     require(flags.sentence.count("-") < 2, "standard input can be read only once. Give - only once.")
     sentences = []
@@ -115,6 +116,9 @@ def score_command(flags: ScoreFlags) -> None:
 
 
 def attention_command(flags: AttentionFlags) -> None:
+    from gptlet.sampling.sampler import read_prompt
+    from gptlet.toolbox.scoring import attention_maps
+
     require(len(flags.prompt) == 1, 'give one PROMPT, in quotes: gptlet attention "the dog barks".')
     require(
         flags.out is None or Path(flags.out).suffix.lower() in (".png", ".svg", ".pdf"),
@@ -122,8 +126,6 @@ def attention_command(flags: AttentionFlags) -> None:
     )
     prompt = read_prompt(flags.prompt[0])
     model = gptlet.load(flags.model, flags.device, flags.precision, tokenizer=flags.tokenizer)
-    from gptlet.toolbox.scoring import attention_maps
-
     maps = attention_maps.look(model, prompt, flags.layer, flags.head)
     if flags.out:
         attention_maps.draw(maps, user_path(flags.out))
