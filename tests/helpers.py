@@ -12,6 +12,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from safetensors import safe_open
@@ -24,8 +25,12 @@ from gptlet.model.config import GPTConfig
 from gptlet.model.gpt import GPT
 from gptlet.run.folder import kept_figures
 from gptlet.run.huggingface import load_model, open_model, read_weights
+from gptlet.sampling.half_weights import place_for_inference
+from gptlet.sampling.sampler import Sampler
+from gptlet.settings import DrawSettings
 from gptlet.tokens.corpus import open_corpus
 from gptlet.tokens.reading import built_in_text
+from gptlet.tokens.tokenizer import load_tokenizer
 
 ROOT = Path(__file__).parents[1]
 RUN = Path("runs/book")
@@ -230,3 +235,38 @@ def hub_model(name):
     except gptlet.Error as error:
         pytest.skip(f"{name} cannot be downloaded: {error}")
     return SHORT_NAMES[name]
+
+
+def set_free_memory(patch, size):
+    memory = psutil.virtual_memory()._replace(available=size)
+    patch.setattr(psutil, "virtual_memory", lambda: memory)
+
+
+class Writer(Sampler):
+    """The trainer's sampler, with the flags of `gptlet sample` as keywords."""
+
+    @classmethod
+    def of(cls, run, device="cpu", precision="auto"):
+        place_for_inference(model := model_of(run), torch.device(device), precision)
+        return cls(model, load_tokenizer(str(run)))
+
+    @classmethod
+    def random(cls, device="cpu", **shape):
+        return cls(random_model(device, **shape), load_tokenizer("bytes"))
+
+    def generate(self, prompts, **options):
+        return list(self.samples([prompts] if isinstance(prompts, str) else prompts, self._settings(**options)))
+
+    def pieces(self, prompt, **options):
+        return self.stream(prompt, self._settings(**options))
+
+    def _settings(self, stop=(), **options):
+        return DrawSettings(stop=(stop,) if isinstance(stop, str) else tuple(stop), **options)
+
+
+def fake_clock(patch):
+    """Time stands still, but for the seconds that are added to the list which this returns."""
+    seconds = []
+    patch.setattr(time, "perf_counter", lambda: sum(seconds))
+    patch.setattr(time, "process_time", iter(range(0, 10**18, 10**6)).__next__)  # busy, and so never suspended
+    return seconds

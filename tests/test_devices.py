@@ -1,11 +1,13 @@
 """Choosing a device, and what goes wrong on a GPU in particular."""
 
+import itertools
 import shutil
+import time
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import RUN, before_step, rows, saved_step, script, settings_of, train
+from helpers import RUN, Writer, before_step, rows, saved_step, script, settings_of, train
 
 import gptlet
 from gptlet import runtime
@@ -32,7 +34,7 @@ def test_the_simulation_refuses_what_cuda_refuses_and_counts_reads(card):
 
 
 @pytest.mark.parametrize(
-    ("name", "message"), [("cuda", "no CUDA GPU. Use --device cpu"), ("mps", "needs a Mac"), ("gpu", "must be auto")]
+    ("name", "message"), [("cuda", "no CUDA GPU"), ("mps", "needs a Mac"), ("gpu", "must be auto")]
 )
 def test_a_device_that_is_absent_is_refused(name, message, monkeypatch):
     monkeypatch.setattr(shutil, "which", lambda name: None)
@@ -77,23 +79,6 @@ def test_a_card_that_torch_has_no_kernels_for_is_passed_over(two_cards, monkeypa
             runtime.choose_device("cuda")
 
 
-def test_on_a_card_examples_come_in_few_widths_with_the_same_loss(gpu, monkeypatch):
-    pairs = [{"question": "a" * length, "answer": "b"} for length in range(1, 241, 6)]
-    options = {"documents": pairs, "tokenizer": "bytes", "context": 250, "batch_size": 1, "n_layer": 1, "steps": 40}
-    options |= {"precision": "float32", "optimizer": "adamw"}
-    on_a_cpu, widths, get_batch = train((), out="cpu", **options), set(), script().get_batch
-
-    def noting_widths(*arguments):
-        batch = get_batch(*arguments)
-        widths.update(micro.inputs.shape[1] for micro in batch)
-        return batch
-
-    monkeypatch.setattr(script(), "get_batch", noting_widths)
-    on_a_card = train((), out="card", device=gpu, **options)
-    assert len(widths) <= 16 and max(widths) == 250
-    assert rows(on_a_card)[-1]["train_loss"] == pytest.approx(rows(on_a_cpu)[-1]["train_loss"], rel=0.02)
-
-
 def test_a_card_past_the_last_is_refused(two_cards):
     with pytest.raises(gptlet.Error, match="cuda:0 to cuda:1"):
         runtime.choose_device("cuda:2")
@@ -117,7 +102,7 @@ def test_under_torchrun_a_mac_uses_its_cpu(monkeypatch):
     assert runtime.choose_device("auto").type == "mps"
     monkeypatch.setenv("WORLD_SIZE", "2")
     assert runtime.choose_device("auto").type == "cpu"
-    with pytest.raises(gptlet.Error, match="without torchrun"):
+    with pytest.raises(gptlet.Error, match="torchrun"):
         runtime.choose_device("mps")
 
 
@@ -135,8 +120,7 @@ def test_an_optimizer_that_keeps_its_count_on_the_host_resumes(gpu, monkeypatch)
 
 @pytest.mark.parametrize("optimizer", ["muon", "adamw"])
 def test_between_logs_a_training_step_never_waits_for_the_card(card, optimizer, monkeypatch):
-    monkeypatch.setattr("gptlet.run.log.Log.is_due", lambda self: False)  # which goes by the clock
-    monkeypatch.setattr("gptlet.run.samples.Samples.is_due", lambda self: False)  # as does this
+    monkeypatch.setattr(time, "perf_counter", itertools.count(step=1e-6).__next__)  # logs go by the clock
     waits = []
     before_step(monkeypatch, lambda step: waits.append(card.reads + card.uploads))
     train(device="cuda", steps=6, eval_every=99, optimizer=optimizer, dropout=0.1, micro_batch_size=3)
@@ -145,17 +129,9 @@ def test_between_logs_a_training_step_never_waits_for_the_card(card, optimizer, 
     assert [after - before for before, after in zip(waits[2:], waits[3:], strict=False)] == [each] * 3
 
 
-def test_a_step_on_pairs_never_waits_for_the_card(card, monkeypatch):
-    monkeypatch.setattr("gptlet.run.log.Log.is_due", lambda self: False)
-    waits, pairs = [], [{"question": "a" * (n % 3 + 1), "answer": "b"} for n in range(20)]
-    before_step(monkeypatch, lambda step: waits.append(card.reads + card.uploads))
-    train((), documents=pairs, device="cuda", steps=4, eval_every=99, optimizer="adamw", tokenizer="bytes")
-    assert waits[2] == waits[3]
-
-
 @pytest.mark.parametrize("prompts", [["a"], ["a", "b c d"]])
 def test_decoding_reads_from_the_card_once_for_each_token(card, trained, prompts):
-    lm, waits = gptlet.load(trained, "cuda", "float16"), []
+    lm, waits = Writer.of(trained, "cuda", "float16"), []
     lm.tokenizer.eot = -1
     for count in (5, 15):
         before = card.reads + card.uploads

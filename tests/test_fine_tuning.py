@@ -1,6 +1,7 @@
 """--init"""
 
 import math
+import re
 import shutil
 
 import pytest
@@ -11,6 +12,8 @@ from helpers import (
     assert_same_weights,
     ctrl_c,
     logits_of,
+    metadata_of,
+    model_of,
     rows,
     settings_of,
     stopped,
@@ -30,18 +33,21 @@ def test_fine_tuning_improves_on_the_original_and_says_by_how_much(trained, caps
     run = gptlet.train(write("new.txt", NEW), init=trained, context=8, steps=30, device="cpu", allow_overlap=True)
     first, best = rows(run)[0], min(rows(run), key=lambda row: row.get("val_loss", math.inf))
     assert first["step"] == 0 and best["val_loss"] < first["val_loss"] - 0.5
-    assert f"was {first['val_loss']:.3f} before fine-tuning, and is {best['val_loss']:.3f}" in capsys.readouterr().err
+    assert re.search(f"{first['val_loss']:.3f}.*{best['val_loss']:.3f}", capsys.readouterr().err)
 
 
 @pytest.mark.parametrize("val_fraction", [0, 0.05])
 def test_a_fine_tune_on_short_windows_keeps_the_originals_context_when_it_resumes(trained, val_fraction):
     stopped(0, init=trained, context=8, val_fraction=val_fraction)
-    assert gptlet.load(gptlet.train(out=RUN)).model.config.context == 32
+    assert model_of(gptlet.train(out=RUN)).config.context == 32
 
 
-def test_fine_tuning_that_only_harms_keeps_the_original(trained, capsys):
+def test_a_fine_tune_that_only_harms_keeps_a_model_that_it_trained_and_gives_both_figures(trained, capsys):
     run = gptlet.train("book.txt", init=trained, lr=0.3, steps=3, device="cpu")
-    assert torch.equal(logits_of(run), logits_of(trained)) and "Nothing improved" in capsys.readouterr().err
+    original, kept = rows(run)[0]["val_loss"], metadata_of(run / "model.safetensors")
+    assert int(kept["step"]) > 0 and float(kept["val_loss"]) > original
+    assert not torch.equal(logits_of(run), logits_of(trained))
+    assert re.search(f"{original:.3f}.*{float(kept['val_loss']):.3f}", capsys.readouterr().err)
 
 
 @pytest.mark.parametrize("clash", [{"n_layer": 5}, {"context": 64}, {"tokenizer": "bytes"}, {"vocab_size": 300}])

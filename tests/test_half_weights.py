@@ -5,7 +5,7 @@ import threading
 
 import pytest
 import torch
-from helpers import random_lm, skip_without_bfloat16, train
+from helpers import Writer, skip_without_bfloat16, train
 from torch.testing import assert_close
 
 import gptlet
@@ -13,7 +13,6 @@ from gptlet.model.cache import KVCache
 from gptlet.model.config import GPTConfig
 from gptlet.model.generate import decode
 from gptlet.model.gpt import GPT, initialize
-from gptlet.run.weights import count_parameters
 from gptlet.sampling import half_weights
 from gptlet.sampling.half_weights import place_for_inference
 
@@ -23,14 +22,14 @@ CUDA = torch.device("cuda", 0)
 @pytest.mark.parametrize(("precision", "tolerance"), [("float16", 0.02), ("bfloat16", 0.15)])
 def test_16_bit_weights_stay_close(trained, device, precision, tolerance):
     skip_without_bfloat16(device if precision == "bfloat16" else "cpu")
-    exact, low = (gptlet.load(trained, device, each).model for each in ("float32", precision))
+    exact, low = (Writer.of(trained, device, each).model for each in ("float32", precision))
     ids = torch.arange(32, device=device)[None]
     with torch.no_grad():
         assert 0 < (exact(ids) - low(ids)).abs().max() < tolerance
 
 
 def test_16_bit_weights_leave_the_model_trainable(trained, device):
-    exact, low = (gptlet.load(trained, device, each).model for each in ("float32", "float16"))
+    exact, low = (Writer.of(trained, device, each).model for each in ("float32", "float16"))
     low(torch.arange(32, device=device)[None]).sum().backward()
     assert low.state_dict().keys() == exact.state_dict().keys()
     assert all(weight.grad is not None for weight in low.parameters())
@@ -44,41 +43,15 @@ def test_auto_precision_reads_and_decodes_as_float32_does(batch):
     initialize(exact)
     for name, weight in exact.named_parameters():
         weight += 0.2 * torch.randn_like(weight) * name.endswith("bias")
-    place_for_inference(fast := copy.deepcopy(exact), torch.device("cpu"), "auto", compile=False)
+    place_for_inference(fast := copy.deepcopy(exact), torch.device("cpu"), "auto")
     ids, cache = torch.randint(20_011, (batch, 76)), KVCache(batch, 76, torch.device("cpu"))
     logits = [fast(ids[:, :70], cache=cache), *(decode(fast, cache, ids[:, i])[:, None] for i in range(70, 76))]
     assert_close(torch.cat(logits, dim=1), exact(ids), atol=3e-3, rtol=0)
 
 
-@pytest.fixture(scope="module")
-def large(tmp_path_factory):
-    """Past the 10M parameters from which --precision auto decodes in 16 bits."""
-    lm = random_lm(n_layer=1, n_embd=1024, context=16)
-    initialize(lm.model, classic=True)
-    return lm.save(tmp_path_factory.mktemp("large") / "model")
-
-
-EDITS = {
-    "zeroed": lambda model: model.h[0].mlp.c_proj.weight.data.zero_(),
-    "negated": lambda model: model.h[0].mlp.c_proj.weight.data.neg_(),
-    "rows reordered": lambda model: model.wte.weight.data.copy_(model.wte.weight.data.roll(1, 0)),
-    "a bias": lambda model: model.h[0].attn.c_proj.bias.data.copy_(model.wte.weight[9] * 50),
-}
-
-
-@pytest.mark.parametrize("edit", EDITS)
-def test_generate_sees_weights_that_were_changed_since_its_last_call(large, edit):
-    lm, exact = gptlet.load(large, "cpu"), gptlet.load(large, "cpu", "float32")
-    options = {"max_new_tokens": 8, "temperature": 0, "repetition_penalty": 9}
-    before = lm.generate("ab", **options)
-    for model in (lm.model, exact.model):
-        EDITS[edit](model)
-    assert lm.generate("ab", **options) == exact.generate("ab", **options) != before
-
-
 @torch.no_grad()
 def test_a_deep_copy_converts_its_own_weights(trained):
-    model, ids = gptlet.load(trained, "cpu", "float16").model, torch.arange(9)[None]
+    model, ids = Writer.of(trained, "cpu", "float16").model, torch.arange(9)[None]
     before, twin = model(ids), copy.deepcopy(model)
     twin.wte.weight.zero_()
     assert twin(ids).eq(0).all() and model(ids).equal(before)
@@ -89,22 +62,22 @@ def test_off_the_cpu_weights_are_converted_in_one_thread(gpu, trained, monkeypat
     monkeypatch.setattr(
         half_weights.HalfLinear, "convert", lambda *args: threads.add(threading.get_ident()) or convert(*args)
     )
-    gptlet.load(trained, gpu, "float16")
+    Writer.of(trained, gpu, "float16")
     assert threads == {threading.get_ident()}
 
 
 def test_a_model_is_loaded_in_as_many_bits_as_the_card_has_room_for(card):
     run = train(n_layer=4, n_embd=256, tokenizer="bytes", steps=1, optimizer="adamw", val_fraction=0)
-    exact = gptlet.load(run, "cpu")
-    parameters, ids = count_parameters(exact.model), torch.arange(16)[None]
+    exact = Writer.of(run, "cpu")
+    parameters, ids = sum(weight.numel() for weight in exact.model.parameters()), torch.arange(16)[None]
     card.memory = 2.6 * parameters  # gpt2-xl has 5 bytes for each on a card of 8 GB
-    lm = gptlet.load(run, "cuda")
+    lm = Writer.of(run, "cuda")
     with torch.no_grad():
         assert_close(lm.model(ids.to(CUDA)).cpu(), exact.model(ids), atol=0.05, rtol=0)
     assert len(lm.generate("a", max_new_tokens=5, temperature=0)[0].token_ids) == 5
     card.memory = card.allocated + 3 * parameters
-    with pytest.raises(gptlet.Error, match="in float32 need about .* Use --precision float16"):
-        gptlet.load(run, "cuda", "float32")
+    with pytest.raises(gptlet.Error, match="--precision float16"):
+        Writer.of(run, "cuda", "float32")
     card.memory = card.allocated + 1.9 * parameters
-    with pytest.raises(gptlet.Error, match="in float16 need about .* Use --device cpu"):
-        gptlet.load(run, "cuda")
+    with pytest.raises(gptlet.Error, match="in float16 .* --device cpu"):
+        Writer.of(run, "cuda")

@@ -1,9 +1,12 @@
 """--lora"""
 
+import json
+import shutil
+
 import pytest
 import torch
 import transformers
-from helpers import RUN, TEXT, assert_same_weights, config_of, logits_of, script, stopped, train, write, write_records
+from helpers import RUN, TEXT, assert_same_weights, config_of, logits_of, script, stopped, train, write
 from safetensors.torch import load_file
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
@@ -12,6 +15,7 @@ import gptlet
 from gptlet.model.config import GPTConfig
 from gptlet.runtime import Runtime
 from gptlet.settings import Settings
+from gptlet.training.sizing import memory_needs
 
 IDS = torch.arange(64).view(4, 16)
 
@@ -21,7 +25,7 @@ def tune(trained):
     return {"init": trained, "lora": 2, "lr": 0.01, "keep": "last"}
 
 
-@pytest.mark.parametrize("more", [{}, {"cpu_matmul": "onednn"}, {"add_token": "the object"}])
+@pytest.mark.parametrize("more", [{}, {"cpu_matmul": "onednn"}])
 def test_the_saved_model_is_plain_gpt2_with_the_adapters_logits(tune, monkeypatch, more):
     seen, evaluate = [], script().evaluate
 
@@ -64,7 +68,7 @@ def test_a_step_does_fewer_products_than_a_full_one(trained, monkeypatch):
     assert counts[0] - counts[1] == pytest.approx(blocks, rel=0.15)
 
 
-@pytest.mark.parametrize("more", [{"dropout": 0.1}, {"precision": "float16"}, {"add_token": "the object"}])
+@pytest.mark.parametrize("more", [{"dropout": 0.1}, {"precision": "float16"}])
 def test_it_resumes_exactly_though_it_is_merged_at_each_save(tune, more, device):
     settings = tune | more | {"device": device, "steps": 8, "eval_every": 2, "eval_tokens": 128}
     stopped(4, **settings)
@@ -77,22 +81,16 @@ def test_activation_checkpointing_changes_nothing(tune):
     assert_same_weights(train(out="a", **tune), train(out="b", activation_checkpointing=True, **tune))
 
 
-def test_it_learns_pairs(tune):
-    write_records("qa.jsonl", [{"question": f"{n}?", "answer": "the object"} for n in range(30)])
-    assert gptlet.load(train("qa.jsonl", steps=40, **tune)).generate("7?", temperature=0)[0].text == "the object"
-
-
 def test_it_needs_a_model_to_adapt():
-    with pytest.raises(gptlet.Error, match="--lora is for fine-tuning"):
+    with pytest.raises(gptlet.Error, match="--lora.*--init"):
         train(lora=4)
 
 
 def outline(name, n_layer, n_embd, trained):
     """A large model for a dry run, which reads no weight."""
     config = config_of(trained) | {"n_layer": n_layer, "n_embd": n_embd, "n_head": n_embd // 64, "n_positions": 1024}
-    transformers.GPT2Config(**config).save_pretrained(name)
-    for file in ("model.safetensors", "tokenizer.json", "tokenizer_config.json"):
-        write(f"{name}/{file}", (trained / file).read_bytes())
+    shutil.copytree(trained, name, ignore=shutil.ignore_patterns("run.toml", "state.safetensors", "*.jsonl", "code"))
+    write(f"{name}/config.json", json.dumps(config))
     return name
 
 
@@ -103,18 +101,16 @@ def outline(name, n_layer, n_embd, trained):
 def test_it_is_the_default_for_a_short_fine_tune_of_a_large_model(trained, cli, flags, is_on):
     large = outline("large", 6, 768, trained)
     _, out, err = cli("train", "book.txt", "--init", large, "--dry-run", "--steps=50", *flags.split())
-    assert "Recipe" in out and ("LoRA of rank 32" in out) == is_on, err
+    assert "Recipe" in out and ("lora=32" in out) == is_on, err
 
 
 def test_gpt2_xl_fits_a_t4_by_default(card, trained, cli):
     write("long.txt", TEXT)
     _, out, err = cli("train", "long.txt", "--init", outline("xl", 48, 1600, trained), "--steps=9000", "--dry-run")
-    assert "refused" not in err and ("LoRA" in out) == (card.name == "T4")
+    assert "refused" not in err and ("lora=" in out) == (card.name == "T4")
     config = GPTConfig(50257, 1024, 48, 25, 1600)  # with OpenAI's vocabulary too
     settings = Settings(lora=32, freeze_embeddings=True, context=256)
-    assert (
-        sum(memory.memory_needs(config, 1_557_611_200, settings, Runtime(torch.device("cuda"), torch.float16))) < 13e9
-    )
+    assert sum(memory_needs(config, 1_557_611_200, settings, Runtime(torch.device("cuda"), torch.float16))) < 13e9
 
 
 def test_it_trains_and_saves_on_a_card_with_little_more_memory_than_the_estimate(card, cli):

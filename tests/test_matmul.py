@@ -31,7 +31,7 @@ def like_openais(device):
 
 def test_activation_checkpointing_changes_no_gradient_even_with_dropout(device):
     plain, saving = (random_model(device, dropout=0.2).train() for _ in range(2))
-    accelerate(saving, replace(SETTINGS, activation_checkpointing=True), Runtime(torch.device(device)))
+    accelerate(saving, replace(SETTINGS, activation_checkpointing=True), None, Runtime(torch.device(device)))
     ids, targets = torch.randint(257, (2, 2, 9), device=device)
     assert_close(loss_and_gradients(saving, ids, targets), loss_and_gradients(plain, ids, targets))
 
@@ -41,7 +41,7 @@ def test_onednn_gives_the_plain_gradients(seed):
     plain = random_model(seed=seed, n_embd=8 * (1 + seed), vocab_size=257 + 100 * seed).train()
     plain.wte.weight.requires_grad_(seed % 3 > 0)
     fast = accelerate(
-        copy.deepcopy(plain), Settings(context=48, steps=1, cpu_matmul="onednn"), Runtime(torch.device("cpu"))
+        copy.deepcopy(plain), Settings(context=48, steps=1, cpu_matmul="onednn"), None, Runtime(torch.device("cpu"))
     )
     ids, targets = torch.randint(257, (2, 1 + 4 * seed, int(torch.randint(2, 49, ()))))
     targets[0, 0] = -100
@@ -64,7 +64,7 @@ def test_a_bfloat16_head_stays_accurate_with_logits_near_minus_100(device):
     exact = gradient()
     with low.autocast:
         plain = gradient()
-    accelerate(model, SETTINGS, low)
+    accelerate(model, SETTINGS, None, low)
     with low.autocast:
         ours = gradient()
     assert (ours - exact).norm() < 0.01 * exact.norm() < (plain - exact).norm()
@@ -74,7 +74,7 @@ def test_a_16_bit_head_gives_the_logits_themselves_and_not_only_their_softmax(de
     model, low = like_openais(device), Runtime(torch.device(device), torch.float16)
     x = torch.randn(5, 16, device=device) + 2
     exact = model.logits(x)
-    accelerate(model, SETTINGS, low)
+    accelerate(model, SETTINGS, None, low)
     with low.autocast:
         assert_close(model.logits(x), exact, atol=0.01, rtol=0)
 
@@ -82,7 +82,7 @@ def test_a_16_bit_head_gives_the_logits_themselves_and_not_only_their_softmax(de
 def test_a_frozen_head_in_bfloat16_follows_a_change_to_its_weights():
     model, low, x = random_model(), Runtime(torch.device("cpu"), torch.bfloat16), torch.randn(5, 32)
     model.wte.requires_grad_(False)
-    accelerate(model, SETTINGS, low)
+    accelerate(model, SETTINGS, None, low)
     for _ in range(2):
         with low.autocast:
             logits = model.logits(x)

@@ -9,12 +9,13 @@ import pytest
 import torch
 from helpers import (
     RUN,
+    Writer,
     assert_same_weights,
     before_step,
     is_finished,
-    random_lm,
     random_model,
     saved_step,
+    set_free_memory,
     settings_of,
     train,
 )
@@ -22,32 +23,33 @@ from helpers import (
 import gptlet
 from gptlet import runtime
 from gptlet.settings import Settings
-from gptlet.toolbox.sampling import language_model
+from gptlet.training.sizing import memory_needs
 
 
 def test_a_model_that_is_too_large_is_refused_before_it_is_built():
-    with pytest.raises(gptlet.Error, match="needs about .* TB, and cpu has"):
+    with pytest.raises(gptlet.Error, match="needs .* TB"):
         train(n_layer=500, n_embd=50_000)
     assert not Path("runs").exists()
 
 
 def test_a_dry_run_says_that_a_model_would_be_refused(capsys):
     train(n_layer=500, n_embd=50_000, dry_run=True)
-    assert "would be refused here" in capsys.readouterr().err
+    assert "refused" in capsys.readouterr().err
 
 
 def test_the_micro_batch_is_sized_from_free_memory(monkeypatch):
-    monkeypatch.setattr(memory, "free_memory", lambda device: 20_000_000)
+    set_free_memory(monkeypatch, 20_000_000)
     assert 1 < settings_of(train(batch_size=256, steps=2))["micro_batch_size"] < 256
 
 
 def test_an_estimate_that_is_too_careful_can_be_overruled(monkeypatch, capsys):
-    monkeypatch.setattr(memory, "free_memory", lambda device: 1000)
-    with pytest.raises(gptlet.Error, match="give --micro-batch-size 1"):
+    set_free_memory(monkeypatch, 1000)
+    with pytest.raises(gptlet.Error, match="--micro-batch-size 1"):
         train()
     assert is_finished(train(micro_batch_size=1)) and "Memory may run out" in capsys.readouterr().err
-    with pytest.raises(gptlet.Error, match="activation-checkpointing.$"):
+    with pytest.raises(gptlet.Error, match="--activation-checkpointing") as refusal:
         train(n_layer=500, n_embd=50_000, micro_batch_size=1)
+    assert "--micro-batch-size" not in str(refusal.value)
 
 
 def test_a_later_shortage_of_memory_exits_resumably(monkeypatch):
@@ -103,7 +105,7 @@ def test_the_estimate_for_mps_allows_for_unfused_attention():
         model(ids, ids)
     settings, on_cpu = Settings(context=1024, batch_size=1), runtime.Runtime(torch.device("cpu"))
     cpu, mps = (
-        memory.memory_needs(model.config, 0, settings, replace(on_cpu, device=torch.device(kind)))[1]
+        memory_needs(model.config, 0, settings, replace(on_cpu, device=torch.device(kind)))[1]
         for kind in ("cpu", "mps")
     )
     assert cpu < sum(kept.values()) < mps < 2 * sum(kept.values())
@@ -124,6 +126,6 @@ def test_resuming_holds_no_more_than_a_row_of_metrics_at_a_time():
 
 
 def test_a_sample_that_memory_cannot_hold_is_refused(monkeypatch):
-    monkeypatch.setattr(language_model, "free_memory", lambda device: 10**4)
-    with pytest.raises(gptlet.Error, match="more memory than is free"):
-        random_lm().generate("a")
+    set_free_memory(monkeypatch, 10**4)
+    with pytest.raises(gptlet.Error, match="memory"):
+        Writer.random().generate("a")

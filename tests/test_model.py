@@ -13,7 +13,6 @@ from torch.testing import assert_close
 from gptlet.model.cache import KVCache
 from gptlet.model.config import GPTConfig
 from gptlet.model.gpt import GPT, initialize
-from gptlet.toolbox.scoring.sentences import attention_weights
 
 
 def attention_by_hand(module, x):
@@ -40,10 +39,11 @@ def test_attention_follows_the_equations(device):
     model, ids = random_model(device), torch.randint(257, (2, 7), device=device)
     positions = torch.arange(7, device=device)
     x = model.h[0].ln_1(model.wte(ids) + model.wpe(positions))
+    q, k, _ = model.h[0].attn.c_attn(x).view(2, 7, 3, 4, 8).permute(2, 0, 3, 1, 4)
     for row in range(2):
         output, weights = attention_by_hand(model.h[0].attn, x[row])
         assert_close(model.h[0].attn(x, positions)[row], output, atol=1e-4, rtol=0)
-        assert_close(attention_weights(model, ids)[row, 0].cpu(), weights, atol=1e-5, rtol=0)
+        assert_close(model.h[0].attn.attention_weights(q, k, positions)[row].cpu(), weights, atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize("positions", [[0, 1, 2, 3, 4], [4], [2, 3, 4], [[1], [4]], [[0, 1], [3, 4]]], ids=str)
@@ -62,7 +62,6 @@ def test_no_token_sees_the_future(device):
         changed[0, position] += 1
         assert torch.equal(model(ids)[0, :position], model(changed)[0, :position])
         assert not torch.allclose(model(ids)[0, -1], model(changed)[0, -1])
-    assert attention_weights(model, ids).triu(1).eq(0).all()
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -101,7 +100,9 @@ def test_logits_at_some_positions_are_those_of_the_whole_pass(device):
 
 
 def test_gpt2_has_its_published_number_of_parameters():
-    assert parameters_of(GPTConfig(50257, 1024, 12, 12, 768)) == 124_439_808
+    with torch.device("meta"):
+        model = GPT(GPTConfig(50257, 1024, 12, 12, 768))
+    assert sum(weight.numel() for weight in model.parameters()) == 124_439_808
 
 
 def test_the_model_imports_only_torch():

@@ -6,20 +6,28 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import corpus_of, random_model
+from helpers import corpus_of, random_model, rows
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
+import gptlet
 from gptlet.settings import Settings
-from gptlet.tokens import tokenizing
+from gptlet.tokens.tokenizing import vocab_sizes
 from gptlet.training import recipe
 from gptlet.training.embeddings import embeddings_from_text, sinusoids
 from gptlet.training.recipe import flops_per_token
 
 
 def sized(text_tokens, flops, launch_seconds=0, **given):
-    corpus = SimpleNamespace(train=range(text_tokens), val=range(9), tokenizer=SimpleNamespace(vocab_size=2048))
+    train, val = (SimpleNamespace(epoch_tokens=count) for count in (text_tokens, 9))
+    corpus = SimpleNamespace(train=train, val=val, tokenizer=SimpleNamespace(vocab_size=2048))
     return recipe.resolve(Settings(**given), corpus, None, recipe.Speed(flops, launch_seconds))
+
+
+def test_the_default_recipe_learns_at_its_usual_pace():
+    """This run gives 2.3 bits per byte, and 2.8 with the recipe's learning rates cut to a fifth."""
+    run = gptlet.train("book.txt", steps=60, device="cpu")
+    assert rows(run)[-1]["val_bits_per_byte"] < 2.55
 
 
 def test_the_model_grows_with_the_budget():
@@ -70,12 +78,12 @@ def test_the_embeddings_decay_faster_on_a_text_that_repeats_unless_a_decay_is_gi
 
 
 def test_the_vocabulary_grows_with_the_text():
-    assert [tokenizing.vocab_size_for(length) for length in (300, 10**6, 10**10)] == [512, 1536, 32768]
+    assert [vocab_sizes(length, None, 10**6)["vocab_size"] for length in (300, 10**6, 10**10)] == [512, 1536, 32768]
 
 
 def test_only_a_budget_in_minutes_bounds_the_vocabulary():
-    assert [recipe.max_vocab(Settings(minutes=1), flops) for flops in (1e9, 1e15)] == [2560, 32768]
-    assert recipe.max_vocab(Settings(steps=1), 0) == 32768
+    assert [recipe.max_vocab(Settings(minutes=1), recipe.Speed(flops)) for flops in (1e9, 1e15)] == [2560, 32768]
+    assert recipe.max_vocab(Settings(steps=1), recipe.Speed()) == 32768
 
 
 def test_tokens_that_keep_the_same_company_start_close_together():
@@ -87,10 +95,10 @@ def test_tokens_that_keep_the_same_company_start_close_together():
 
 
 def test_positions_start_so_that_one_linear_map_gives_the_position_before():
-    rows = sinusoids(200, 32).double()
-    assert_close(rows.norm(dim=1), torch.ones(200, dtype=torch.float64), atol=1e-6, rtol=0)
-    step_back = torch.linalg.lstsq(rows[1:], rows[:-1]).solution
-    assert_close(rows[1:] @ step_back, rows[:-1], atol=1e-4, rtol=0)
+    table = sinusoids(200, 32).double()
+    assert_close(table.norm(dim=1), torch.ones(200, dtype=torch.float64), atol=1e-6, rtol=0)
+    step_back = torch.linalg.lstsq(table[1:], table[:-1]).solution
+    assert_close(table[1:] @ step_back, table[:-1], atol=1e-4, rtol=0)
 
 
 def test_flops_per_token_is_what_torch_counts():

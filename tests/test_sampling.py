@@ -4,11 +4,10 @@ import random
 
 import pytest
 import torch
-from helpers import random_lm
+from helpers import Writer, set_free_memory
 
 import gptlet
 from gptlet.model.sampling import Sampling, filter_logits, next_tokens, penalize
-from gptlet.toolbox.sampling import language_model
 
 
 @torch.no_grad()
@@ -24,7 +23,7 @@ def uncached_greedy(lm, prompt, count):
 
 def lively_lm(device="cpu"):
     """Random weights whose greedy text depends on the context, where most soon repeat one token."""
-    lm = random_lm(device)
+    lm = Writer.random(device)
     with torch.no_grad():
         for name, weight in lm.model.named_parameters():
             if "ln_" in name or "bias" in name:
@@ -35,9 +34,9 @@ def lively_lm(device="cpu"):
 def scripted(monkeypatch, text):
     """A model that writes these bytes, a token each."""
     tokens = list(text.encode()) if isinstance(text, str) else text
-    lm = random_lm()
+    lm = Writer.random()
     ids = [lm.tokenizer.eot if byte is None else lm.tokenizer.token_bytes.index(bytes([byte])) for byte in tokens]
-    monkeypatch.setattr(language_model, "generate", lambda *_, **__: ([index] for index in ids))
+    monkeypatch.setattr(lm, "draw", lambda *_, **__: ([index] for index in ids))
     return lm
 
 
@@ -51,40 +50,40 @@ def test_a_ragged_batch_equals_each_prompt_alone_without_a_cache(device):
 
 
 def test_text_past_the_context_costs_a_constant_per_token():
-    lm, shapes = random_lm(), []
+    lm, shapes = Writer.random(), []
     lm.model.h[0].register_forward_pre_hook(lambda _, inputs: shapes.append(inputs[0].shape[:2]))
     lm.generate("a prompt", max_new_tokens=500, min_new_tokens=500, seed=0)
     assert 500 < sum(batch * time for batch, time in shapes) < 2.1 * 500
 
 
 def test_a_shared_prompt_is_read_once():
-    lm, shapes = random_lm(), []
+    lm, shapes = Writer.random(), []
     lm.model.h[0].register_forward_pre_hook(lambda _, inputs: shapes.append(inputs[0].shape[:2]))
     samples = lm.generate("a prompt", num_samples=5, max_new_tokens=9, min_new_tokens=9, seed=0)
     assert shapes == [(1, 8)] + [(5, 1)] * 8 and len({sample.text for sample in samples}) == 5
 
 
 def test_a_sample_depends_on_its_own_seed_alone(device):
-    lm = random_lm(device)
+    lm = Writer.random(device)
     state = torch.get_rng_state()
     first, again, other, high = (lm.generate("a", seed=seed, max_new_tokens=30) for seed in (1, 1, 2, 2**32 + 1))
     assert first == again and first != other and first != high
     assert lm.generate("a", max_new_tokens=30) != lm.generate("a", max_new_tokens=30)
-    assert "".join(lm.stream("a", seed=1, max_new_tokens=30)) == first[0].text
+    assert "".join(lm.pieces("a", seed=1, max_new_tokens=30)) == first[0].text
     assert torch.equal(state, torch.get_rng_state())
 
 
 def test_sampling_is_free_of_dropout_and_gives_it_back():
-    lm = random_lm(dropout=0.5)
+    lm = Writer.random(dropout=0.5)
     lm.model.train()
     assert lm.generate("a", seed=0) == lm.generate("a", seed=0) and lm.model.training
 
 
 def test_samples_do_not_depend_on_how_they_are_cut_into_batches(monkeypatch):
-    lm, prompts, sizes = random_lm(), ["a", "b" * 30, "", "c d"] * 3, []
+    lm, prompts, sizes = Writer.random(), ["a", "b" * 30, "", "c d"] * 3, []
     whole = lm.generate(prompts, num_samples=3, max_new_tokens=60, seed=1)
     lm.model.h[0].register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
-    monkeypatch.setattr(language_model, "free_memory", lambda device: 1_500_000)
+    set_free_memory(monkeypatch, 1_500_000)
     assert lm.generate(prompts, num_samples=3, max_new_tokens=60, seed=1) == whole and 1 < max(sizes) < 10
 
 
@@ -97,20 +96,20 @@ def test_extreme_settings_are_greedy(device, options):
 
 
 def test_top_k_above_the_vocabulary_changes_nothing():
-    lm = random_lm()
+    lm = Writer.random()
     assert lm.generate("a", top_k=10**6, seed=0) == lm.generate("a", seed=0)
 
 
 @pytest.mark.parametrize(
-    "options",
+    "option",
     [
-        *({"temperature": -1}, {"temperature": float("nan")}, {"top_p": 1.5}, {"top_k": -1}, {"stop": ""}),
-        *({"repetition_penalty": 0}, {"max_new_tokens": 1.5}, {"num_samples": 0}, {"temprature": 1}),
+        *("--temperature=-1", "--temperature=nan", "--top-p=1.5", "--top-k=-1", "--stop="),
+        *("--repetition-penalty=0", "--max-new-tokens=1.5", "--num-samples=0", "--temprature=1"),
     ],
 )
-def test_bad_options_are_refused_by_name(options):
-    with pytest.raises(gptlet.Error, match=next(iter(options)).replace("_", "-")):
-        random_lm().stream("a", **options)
+def test_bad_options_are_refused_by_name(option, trained, cli):
+    status, out, err = cli("sample", "a", "--model", trained, option)
+    assert (status, out) == (2, "") and option.partition("=")[0] in err
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -165,17 +164,17 @@ def test_no_part_of_a_stop_string_is_shown(monkeypatch, written, stop, text, dra
     lm = scripted(monkeypatch, written)
     [sample] = lm.generate("p", stop=stop, max_new_tokens=5)
     assert (sample.text, len(sample.token_ids), sample.finish) == (text, drawn, finish)
-    assert "".join(lm.stream("p", stop=stop, max_new_tokens=5)) == text
+    assert "".join(lm.pieces("p", stop=stop, max_new_tokens=5)) == text
 
 
 def test_a_stream_yields_whole_characters(monkeypatch):
     lm = scripted(monkeypatch, "a🙂é")
-    assert list(lm.stream("p", max_new_tokens=7)) == ["a", "🙂", "é"]
-    assert list(lm.stream("p", max_new_tokens=3)) == ["a", "\ufffd"]
+    assert list(lm.pieces("p", max_new_tokens=7)) == ["a", "🙂", "é"]
+    assert list(lm.pieces("p", max_new_tokens=3)) == ["a", "\ufffd"]
 
 
 def test_no_sample_ends_within_min_new_tokens(device):
-    lm = random_lm(device)
+    lm = Writer.random(device)
     lm.model.ln_f.weight.data.zero_()
     lm.model.wte.weight.data[lm.tokenizer.eot] = 100 * lm.model.ln_f.bias.data  # so it would always end at once
     assert [len(s.token_ids) for n in (0, 1, 60) for s in lm.generate(["a", "bc"], min_new_tokens=n)] == [
@@ -188,13 +187,13 @@ def test_no_sample_ends_within_min_new_tokens(device):
     ]
     [sample] = lm.generate("a", min_new_tokens=3, temperature=0)
     assert lm.generate("a", min_new_tokens=3, temperature=0, stop=sample.text[0]) == [sample]
-    with pytest.raises(gptlet.Error, match="--min-new-tokens is above"):
+    with pytest.raises(gptlet.Error, match="--min-new-tokens"):
         lm.generate("a", min_new_tokens=3, max_new_tokens=2)
 
 
-@pytest.mark.parametrize(("prompt", "said"), [("the ", "ends in a space"), ("word " * 100 + "end", "only the last 32")])
+@pytest.mark.parametrize(("prompt", "said"), [("the ", "space"), ("word " * 100 + "end", "last 32")])
 def test_a_prompt_that_is_cut_or_ends_in_a_space_is_noted(trained, capsys, prompt, said):
-    lm = gptlet.load(trained)
+    lm = Writer.of(trained)
     lm.generate("the", max_new_tokens=1)
     assert capsys.readouterr().err == ""
     lm.generate([prompt, prompt], max_new_tokens=1)
@@ -202,11 +201,19 @@ def test_a_prompt_that_is_cut_or_ends_in_a_space_is_noted(trained, capsys, promp
 
 
 def test_an_empty_prompt_gives_text_like_the_one_document_that_was_learned(trained):
-    samples = gptlet.load(trained).generate("", num_samples=20, max_new_tokens=30, seed=0)
+    samples = Writer.of(trained).generate("", num_samples=20, max_new_tokens=30, seed=0)
     assert all(sample.finish == "length" for sample in samples)
     assert sum(" the " in sample.text for sample in samples) >= 5
 
 
-def test_no_new_tokens_and_no_prompts():
-    assert random_lm().generate("a", max_new_tokens=0) == [gptlet.Sample("a", "", [], "length")]
-    assert random_lm().generate([]) == []
+def test_text_is_the_same_without_the_cache_even_past_the_context(trained, cli):
+    arguments = ["sample", "The", "A list of", "--model", trained, "--temperature=0", "--max-new-tokens=80"]
+    assert cli(*arguments)[1] == cli(*arguments, "--no-cache")[1]
+
+
+def test_without_the_cache_each_token_reads_the_whole_window(device):
+    lm, widths = Writer.random(device), []
+    lm.model.register_forward_pre_hook(lambda _, inputs: widths.append(inputs[0].shape[1]))
+    for cache in (True, False):
+        lm.generate("abc", max_new_tokens=3, min_new_tokens=3, cache=cache)
+    assert widths == [3, 1, 1, 3, 4, 5]

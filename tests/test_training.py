@@ -1,5 +1,6 @@
 """The loop: what it learns, what it scores, and which model it keeps."""
 
+import json
 import math
 import random
 from pathlib import Path
@@ -8,28 +9,29 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import EOT, TEXT, is_finished, logits_of, rows, saved_step, settings_of, train, write
+from helpers import EOT, TEXT, Writer, is_finished, logits_of, metadata_of, rows, saved_step, settings_of, train, write
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import gptlet
 from gptlet.tokens.order import window_starts
+from gptlet.tokens.reading import built_in_text
 
 RUN_FILES = {
     *("config.json", "model.safetensors", "vocab.json", "merges.txt", "tokenizer_config.json", "tokenizer.json"),
-    *("run.toml", "metrics.jsonl", "loss.png", "state.safetensors", "code"),
+    *("run.toml", "metrics.jsonl", "samples.jsonl", "loss.png", "state.safetensors", "code"),
 }
 
 
 @pytest.mark.plots
-def test_one_text_file_is_enough_for_a_trained_model(device):
+def test_one_text_file_is_enough_for_a_trained_model(device, cli):
     run = gptlet.train("book.txt", steps=60 if device == "cpu" else 25, device=device)
-    names = {file.name for file in run.glob("[!.]*")} - {"samples.jsonl"}  # which a very quick run has no time for
-    assert run == Path("runs/book") and names == RUN_FILES
+    assert run == Path("runs/book") and {file.name for file in run.glob("[!.]*")} == RUN_FILES
     assert len({file.stat().st_mode for file in run.glob("[!.]*.*")}) == 1
     assert rows(run)[-1]["val_loss"] < 0.9 * rows(run)[0]["train_loss"]
     assert (run / "loss.png").read_bytes().startswith(b"\x89PNG")
-    assert len(gptlet.load(device=device).generate("The", max_new_tokens=5, seed=0)[0].token_ids) == 5
+    sample = json.loads(cli("sample", "The", "--device", device, "--max-new-tokens=5", "--seed=0", "--json")[1])
+    assert len(sample["token_ids"]) == 5
 
 
 def test_300_bytes_train_with_a_shorter_context():
@@ -37,7 +39,7 @@ def test_300_bytes_train_with_a_shorter_context():
 
 
 def test_too_little_text_is_refused_with_how_much_is_needed():
-    with pytest.raises(gptlet.Error, match="Training needs 32 tokens"):
+    with pytest.raises(gptlet.Error, match="32 tokens"):
         gptlet.train(write("short.txt", "Too short."), steps=3)
     assert not Path("runs").exists()
 
@@ -73,8 +75,8 @@ def test_the_best_model_stays_when_the_held_out_loss_rises(capsys):
     Path("book.txt").write_text(TEXT[1500:], "utf-8")
     run = train("few.txt", val="book.txt", steps=150, eval_every=10, dropout=0, weight_decay=0, eval_tokens=999)
     best = min((row for row in rows(run) if "val_loss" in row), key=lambda row: row["val_loss"])
-    assert best["step"] < 150 and f"from step {best['step']}:" in capsys.readouterr().err
-    assert float(weights_metadata(run)["val_loss"]) == best["val_loss"]
+    assert best["step"] < 150 and f"step {best['step']}" in capsys.readouterr().err
+    assert float(metadata_of(run / "model.safetensors")["val_loss"]) == best["val_loss"]
     before = (run / "model.safetensors").read_bytes()
     train("few.txt", out=run, steps=160)
     assert (run / "model.safetensors").read_bytes() == before and saved_step(run) == 160
@@ -88,10 +90,10 @@ def test_with_nothing_held_out_the_last_model_is_kept():
 
 
 def test_validation_figures_are_the_plain_cross_entropy_of_every_token_of_text(device):
-    held_out = f"The naïve 中文 statement.{EOT}{TEXT[-500:]}"
+    held_out = f"The naïve 中文 statement.{EOT}{built_in_text()[-500:]}"
     Path("val.txt").write_text(held_out, encoding="utf-8")
     run = train(val="val.txt", dropout=0.5, device=device, precision="float32")
-    lm, nats = gptlet.load(run, "cpu"), []
+    lm, nats = Writer.of(run), []
     ids = torch.tensor(lm.tokenizer.encode(EOT + held_out))
     for inputs, targets in zip(ids[:-1].split(16), ids[1:].split(16), strict=True):
         losses = F.cross_entropy(lm.model(inputs[None])[0], targets, reduction="none")
@@ -111,7 +113,7 @@ def test_training_has_its_dropout_again_after_evaluating():
 
 @pytest.mark.parametrize("settings", [{}, {"val_fraction": 0}, {"precision": "float16"}, {"save_every": 1}])
 def test_a_diverged_run_keeps_the_last_good_model(settings):
-    with pytest.raises(gptlet.Error, match="loss diverged at step"):
+    with pytest.raises(gptlet.Error, match="diverged"):
         train(lr=1000, steps=50, **settings)
     assert logits_of("runs/book").abs().max() < 100
 
@@ -141,3 +143,16 @@ def test_an_epoch_visits_each_window_once(seed):
         assert sorted(epoch - epoch.min()) == list(range(0, count * context, context))
     if count > 1000:
         assert np.abs(np.corrcoef([np.arange(count), *epochs]) - np.eye(4)).max() < 0.06
+
+
+def test_the_keys_in_a_run_folder():
+    run = train()
+    step = {"step", "seconds", "token_count", "train_loss", "lr", "muon_lr", "grad_norm", "tokens_per_second"}
+    assert rows(run)[0].keys() == step and rows(run)[-1].keys() == step | {"val_loss", "val_bits_per_byte"}
+    assert rows(train(optimizer="adamw"))[0].keys() == step - {"muon_lr"}
+    tuned = gptlet.train("book.txt", init=run, steps=1)
+    assert rows(tuned)[0].keys() == {"step", "seconds", "token_count", "val_loss", "val_bits_per_byte"}
+
+    stored = settings_of(run)
+    assert {"format_version", "text_hash", "val_hash", "given", "wandb_id", "device"} <= stored["run"].keys()
+    assert {"format", "step", "val_loss", "val_bits_per_byte"} <= metadata_of(run / "model.safetensors").keys()

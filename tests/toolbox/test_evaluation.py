@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import TEXT, random_lm, rows
+from helpers import TEXT, rows
+from toolbox_helpers import random_lm
 
 from gptlet.toolbox.scoring import tasks
 

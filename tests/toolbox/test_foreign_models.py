@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import EOT, TEXT, UNICODE, config_of, corpus_of, hub_model, ids_of, random_model, rows, write
+from helpers import EOT, TEXT, UNICODE, config_of, hub_model, ids_of, random_model, rows, write
+from toolbox_helpers import corpus_of
 from torch.testing import assert_close
 
 import gptlet

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 
 PROMPT = "the $x_{ 🙂\x1b [b]$"
 
@@ -32,3 +33,10 @@ def test_one_head_is_that_part_of_the_whole(cli, trained):
 def test_what_is_out_of_range_is_refused(cli, trained, arguments, message):
     status, _, err = cli("attention", *arguments, "--model", trained)
     assert status == 2 and message in err
+
+
+def test_a_card_gives_the_cpus_weights(gpu, cli, trained):
+    line = ["attention", "a b", "--model", trained, "--json", "--device"]
+    on_gpu, on_cpu = (torch.tensor(json.loads(cli(*line, each)[1])["weights"]) for each in (gpu, "cpu"))
+    torch.testing.assert_close(on_gpu, on_cpu, atol=1e-3, rtol=0)
+    assert on_gpu.triu(1).eq(0).all()

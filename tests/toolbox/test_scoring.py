@@ -7,7 +7,8 @@ import sys
 
 import pytest
 import torch
-from helpers import UNICODE, hub_model, random_lm
+from helpers import UNICODE, hub_model
+from toolbox_helpers import random_lm
 
 import gptlet
 
@@ -67,15 +68,11 @@ def test_the_command_gives_the_librarys_scores(cli, trained, monkeypatch):
     assert list(scores[0]) == ["text", "token_ids", "tokens", "logprobs", "logprob", "words"]
 
 
-def test_words_stay_text_in_a_pipe_and_on_a_terminal(cli, trained, monkeypatch):
+def test_words_are_exact_in_a_pipe_and_stay_text_on_a_terminal(cli, trained, monkeypatch):
     plain = cli("score", "the zq\x1b[2Jx", "--model", trained)[1]
-    assert "\x1b" not in plain and plain.split()[1] == "the" and float(plain.split()[0]) < 0
-    (
-        monkeypatch.setattr(sys.stdout, "isatty", lambda: True),
-        monkeypatch.setenv("TERM", "xterm"),
-        monkeypatch.delenv("NO_COLOR", False),
-    )
-    assert "mzq\\x1b[2Jx\x1b[0m" in cli("score", "the zq\x1b[2Jx", "--model", trained)[1]
+    assert "zq\x1b[2Jx" in plain and plain.split()[1] == "the" and float(plain.split()[0]) < 0
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    assert "zq\\x1b[2Jx" in cli("score", "the zq\x1b[2Jx", "--model", trained)[1]
 
 
 def test_closed_standard_input_is_named(trained, cli, monkeypatch):

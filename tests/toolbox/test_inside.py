@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from helpers import TEXT, hub_model, metadata_of, random_lm, train, write, write_records
+from helpers import TEXT, hub_model, metadata_of, train, write, write_records
+from toolbox_helpers import random_lm
 
 import gptlet
 
@@ -28,19 +29,6 @@ def test_attention_and_hidden_states_are_those_of_transformers(trained, name):
 def test_a_prompt_that_cannot_be_looked_at_is_refused(method, prompt, message):
     with pytest.raises(gptlet.Error, match=message):
         getattr(random_lm(), method)(prompt)
-
-
-def test_text_is_the_same_without_the_cache_even_past_the_context(trained, cli):
-    arguments = ["sample", "The", "A list of", "--model", trained, "--temperature=0", "--max-new-tokens=80"]
-    assert cli(*arguments)[1] == cli(*arguments, "--no-cache")[1]
-
-
-def test_without_the_cache_each_token_reads_the_whole_window(device):
-    lm, widths = random_lm(device), []
-    lm.model.register_forward_pre_hook(lambda _, inputs: widths.append(inputs[0].shape[1]))
-    for cache in (True, False):
-        lm.generate("abc", max_new_tokens=3, min_new_tokens=3, cache=cache)
-    assert widths == [3, 1, 1, 3, 4, 5]
 
 
 def test_evaluate_gives_the_figures_of_the_command(trained, cli):

@@ -10,7 +10,8 @@ import gguf
 import pytest
 import torch
 from clones import Script
-from helpers import POSIX, TEXT, UNICODE, config_of, files_of, hub_model, logits_of, rows, train, write
+from helpers import POSIX, TEXT, UNICODE, config_of, files_of, hub_model, rows, train, write
+from toolbox_helpers import logits_of
 from torch.testing import assert_close
 
 import gptlet

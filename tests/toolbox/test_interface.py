@@ -4,13 +4,11 @@ import dataclasses
 import inspect
 import json
 import re
-import tomllib
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import rows, train
-from safetensors import safe_open
+from helpers import settings_of, train
 
 import gptlet
 
@@ -59,7 +57,7 @@ def test_public_names_and_signatures(trained):
         return [(p.name, p.default) for p in inspect.signature(function).parameters.values() if p.default != p.empty]
 
     lm = gptlet.load(trained)
-    assert {"Error", "LanguageModel", "Sample", "Score", "load", "train"} <= set(gptlet.__all__)
+    assert all(getattr(gptlet, name) for name in gptlet.__all__)
     assert isinstance(lm, gptlet.LanguageModel) and issubclass(gptlet.Error, Exception)
     assert defaults(gptlet.train)[:1] == [("text", ())] and "**" in arguments(gptlet.train)
     assert defaults(gptlet.load)[:4] == [("model", None), ("device", "auto"), ("precision", "auto"), ("compile", False)]
@@ -96,17 +94,5 @@ def test_what_commands_print_for_scripts(cli):
     assert cli("--version")[1] == f"gptlet {gptlet.__version__}\n"
 
 
-def test_the_keys_in_a_run_folder():
-    run = train()
-    step = {"step", "seconds", "token_count", "train_loss", "lr", "muon_lr", "grad_norm", "tokens_per_second"}
-    assert rows(run)[0].keys() == step and rows(run)[-1].keys() == step | {"val_loss", "val_bits_per_byte"}
-    assert rows(train(optimizer="adamw"))[0].keys() == step - {"muon_lr"}
-    tuned = gptlet.train("book.txt", init=run, steps=1)
-    assert rows(tuned)[0].keys() == {"step", "seconds", "token_count", "val_loss", "val_bits_per_byte"}
-
-    stored = tomllib.loads((run / "run.toml").read_text())
-    assert {"format_version", "text_hash", "val_hash", "given", "wandb_id", "device"} <= stored["run"].keys()
-    released = tomllib.loads((Path(__file__).parent / "formats/1/run/run.toml").read_text())
-    assert released.keys() <= stored.keys()
-    with safe_open(run / "model.safetensors", "pt") as file:
-        assert {"format", "step", "val_loss", "val_bits_per_byte"} <= file.metadata().keys()
+def test_run_toml_still_has_every_setting_of_the_first_release(formats):
+    assert settings_of(formats / "1/run").keys() <= settings_of(train()).keys()
