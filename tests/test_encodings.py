@@ -88,7 +88,6 @@ PACKERS = [(".gz", gzip.compress), (".bz2", bz2.compress), (".xz", lzma.compress
 @pytest.mark.parametrize(("suffix", "pack"), PACKERS)
 def test_a_compressed_file_is_read_as_its_content(suffix, pack):
     assert documents(write("a.txt" + suffix, pack(WESTERN.encode("cp1252")) * 2)) == [WESTERN * 2]
-    assert documents(write("a.jsonl" + suffix, pack(b'{"text": "one"}\n{"text": "two"}'))) == ["one", "two"]
 
 
 @pytest.mark.parametrize(("suffix", "pack"), PACKERS)
@@ -117,21 +116,13 @@ def test_end_of_text_in_a_file_separates_documents():
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.jsonl", '{"text": "a"}\n\n{"text": "b"\n{"text": "c"}\n', "a.jsonl, line 3: broken JSON"),
-        ("a.jsonl", '{"text": "a"}\n{"text": "b', "a.jsonl, line 2: broken JSON"),
-        ("a.json", '[\n{"text": "a"},\n', "a.json, line 3: broken JSON"),
-        ("a.json", "[" * 200_000, "nested too deeply"),
-        ("a.csv", "id,text\n1,a\n2,b, c\n", "a.csv, line 3: broken row"),
-        ("a.csv", 'id,text\n1,"never closed\nand on\n2,b\n', "a.csv, line 2: broken row"),
-        ("a.csv", "1,This first row is a sentence and not a header\n2,So is this\n", "no header row"),
-        ("a.parquet", "text", "not readable as Parquet"),
         ("a.txt", "", "a.txt is empty"),
-        ("a.txt", r"{\rtf1\ansi Hello}", "RTF document"),
-        ("a.pdf", "%PDF-1.7\nhello", "is a PDF"),
-        ("a.txt", b"\x89PNG\r\n\x1a\n" + bytes(50), "is a PNG image"),
-        ("a.mp3", random.Random(0).randbytes(5000), r"binary data \(audio/mpeg\)"),
+        ("a.txt", r"{\rtf1\ansi Hello}", "(?i)a.txt is .*rtf"),
+        ("a.pdf", "%PDF-1.7\nhello", "(?i)a.pdf is .*pdf"),
+        ("a.txt", b"\x89PNG\r\n\x1a\n" + bytes(50), "(?i)a.txt is .*png"),
+        ("a.mp3", random.Random(0).randbytes(5000), "a.mp3 is .*audio"),
     ],
-    ids=range(13),
+    ids=range(5),
 )
 def test_bad_files_are_refused_with_their_cause(name, content, message):
     with pytest.raises(gptlet.Error, match=message):

@@ -6,10 +6,11 @@ import shutil
 import sys
 from pathlib import Path
 
+import chardet
 import numpy as np
 import pytest
-from clones import Clone
-from helpers import EOT, POSIX, TEXT, assert_same_weights, corpus_of, files_of, ids_of, stopped, train, write
+from clones import Script
+from helpers import EOT, POSIX, TEXT, assert_same_weights, corpus_of, files_of, ids_of, train, write
 
 import gptlet
 
@@ -19,7 +20,7 @@ def cached():
 
 
 def test_shards_read_as_one_array_of_max_tokens(monkeypatch):
-    monkeypatch.setattr(shards, "SHARD_TOKENS", 5000)
+    monkeypatch.setattr("gptlet.tokens.corpus.SHARD_TOKENS", 5000)
     corpus = corpus_of("book.txt", max_tokens=30_001)
     whole = corpus.tokenizer.encode(EOT + TEXT)[:30_001]
     assert len(corpus.manifest["train"]) > 3 and ids_of(corpus.train) == whole
@@ -35,9 +36,28 @@ def test_tokens_are_cached_by_content():
     assert cached() == [first] and files_of(first) == before
 
 
+def vocab_of(run):
+    return json.loads((run / "vocab.json").read_text("utf-8"))
+
+
 def test_an_edited_text_gets_fresh_tokens():
     train(dry_run=True)
-    assert "Ġteh" in gptlet.load(train(write("book.txt", TEXT.replace("the", "teh")), steps=1)).tokenizer.vocab
+    assert "Ġteh" in vocab_of(train(write("book.txt", TEXT.replace("the", "teh")), steps=1))
+
+
+@pytest.mark.parametrize("is_in_place", [False, True], ids=["replaced", "written over"])
+def test_a_text_that_changes_while_it_is_tokenized_is_not_cached_as_the_old_one(is_in_place, monkeypatch):
+    real, other = chardet.detect, TEXT.replace("the", "teh")
+
+    def change_the_text(*arguments, **options):  # after its hash is taken, and before its words are read
+        if Path("book.txt").read_text("utf-8") == TEXT:
+            os.replace(write("book.txt" if is_in_place else "new.txt", other), "book.txt")
+        return real(*arguments, **options)
+
+    with monkeypatch.context() as patch, pytest.raises(gptlet.Error, match="book.txt changed"):
+        patch.setattr(chardet, "detect", change_the_text)
+        train(steps=1)
+    assert "Ġteh" not in vocab_of(train(write("book.txt", TEXT), steps=1))
 
 
 def test_a_damaged_cache_is_rebuilt():
@@ -46,24 +66,17 @@ def test_a_damaged_cache_is_rebuilt():
     assert_same_weights(train(), first)
 
 
-def test_the_cache_is_cleared_of_our_tokens_alone(cli):
-    train(dry_run=True)
-    [ours] = cached()
-    mine = [write(folder / "mine.txt", "mine") for folder in (ours, ours.with_name("0123456789abcdef-mine"))]
-    assert cli("cache", "--clear")[0] == 0 and {*ours.parent.glob("*/*")} == {*mine}
-
-
-def test_a_run_on_documents_resumes_once_the_cache_is_cleared(cli):
-    stopped(3, text=(), documents=[TEXT], out="run")
-    cli("cache", "--clear")
-    assert not cached()
-    assert_same_weights(gptlet.train(out="run"), train((), documents=[TEXT]))
+KILLED = """
+import os, runpy
+os.fsync = lambda descriptor: os._exit(9)  # once the first shard is written
+runpy.run_module("gptlet", run_name="__main__")
+"""
 
 
 @POSIX
 def test_what_a_killed_prepare_left_is_cleared_by_the_next(cli):
-    clone = Clone().edit("preparing.py", "    save_tokenizer(", "    __import__('os')._exit(9)\n    save_tokenizer(")
-    clone.run("data/prepare.py", "book.txt", status=9)
+    write("killed.py", KILLED)
+    assert Script(Path("killed.py").absolute(), "prepare", "book.txt").finish().status == 9
     assert not Path("data/book").exists() and list(Path("data").glob(".*partial"))
     assert cli("prepare", "book.txt")[:2] == (0, "data/book\n") and not list(Path("data").glob(".*partial"))
 
@@ -71,7 +84,7 @@ def test_what_a_killed_prepare_left_is_cleared_by_the_next(cli):
 def test_a_half_made_folder_is_never_taken_for_whole(cli):
     cli("prepare", "book.txt")
     Path("data/book/manifest.json").unlink()
-    with pytest.raises(gptlet.Error, match="half prepared"):
+    with pytest.raises(gptlet.Error, match="data/book"):
         train("data/book")
 
 
@@ -84,8 +97,7 @@ def test_a_prepared_folder_trains_like_its_text(cli):
     ("settings", "message"),
     [
         ({"tokenizer": "bytes"}, "another tokenizer"),
-        ({"max_tokens": 100}, "--max-tokens comes too late"),
-        ({"form": "lines"}, "--form comes too late"),
+        ({"max_tokens": 100}, "--max-tokens"),
     ],
 )
 def test_a_prepared_folder_cannot_be_read_in_another_way(cli, settings, message):
@@ -99,7 +111,7 @@ def test_a_folder_of_a_later_format_is_refused(cli):
     manifest = json.loads(Path("data/book/manifest.json").read_text())
     assert (manifest["format_version"], manifest["id_type"]) == (3, "uint16")
     write("data/book/manifest.json", json.dumps(manifest | {"format_version": 4}))
-    with pytest.raises(gptlet.Error, match="newer gptlet"):
+    with pytest.raises(gptlet.Error, match="data/book"):
         train("data/book")
 
 

@@ -3,21 +3,18 @@
 import random
 from pathlib import Path
 
-import numpy as np
 import pytest
-from helpers import EOT, TEXT, UNICODE, corpus_of, documents
+from helpers import EOT, TEXT, UNICODE, corpus_of, documents, ids_of, write
 
 import gptlet
-from gptlet.tokens import tokenizing
-from gptlet.tokens.split import cut_blocks
-from gptlet.toolbox.models.tokenizer import load_any_tokenizer
+from gptlet.tokens.tokenizer import learn_tokenizer
 
 ATOMS = [*"  \n\n\tab'sé.,19中🙂\x1c\u00a0", "the", " the", "'ll", "\r\n", "   ", EOT]
 
 
 @pytest.fixture(scope="module")
 def tokenizer():
-    return learn([TEXT, "\n\n\n    " * 50, *UNICODE * 5], 900)
+    return learn_tokenizer([TEXT, "\n\n\n    " * 50, *UNICODE * 5], 900)
 
 
 def random_text(rng, length):
@@ -32,18 +29,28 @@ def test_any_text_survives_the_round_trip(tokenizer, seed):
     assert tokenizer.byte_counts[ids].sum() == len(text.replace(EOT, "").encode())
 
 
-@pytest.mark.parametrize("seed", range(10))
-def test_blocks_give_the_tokens_of_the_whole_text(tokenizer, seed):
-    text = random_text(random.Random(seed), 5000).replace(EOT, EOT + ".")
-    blocks = list(cut_blocks([text], size=30))
-    assert len(blocks) > 100
-    assert np.concatenate(list(tokenizing.encode_blocks(blocks, tokenizer))).tolist() == tokenizer.encode(text)
+def test_a_file_has_the_tokens_of_its_whole_text(tokenizer, tmp_path):
+    draw = random.Random(0)
+    ends = ["\n", "\n\n", " \n    ", "\n\n\n    "]  # it is tokenized in parts, which must not end inside these
+    text = "".join(random_text(draw, 30).replace(EOT, EOT + ".") + draw.choice(ends) for _ in range(8000))
+    text = "." + text.replace("\r", "")
+    tokenizer.save(tmp_path)
+    assert ids_of(corpus_of(write("a.txt", text), tokenizer=tmp_path).train) == tokenizer.encode(EOT + text)
 
 
-def test_blocks_do_not_depend_on_how_the_text_arrives():
-    text = (TEXT[:9001] + EOT + EOT) * 500
-    in_pieces = (text[i : i + 7001] for i in range(0, len(text), 7001))
-    assert list(cut_blocks(in_pieces)) == list(cut_blocks([text]))
+def test_a_line_end_and_the_indent_after_it_stay_one_token():
+    text = "".join(f"    return {number}\n" for number in range(20_000))
+    corpus = corpus_of(write("a.txt", text), tokenizer="auto")
+    assert "ĊĠĠĠ" in corpus.tokenizer.vocab and ids_of(corpus.train) == corpus.tokenizer.encode(EOT + text)
+
+
+@pytest.mark.parametrize("size", [7, 4097])
+def test_tokens_do_not_depend_on_how_much_is_read_at_once(size, monkeypatch):
+    write("a.txt", EOT.join([*TEXT[:900].split("\n"), "", TEXT[1000:15_000].replace("\n", " "), TEXT[15_000:25_000]]))
+    whole = corpus_of("a.txt", val_fraction=0.3)
+    monkeypatch.setattr("gptlet.tokens.reading.CHUNK", size)
+    in_pieces = corpus_of("a.txt", val_fraction=0.3)
+    assert ids_of(in_pieces.train) == ids_of(whole.train) and ids_of(in_pieces.val) == ids_of(whole.val)
 
 
 @pytest.mark.parametrize(
@@ -58,16 +65,16 @@ def test_endless_words_neither_panic_nor_stall(tokenizer, text):
 def test_odd_input_to_the_tokenizer(tokenizer):
     assert tokenizer.decode(tokenizer.encode("a\ud800b")) == "a\ufffdb"
     assert tokenizer.encode("") == [] and tokenizer.encode(EOT) == [tokenizer.eot] == [899]
-    assert load_any_tokenizer("bytes").vocab_size == 257
+    assert corpus_of("book.txt", tokenizer="bytes").tokenizer.vocab_size == 257
     with pytest.raises(gptlet.Error, match="0 to 899"):
         tokenizer.decode([900])
 
 
 def test_merges_come_from_a_bounded_sample_across_the_text(monkeypatch):
-    shown = []
-    monkeypatch.setattr(tokenizing, "MERGE_SAMPLE", 100_000)
-    monkeypatch.setattr(tokenizing, "learn", lambda blocks, size: shown.extend(blocks) or learn([], size))
-    Path("numbers.txt").write_text("".join(f"{n}\n" for n in range(100_000)))
-    corpus_of("numbers.txt", tokenizer="auto")
-    assert 90_000 < sum(map(len, shown)) <= 100_000
-    assert len({int(block.split()[1]) // 25_000 for block in shown}) == 4
+    monkeypatch.setattr("gptlet.tokens.tokenizing.MERGE_SAMPLE", 40_000)
+    draw = random.Random(0)
+    words = ["".join(draw.choices("abcdefghijklmnopqrstuvwxyz", k=9)) for _ in range(2000)]
+    name = write("a.txt", "".join(f" {word}" * 10 + "\n" for word in words))  # a word to each 100 bytes
+    vocab = corpus_of(name, tokenizer="auto", vocab_size=30_000).tokenizer.vocab
+    learned = [number for number, word in enumerate(words) if f"Ġ{word}" in vocab]
+    assert 360 < len(learned) <= 400 and {number // 500 for number in learned} == {0, 1, 2, 3}
