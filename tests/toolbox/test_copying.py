@@ -6,7 +6,7 @@ import sys
 import tracemalloc
 
 import pytest
-from helpers import TEXT, flags, write
+from helpers import TEXT, train, write
 
 from gptlet.toolbox.sampling.copying import find_copies
 
@@ -48,8 +48,7 @@ def test_memory_does_not_grow_with_the_text():
 
 def test_a_model_that_learned_its_text_by_heart_is_found_out(cli, monkeypatch):
     write("verse.txt", VERSE * 30)
-    closing = cli("train", "verse.txt", *flags(steps=120, tokenizer="bytes", val_fraction=0))[2]
-    assert "Of this sample and 3 more, " in closing or "Of this sample, " in closing
+    train("verse.txt", steps=120, tokenizer="bytes", val_fraction=0)
     arguments = ["sample", "Twinkle, t", "--temperature=0", "--max-new-tokens=100", "--copied"]
     row = json.loads(cli(*arguments, "--json")[1])
     assert (row["copied"], row["longest_copy"]) == by_plain_search(row["text"], VERSE * 30) and row["copied"] > 0.5

@@ -4,7 +4,8 @@ import os
 from pathlib import Path
 
 import pytest
-from helpers import POSIX, TEXT, assert_same_weights, documents, stopped, train, write
+from helpers import POSIX, TEXT, assert_same_weights, stopped, train, write
+from toolbox_helpers import documents
 
 import gptlet
 

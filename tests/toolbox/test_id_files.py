@@ -4,17 +4,17 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import TEXT, corpus_of, ids_of, write
+from helpers import TEXT, ids_of, write
+from toolbox_helpers import corpus_of
 
 import gptlet
-from gptlet.tokens.tokenizer import BYTE_OF
-from gptlet.toolbox.models.tokenizer import from_merges
+from gptlet.tokens.tokenizer import BYTE_OF, Tokenizer
 
 
 @pytest.fixture(scope="module")
 def large_tokenizer(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tokenizer")
-    save_tokenizer(from_merges([(a, b) for a in BYTE_OF for b in BYTE_OF][:50_000]), folder)
+    Tokenizer([(a, b) for a in BYTE_OF for b in BYTE_OF][:50_000]).save(folder)
     return str(folder)
 
 
@@ -29,6 +29,14 @@ def test_nanogpts_bin_files_keep_their_ids(large_tokenizer):
     IDS.astype("<u2").tofile("train.bin"), IDS[:100].astype("<u2")[::-1].tofile("val.bin")
     corpus = corpus_of("train.bin", val="val.bin", tokenizer=large_tokenizer)
     assert ids_of(corpus.train) == [50256, *IDS] and len(corpus.val) == 101
+
+
+@pytest.mark.parametrize("fraction", [0.05, 0.5])
+def test_of_ids_the_share_held_out_is_as_asked(large_tokenizer, fraction):
+    np.resize(IDS, 1_000_000).astype("<u2").tofile("train.bin")
+    corpus = corpus_of("train.bin", tokenizer=large_tokenizer, val_fraction=fraction)
+    assert len(corpus.val) == pytest.approx(1_000_000 * fraction, rel=0.05)
+    assert len(corpus.train) + len(corpus.val) == 1_000_002  # each begins with end-of-text
 
 
 def test_ids_need_openais_tokenizer():

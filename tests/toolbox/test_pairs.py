@@ -7,21 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import (
-    EOT,
-    TEXT,
-    assert_same_weights,
-    corpus_of,
-    documents,
-    logits_of,
-    marked,
-    notes,
-    rows,
-    stopped,
-    train,
-    write,
-    write_records,
-)
+from helpers import EOT, TEXT, assert_same_weights, rows, stopped, train, write, write_records
+from toolbox_helpers import corpus_of, documents, logits_of, marked, notes
 from torch.testing import assert_close
 
 import gptlet
@@ -104,7 +91,7 @@ def test_records_with_a_text_field_or_a_field_named_are_text(record, field, text
 @pytest.mark.parametrize(("other", "form"), [("README.md", "pairs"), ("book.txt", "text")])
 def test_a_folder_is_pairs_if_most_of_it_is_but_for_its_readme(other, form):
     write_records("mixed/a.jsonl", [{"prompt": "a b", "completion": "c d"}]), write(f"mixed/{other}", TEXT)
-    assert corpus_of("mixed").form == form
+    assert corpus_of("mixed").manifest["form"] == form
 
 
 def test_unusable_pairs_are_counted_by_their_fault():

@@ -14,7 +14,8 @@ from urllib.parse import unquote, urlparse
 import pyarrow
 import pyarrow.parquet
 import pytest
-from helpers import EOT, TEXT, corpus_of, finish, start, write, write_records
+from helpers import EOT, TEXT, finish, start, write, write_records
+from toolbox_helpers import corpus_of
 
 REVISION = "a" * 40
 FILES = 8
@@ -22,9 +23,9 @@ FILES = 8
 QUICKLY = """
 import sys, time
 from gptlet.commands import main
-from gptlet.tokens import hub_blocks, tokenizing
+from gptlet.toolbox.corpus import reading, tokenizing
 time.sleep = lambda seconds: None
-tokenizing.HUB_SAMPLE, hub_blocks.SECONDS_BETWEEN_NOTES = 10**6, 0.2
+tokenizing.HUB_SAMPLE, reading.SECONDS_BETWEEN_NOTES = 10**6, 0.2
 sys.exit(main(sys.argv[1:]))
 """
 

@@ -6,7 +6,8 @@ import random
 from pathlib import Path
 
 import pytest
-from helpers import documents, notes, write
+from helpers import write
+from toolbox_helpers import documents, notes
 
 import gptlet
 

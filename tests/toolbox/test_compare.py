@@ -6,7 +6,7 @@ import statistics
 from pathlib import Path
 
 import pytest
-from helpers import POSIX, ROOT, TEXT, rows, train
+from helpers import POSIX, TEXT, rows, train
 
 
 def listed(cli, *arguments):
@@ -87,8 +87,8 @@ def test_a_damaged_folder_does_not_stop_the_rest(cli, trained, name, content):
 
 
 @POSIX
-def test_a_released_run_with_a_hostile_name_is_listed_as_text(cli):
-    shutil.copytree(ROOT / "tests" / "formats" / "1" / "unfinished" / "muon", "runs/_$x_{ $\x1b[31m")
+def test_a_released_run_with_a_hostile_name_is_listed_as_text(cli, formats):
+    shutil.copytree(formats / "1" / "unfinished" / "muon", "runs/_$x_{ $\x1b[31m")
     status, out, _ = cli("runs", "--plot=plots/runs.svg")
     assert status == 0 and "5 (unfinished)" in out and "Code ? is not known" in out and "\x1b" not in out
     assert "_$x_{ $" in Path("plots/runs.svg").read_text("utf-8")

@@ -6,7 +6,8 @@ import shlex
 from pathlib import Path
 
 import pytest
-from helpers import corpus_of, documents, marked, notes, train, write, write_records
+from helpers import train, write, write_records
+from toolbox_helpers import corpus_of, documents, marked, notes
 
 import gptlet
 
@@ -152,7 +153,7 @@ def test_as_text_a_question_keeps_its_answer():
 
 def test_a_stray_file_in_a_folder_of_pairs_is_counted():
     write_records("set/a.jsonl", [PLUMS] * 3), write("set/requirements.txt", "torch\n")
-    assert corpus_of("set").form == "pairs" and "Skipped 1 file (no pairs)" in notes("set")
+    assert corpus_of("set").manifest["form"] == "pairs" and "Skipped 1 file (no pairs)" in notes("set")
 
 
 @pytest.mark.parametrize("system", ["Be brief.", 'Say "{{ 7 * 7 }}" \\n {% raw %} é 🙂\n\tthen stop'])

@@ -1,7 +1,10 @@
 """JSON, notebooks, Parquet and saved datasets, and the field that holds their text."""
 
+import bz2
+import gzip
 import io
 import json
+import lzma
 import os
 import random
 import shutil
@@ -9,22 +12,11 @@ from functools import partial
 from pathlib import Path
 
 import pytest
-from helpers import (
-    EOT,
-    TEXT,
-    assert_same_weights,
-    corpus_of,
-    documents,
-    ids_of,
-    json_lines,
-    notes,
-    rows,
-    train,
-    write,
-    write_records,
-)
+from helpers import EOT, TEXT, assert_same_weights, ids_of, json_lines, rows, train, write, write_records
+from toolbox_helpers import corpus_of, documents, notes
 
 import gptlet
+from gptlet.toolbox.records import records as reader
 
 AS_TYPED = ["007", "2024-01-02", "NA", "null", "1e5", ' a, "b"; c\td ', "two\nlines é", "x" * 1_000_000]
 pd = pytest.importorskip("pandas")
@@ -41,10 +33,10 @@ def test_json_strings_stay_as_typed(form, name):
 @pytest.mark.parametrize("seed", range(8))
 def test_json_streams_rightly_wherever_its_buffer_ends(seed, monkeypatch):
     rng = random.Random(seed)
-    monkeypatch.setattr(records, "CHUNK", rng.randint(1, 9))
+    monkeypatch.setattr(reader, "CHUNK", rng.randint(1, 9))
     items = [{"a": [None, True, {"b": 'é"\\]\n' * rng.randrange(4)}], "n": str(i)} for i in range(30)]
     for text in (json_lines(items), json.dumps(items), json.dumps(items, indent=1)):
-        assert list(records.json_records(io.StringIO(text), "a")) == items
+        assert list(reader.json_records(io.StringIO(text), "a")) == items
 
 
 def test_odd_json_values():
@@ -97,7 +89,7 @@ def test_a_flag_that_was_not_used_is_named(flag):
 
 
 def test_a_record_past_the_limit_is_refused(monkeypatch):
-    monkeypatch.setattr(records, "MAX_RECORD", 2_000_000)
+    monkeypatch.setattr(reader, "MAX_RECORD", 2_000_000)
     with pytest.raises(gptlet.Error, match="line 2: a record is over"):
         documents(write("a.jsonl", json_lines([{"text": "a"}, {"text": "b" * 3_000_000}])))
 
@@ -149,12 +141,12 @@ def test_documents_from_memory_resume_by_content():
     texts = TEXT[:6000].split("\n\n")
     records = [{"text": text} for text in texts]
     run = train((), documents=(text for text in texts), steps=2)
+    assert train((), documents=texts, steps=2) == run != train((), documents=texts[1:], steps=2)
     shutil.rmtree(os.environ["GPTLET_CACHE"])
     for steps, same in enumerate(
         [texts, pd.Series([*texts, None]), pd.DataFrame(records), datasets.Dataset.from_list(records)], 3
     ):
         assert train((), documents=same, out=run, steps=steps) == run and len(rows(run)) == steps
-    assert train((), documents=texts, steps=2) == run != train((), documents=texts[1:], steps=2)
 
 
 def test_documents_from_memory_train_as_a_file_of_them_does():
@@ -180,3 +172,29 @@ def test_bad_documents_are_named(documents, message):
         gptlet.train(documents=documents)
     with pytest.raises(gptlet.Error, match="not both"):
         gptlet.train("book.txt", documents=["a"])
+
+
+@pytest.mark.parametrize(("suffix", "module"), [(".gz", gzip), (".bz2", bz2), (".xz", lzma), (".zst", None)])
+def test_compressed_records_are_read_as_records(suffix, module):
+    data = b'{"text": "one"}\n{"text": "two"}'
+    packed = module.compress(data) if module else pytest.importorskip("pyarrow").compress(data, "zstd", asbytes=True)
+    assert documents(write("a.jsonl" + suffix, packed)) == ["one", "two"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", '{"text": "a"}\n\n{"text": "b"\n{"text": "c"}\n', "a.jsonl, line 3: broken JSON"),
+        ("a.jsonl", '{"text": "a"}\n{"text": "b', "a.jsonl, line 2: broken JSON"),
+        ("a.json", '[\n{"text": "a"},\n', "a.json, line 3: broken JSON"),
+        ("a.json", "[" * 200_000, "nested too deeply"),
+        ("a.csv", "id,text\n1,a\n2,b, c\n", "a.csv, line 3: broken row"),
+        ("a.csv", 'id,text\n1,"never closed\nand on\n2,b\n', "a.csv, line 2: broken row"),
+        ("a.csv", "1,This first row is a sentence and not a header\n2,So is this\n", "no header row"),
+        ("a.parquet", "text", "not readable as Parquet"),
+    ],
+    ids=range(8),
+)
+def test_bad_files_are_refused_with_their_cause(name, content, message):
+    with pytest.raises(gptlet.Error, match=message):
+        documents(write(name, content))

@@ -8,7 +8,8 @@ import sys
 import pandas as pd
 import pytest
 import transformers
-from helpers import corpus_of, documents, notes, random_lm, settings_of, train, write, write_records
+from helpers import settings_of, train, write, write_records
+from toolbox_helpers import corpus_of, documents, notes, random_lm
 
 import gptlet
 
@@ -142,8 +143,8 @@ def test_such_a_chat_may_have_ids_and_times_which_are_named_as_unused():
 
 
 def test_such_a_chat_given_from_python_is_that_text_too():
-    from_memory = train((), documents=TURNS, steps=1, tokenizer="bytes")
-    from_a_file = train(write("chat.txt", AS_TEXT), steps=1, tokenizer="bytes")
+    from_memory = train((), documents=TURNS, steps=1, tokenizer="bytes", val_fraction=0)
+    from_a_file = train(write("chat.txt", AS_TEXT), steps=1, tokenizer="bytes", val_fraction=0)
     assert settings_of(from_memory)["run"]["tokens_hash"] == settings_of(from_a_file)["run"]["tokens_hash"]
 
 
