@@ -102,7 +102,7 @@ def cut_long_line(line: str) -> Iterator[str]:
 
 VAL_FRACTION = 0.05
 SHORT_TEXT = 200_000  # bytes. In less, chance alone may hold out nothing, or far too much
-MIN_VAL, MAX_VAL = 2_000, 10_000_000  # bytes. A very short text's share may be under the first
+MAX_VAL = 10_000_000  # bytes
 SHORT_LINE = 20  # bytes. A shorter line recurs by nature, and is no leak
 Reader = Callable[[], Iterator[Block]]  # each call reads a text from its start
 
@@ -169,15 +169,14 @@ class Split:
 
 
 def choose(candidates: list[Block], fraction: float, text_size: int) -> list[Block]:
-    """The blocks that rank below `fraction`, each once. If those are too few, the next lowest make up for it."""
+    """The blocks that rank below `fraction`, each once. If there is none, the lowest stands in for them."""
     copies = Counter(block.rank for block in candidates)
     distinct = {block.rank: block for block in candidates}
     usual_copies = statistics.median_high(copies.values()) if copies else 1
-    text_size //= usual_copies
-    least, most = min(MIN_VAL, fraction * text_size), (fraction + 0.2) * text_size
+    most = (fraction + 0.2) * text_size / usual_copies
     chosen, chosen_size = set(), 0
     for rank, block in sorted(distinct.items()):
-        if (rank >= fraction and chosen_size >= least) or chosen_size + block.size > MAX_VAL:
+        if (rank >= fraction and chosen) or chosen_size + block.size > MAX_VAL:
             break
         # What a text says more often than the rest, such as the commonest name in a list, must be learned.
         if block.size and copies[rank] <= usual_copies and chosen_size + block.size <= most:
