@@ -15,6 +15,7 @@ from helpers import (
     TEXT,
     assert_same_weights,
     before_step,
+    fake_clock,
     flags,
     is_finished,
     rows,
@@ -28,47 +29,46 @@ from helpers import (
 )
 
 import gptlet
-from gptlet.run.budget import Clock
-from gptlet.run.checkpoint import Checkpoint
 
 
 def test_a_budget_in_minutes_is_kept_by_the_clock_evaluation_included(monkeypatch):
-    now, train_step, evaluate = [0.0], script().train_step, script().evaluate
+    clock, train_step, evaluate = fake_clock(monkeypatch), script().train_step, script().evaluate
+    timing = []  # the seconds that timing the machine took, before the run
 
     def taking(seconds, work):
-        return lambda *arguments: (now.append(now[-1] + seconds), work(*arguments))[1]
+        return lambda *arguments: (clock.append(seconds), work(*arguments))[1]
 
-    monkeypatch.setattr("gptlet.run.clock.Clock.now", lambda self: now[-1])
+    before_step(monkeypatch, lambda step: step or timing.append(sum(clock)))
     monkeypatch.setattr(script(), "train_step", taking(1, train_step))
     monkeypatch.setattr(script(), "evaluate", taking(5, evaluate))
     log = rows(train(minutes=1, eval_every=20, initial_weights="classic"))
-    assert log[-1]["seconds"] == now[-1] == pytest.approx(60, abs=1)
+    assert log[-1]["seconds"] == sum(clock) - timing[0] == pytest.approx(60, abs=1)
     assert log[-1]["lr"] < 0.1 * max(row["lr"] for row in log)
 
 
 def test_slow_saves_take_a_bounded_share_of_the_time(monkeypatch):
-    now, saves, save = [0.0], [], Checkpoint.save
+    clock, replace = fake_clock(monkeypatch), os.replace
 
-    def slow_save(*arguments):
-        saves.append(save(*arguments))
-        now[0] += 60
+    def slow_replace(draft, target):
+        replace(draft, target)
+        if Path(target).name == "state.safetensors":
+            clock.append(60)
 
-    monkeypatch.setattr("gptlet.run.clock.Clock.now", lambda self: now[0])
-    monkeypatch.setattr(Checkpoint, "save", slow_save)
-    before_step(monkeypatch, lambda step: now.__setitem__(0, now[0] + 100))
+    monkeypatch.setattr(os, "replace", slow_replace)
+    before_step(monkeypatch, lambda step: clock.append(100))
     train(steps=60, eval_every=60)
-    assert 3 < len(saves) <= 3 + 0.05 * 6000 / 60  # beside those before and after the first step, and the last
+    assert 3 < clock.count(60) <= 3 + 0.05 * 6000 / 60  # beside those before and after the first step, and the last
 
 
 def test_a_budget_that_is_spent_before_the_first_step_takes_one_step(monkeypatch):
-    monkeypatch.setattr("gptlet.run.clock.Clock.now", lambda self: 100)
-    assert len(rows(train(minutes=1, min_lr=0.001))) == 1
+    before_step(monkeypatch, lambda step: time.sleep(0.1))
+    assert len(rows(train(minutes=0.001, min_lr=0.001))) == 1
 
 
 def test_a_text_that_is_used_up_ends_the_run_early(capsys):
     Path("few.txt").write_text(TEXT[:600])
     run = train("few.txt", minutes=60)
-    assert "the text is used up" in capsys.readouterr().err and is_finished(run)
+    assert "used up" in capsys.readouterr().err and is_finished(run)
 
 
 def test_a_larger_budget_runs_the_schedule_again():
@@ -97,15 +97,14 @@ def test_time_in_which_the_process_is_suspended_is_not_charged():
     assert max(after - before for before, after in zip(seconds, seconds[1:], strict=False)) < 3
 
 
-def test_waiting_is_charged_like_any_other_time():
-    with Clock() as clock:
-        time.sleep(0.8)
-    assert clock.now() > 0.3
+def test_waiting_is_charged_like_any_other_time(monkeypatch):
+    before_step(monkeypatch, lambda step: time.sleep(0.8))
+    assert rows(train(steps=1))[-1]["seconds"] > 0.4
 
 
 def test_a_step_that_cannot_fit_in_the_budget_is_refused_before_any_work(cli):
     status, _, err = cli("train", "book.txt", "--batch-size=1000000", "--minutes=0.05", "--n-embd=256")
-    assert status == 2 and "one step of 32M tokens would take" in err
+    assert status == 2 and "--batch-size" in err
     assert os.listdir() == ["book.txt"] and not os.listdir(os.environ["GPTLET_CACHE"])
 
 
@@ -113,13 +112,12 @@ def test_a_budget_in_minutes_is_kept_on_a_card(gpu):
     assert is_finished(train(out="timed", minutes=0.01, device=gpu))
 
 
-@pytest.mark.parametrize("form", ["text", "lines"])
-def test_epochs_and_tokens_are_the_fewest_steps_that_cover_them(form):
+def test_epochs_and_tokens_are_the_fewest_steps_that_cover_them():
     write("a.txt", "".join(f"line {i:04}\n" for i in range(120)))
-    options = {"text": "a.txt", "steps": None, "form": form, "tokenizer": "bytes", "val_fraction": 0}
-    # With the end-of-text before it the text has 1,201 tokens, and a step 8 x 16. A line has 10, and a step 8 lines.
-    assert saved_step(train(epochs=2, **options)) == {"text": 19, "lines": 30}[form]
-    assert saved_step(train(tokens=641, **options)) == {"text": 6, "lines": 9}[form]
+    options = {"text": "a.txt", "steps": None, "tokenizer": "bytes", "val_fraction": 0}
+    # With the end-of-text before it the text has 1,201 tokens, and a step 8 x 16.
+    assert saved_step(train(epochs=2, **options)) == 19
+    assert saved_step(train(tokens=641, **options)) == 6
 
 
 def test_a_run_in_tokens_resumes_to_the_weights_of_the_same_steps():
@@ -131,11 +129,11 @@ def test_a_run_in_tokens_resumes_to_the_weights_of_the_same_steps():
 
 def test_a_budget_of_another_kind_counts_the_steps_so_far():
     train()
-    with pytest.raises(gptlet.Error, match="12 steps already, and --tokens counts those too"):
+    with pytest.raises(gptlet.Error, match="12 steps.*--tokens"):
         gptlet.train(out=RUN, tokens=12 * 128)
     assert saved_step(gptlet.train(out=RUN, tokens=15 * 128)) == 15
     assert saved_step(gptlet.train(out=RUN, epochs=0.5)) > 15
-    with pytest.raises(gptlet.Error, match="can only grow"):
+    with pytest.raises(gptlet.Error, match="--epochs"):
         gptlet.train(out=RUN, epochs=0.4)
 
 

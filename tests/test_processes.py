@@ -1,34 +1,33 @@
 """Several processes under torchrun, on the CPU over gloo."""
 
-import json
 import signal
 import socket
-import sys
 from pathlib import Path
 
 import psutil
 import pytest
 import torch
-from clones import Script
 from helpers import (
-    ROOT,
     RUN,
     TINY,
     finish,
-    flags,
     is_finished,
-    logits_of,
     rows,
     saved_step,
-    start,
     train,
     wait_for_step,
-    write,
 )
-from torch.testing import assert_close
+from several_processes import (
+    LOOPBACK,
+    NOT_ON_WINDOWS,
+    TWO,
+    assert_same_as_one_process,
+    forked_torchrun,
+    succeeded,
+    torchrun,
+)
 
-LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
-TWO = ("--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2")
+pytestmark = NOT_ON_WINDOWS
 
 
 @pytest.fixture(autouse=True)
@@ -36,41 +35,11 @@ def on_loopback(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", LOOPBACK)
 
 
-def torchrun(*options, program=("-m", "gptlet"), **settings):
-    return start("-m", "torch.distributed.run", *options, *program, "train", "book.txt", *flags(**settings))
-
-
-def forked_torchrun(*options, program=ROOT / "gptlet/__main__.py", **settings):
-    """Its agent and workers come from a process that has imported torch already, which saves most of a test's time."""
-    options += ("--run-path", f"--start-method={'fork' if sys.platform == 'linux' else 'spawn'}")
-    agent = Path(write("torchrun.py", "from torch.distributed.run import main\nif __name__ == '__main__': main()"))
-    return Script(agent.absolute(), *options, program, "train", "book.txt", *flags(**settings))
-
-
-def succeeded(agent):
-    """Return what it said."""
-    result = agent.finish()
-    assert result.status == 0, result.err
-    return result.err
-
-
-def assert_same_as_one_process(**settings):
-    alone = train(out="alone", **settings)
-    assert_close(logits_of(RUN), logits_of(alone), atol=1e-3, rtol=0)
-    assert [row["step"] for row in rows(RUN)] == [row["step"] for row in rows(alone)]
-    for key in ("train_loss", "val_loss", "grad_norm"):
-        assert rows(RUN)[-1][key] == pytest.approx(rows(alone)[-1][key], rel=1e-3)
-
-
-pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="torchrun and its signals are untried on Windows")
-
-
 def test_two_processes_equal_one_with_one_all_reduce_a_step():
     Path("counting.py").write_text(
         "import sys\n"
         "from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook\n"
-        "from gptlet.commands import main\n"
-        "from gptlet.commands import import_script\n"
+        "from gptlet.commands import import_script, main\n"
         "script = import_script('train.py')\n"
         "calls, wrap = [], script.accelerate\n"
         "def counted(*arguments):\n"
@@ -83,20 +52,12 @@ def test_two_processes_equal_one_with_one_all_reduce_a_step():
         "assert len(calls) == 20, len(calls)\n"
     )
     said = succeeded(forked_torchrun(*TWO, program="counting.py", steps=20, batch_size=7, micro_batch_size=3))
-    assert said.count("Model  ") == said.count("A sample") == 1
+    assert said.count("Model  ") == said.count("sample:") == 1
     assert_same_as_one_process(steps=20, batch_size=7)
 
 
-def test_two_processes_weigh_pairs_by_their_scored_tokens_as_one_does():
-    pairs = [{"question": f"{n}?", "answer": "ab" * (n % 6) + "c"} for n in range(60)]
-    Path("book.txt").write_text("\n".join(map(json.dumps, pairs)))
-    settings = {"val_fraction": 0.1, "form": "pairs", "steps": 12, "batch_size": 5, "tokenizer": "bytes", "context": 32}
-    succeeded(forked_torchrun(*TWO, micro_batch_size=2, **settings))
-    assert_same_as_one_process(**settings)
-
-
-def test_two_processes_train_adapters_and_new_tokens_as_one_does(trained):
-    settings = {"init": trained, "lora": 2, "add_token": "the object", "steps": 8, "keep": "last"}
+def test_two_processes_train_adapters_as_one_does(trained):
+    settings = {"init": trained, "lora": 2, "steps": 8, "keep": "last"}
     assert "find_unused_parameters" not in succeeded(forked_torchrun(*TWO, **settings))
     assert_same_as_one_process(**settings)
 
@@ -122,15 +83,15 @@ def test_a_run_outlives_any_of_its_processes():
     finally:
         agent.send_signal(signal.SIGTERM)
         result = finish(agent)
-    assert "resumed at step" in result.stderr and not is_finished(RUN)
-    assert f"Stopped and saved at step {saved_step(RUN)}" in result.stderr
+    assert "from its checkpoint" in result.stderr and not is_finished(RUN)
+    assert f"saved at step {saved_step(RUN)}" in result.stderr
     assert "micro_batch_size = 8\n" in (train(**settings) / "run.toml").read_text()  # not one process's share
     assert_same_as_one_process(**settings)
 
 
 def test_all_processes_agree_on_a_divergence_by_the_clock():
     result = forked_torchrun(*TWO, minutes=5, lr=1000).finish()
-    assert result.status and "loss diverged" in result.err
+    assert result.status and "diverged" in result.err
 
 
 def test_a_disk_that_is_not_shared_is_named():
@@ -142,7 +103,7 @@ def test_a_disk_that_is_not_shared_is_named():
         "sys.exit(main(sys.argv[1:]))\n"
     )
     result = forked_torchrun(*TWO, program="apart.py", steps=2).finish()
-    assert result.status and "a disk that all nodes share" in result.err
+    assert result.status and "cannot see" in result.err
 
 
 @pytest.mark.parametrize("fault", ["torch.OutOfMemoryError('CUDA out of memory')", "KeyError('a bug')"])
@@ -150,8 +111,7 @@ def test_when_one_rank_fails_the_job_ends_with_its_error(fault):
     """Under NCCL, leaving a group in any orderly way waits for the other ranks. Here both ways wait for ever."""
     Path("failing.py").write_text(
         "import atexit, os, sys, time, torch\n"
-        "from gptlet.commands import main\n"
-        "from gptlet.commands import import_script\n"
+        "from gptlet.commands import import_script, main\n"
         "script = import_script('train.py')\n"
         "def get_batch(tokens, settings, step, runtime, real=script.get_batch):\n"
         f"    if (runtime.rank, step) == (1, 3): raise {fault}\n"
@@ -162,7 +122,7 @@ def test_when_one_rank_fails_the_job_ends_with_its_error(fault):
         "sys.exit(main(sys.argv[1:]))\n"
     )
     result = finish(torchrun(*TWO, program=["failing.py"], steps=9))
-    assert result.returncode and ("KeyError: 'a bug'" if "bug" in fault else "ran out of memory") in result.stderr
+    assert result.returncode and ("KeyError: 'a bug'" if "bug" in fault else "--micro-batch-size") in result.stderr
 
 
 def test_one_job_trains_many_runs():

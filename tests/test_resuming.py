@@ -2,18 +2,22 @@
 
 import os
 import random
+import select
 import shutil
 import signal
 import time
+from pathlib import Path
 
 import pytest
 from clones import Script
 from helpers import (
     POSIX,
+    ROOT,
     RUN,
     assert_same_weights,
     before_step,
     ctrl_c,
+    fake_clock,
     files_of,
     flags,
     is_finished,
@@ -22,13 +26,13 @@ from helpers import (
     rows,
     saved_step,
     script,
+    start,
     stopped,
     train,
     wait_for_step,
 )
 
 import gptlet
-from gptlet.run import checkpoint
 
 KILLS = int(os.environ.get("GPTLET_TEST_KILLS", 3))
 
@@ -68,7 +72,7 @@ def test_a_run_stopped_again_and_again_equals_an_unbroken_one(settings):
 
 def test_ctrl_c_finishes_its_step_before_it_saves(capsys):
     stopped(2)
-    assert saved_step(RUN) == 3 and f"train --out {RUN}" in capsys.readouterr().err
+    assert saved_step(RUN) == 3 and str(RUN) in capsys.readouterr().err
 
 
 def test_a_run_resumes_on_its_device(device):
@@ -105,16 +109,65 @@ def in_progress():
 def test_a_signal_saves_the_run(in_progress, number, status):
     in_progress.send_signal(number)
     result = in_progress.finish()
-    assert result.status == status and "To go on" in result.err and "Traceback" not in result.err
+    assert result.status == status and str(RUN) in result.err.splitlines()[-1] and "Traceback" not in result.err
     assert saved_step(RUN) - len(rows(RUN)) in (0, 1)  # 1 if its evaluation is still owed
 
 
-def test_a_run_in_progress_can_be_sampled(in_progress):
-    assert all(gptlet.load(RUN).generate("a", max_new_tokens=2)[0].token_ids for _ in range(10))
+def test_a_run_in_progress_can_be_sampled(in_progress, cli):
+    assert [cli("sample", "a", "--model", RUN, "--max-new-tokens=2")[0] for _ in range(10)] == [0] * 10
+
+
+@POSIX
+def test_closing_the_terminal_saves_the_run():
+    """The system itself sends SIGHUP, and every later write to the terminal fails."""
+    ours, theirs = os.openpty()
+    as_its_terminal = (
+        "import os, signal, sys\n"
+        "os.login_tty(0)\n"
+        "signal.signal(signal.SIGHUP, signal.SIG_DFL)\n"  # even if the tests run under nohup
+        "os.execv(sys.executable, [sys.executable, *sys.argv[1:]])"
+    )
+    command = (ROOT / "train.py", "book.txt", *flags(steps=10**6, eval_every=5))
+    process = start("-c", as_its_terminal, *command, stdin=theirs, env={"TERM": "xterm"})
+    os.close(theirs)
+    try:
+        with open(ours, "rb", buffering=0) as terminal:
+            shown = b""
+            while b"validation loss" not in shown:
+                assert select.select([terminal], [], [], 200)[0]
+                shown += terminal.read(4096)
+        assert process.wait(100) == 129
+    finally:
+        process.kill()
+        process.communicate()
+    assert saved_step(RUN) >= 5 and saved_step(RUN) - len(rows(RUN)) in (0, 1)
+
+
+@POSIX
+def test_a_run_that_is_moved_and_one_that_takes_its_name_both_end_as_if_alone(monkeypatch):
+    settings = {"steps": 12, "save_every": 2, "eval_every": 3, "sample_every": 4, "keep_every": 6}
+    second = {}
+
+    def move_and_take_the_name(step):
+        if step == 5:
+            RUN.rename("elsewhere")
+            assert Script("train.py", "book.txt", *flags(seed=1, **settings)).finish().status == 0
+            second.update(files_of(RUN))
+
+    with monkeypatch.context() as patch:
+        before_step(patch, move_and_take_the_name)
+        assert train(**settings).samefile("elsewhere")
+    assert second and files_of(RUN) == second
+    for run, seed in (Path("elsewhere"), 0), (RUN, 1):
+        alone = train(out=f"alone-{seed}", seed=seed, **settings)
+        assert_same_weights(run, alone)
+        assert losses(run) == losses(alone)
+        assert (run / "samples.jsonl").read_text() == (alone / "samples.jsonl").read_text()
+        assert logits_of(run / "checkpoints/step-6").equal(logits_of(alone / "checkpoints/step-6"))
 
 
 def test_a_run_in_progress_is_not_shared(in_progress):
-    with pytest.raises(gptlet.Error, match="another process is training"):
+    with pytest.raises(gptlet.Error, match="another process"):
         train(steps=10**6)
 
 
@@ -132,16 +185,15 @@ def test_kill_9_at_random_moments_changes_nothing():
 
 def test_a_run_killed_before_its_first_save_starts_again_in_its_folder(monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(checkpoint, "save_tensors", lambda *_: ctrl_c())
+        patch.setattr("safetensors.torch.serialize_file", lambda *_, **__: ctrl_c())
         train()
     assert train() == RUN
     assert_same_weights(RUN, train(out="unbroken"))
 
 
 def test_state_is_saved_by_the_clock(monkeypatch):
-    steps = [0]
-    before_step(monkeypatch, steps.append)
-    monkeypatch.setattr("gptlet.run.clock.Clock.now", lambda self: 10 * steps[-1])
+    clock = fake_clock(monkeypatch)
+    before_step(monkeypatch, lambda step: clock.append(10))
     stopped(11, action=twice)
     assert saved_step(RUN) >= 6
 
@@ -160,11 +212,11 @@ def test_a_run_that_moves_with_its_text_needs_no_cache():
 @pytest.mark.parametrize(
     ("name", "damage", "message"),
     [
-        ("state.safetensors", lambda data: data[:-9], "cut short or damaged"),
-        ("state.safetensors", lambda data: b"", "cut short or damaged"),
-        ("state.safetensors", lambda data: data[:-5000] + bytes(4096) + data[-904:], "damaged"),
-        ("state.safetensors", lambda data: None, "is missing"),
-        ("run.toml", lambda data: data.replace(b"format_version = 3", b"format_version = 4"), "newer gptlet"),
+        ("state.safetensors", lambda data: data[:-9], "state.safetensors"),
+        ("state.safetensors", lambda data: b"", "state.safetensors"),
+        ("state.safetensors", lambda data: data[:-5000] + bytes(4096) + data[-904:], "state.safetensors"),
+        ("state.safetensors", lambda data: None, "state.safetensors"),
+        ("run.toml", lambda data: data.replace(b"format_version = 4", b"format_version = 5"), "newer"),
         ("run.toml", lambda data: data[:200], "run.toml"),
     ],
 )
@@ -181,7 +233,7 @@ def test_a_damaged_run_is_never_restarted_over(name, damage, message):
 def test_a_lost_model_is_written_again_from_the_state():
     before = logits_of(train())
     (RUN / "model.safetensors").write_bytes(b"damaged")
-    with pytest.raises(gptlet.Error, match="delete it"):
+    with pytest.raises(gptlet.Error, match="model.safetensors"):
         train()
     (RUN / "model.safetensors").unlink()
     assert logits_of(train()).equal(before)

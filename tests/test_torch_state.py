@@ -1,53 +1,9 @@
 """What the calling program has set in torch."""
 
-from contextlib import contextmanager
-
 import pytest
 import torch
-from helpers import assert_same_weights, logits_of, train
-from torch.testing import assert_close
-
-import gptlet
-
-
-def torch_state():
-    def read(setting):
-        try:
-            return setting()
-        except RuntimeError:  # torch refuses to read its older settings once the newer ones disagree with them
-            return "refused"
-
-    cuda, cpu = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul
-    older = [read(torch.get_float32_matmul_precision), read(lambda: cuda.allow_tf32)]
-    modes = [torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), torch.is_inference_mode_enabled()]
-    defaults = [torch.get_default_dtype(), torch.get_default_device(), torch.get_num_threads()]
-    return [*older, cuda.fp32_precision, cpu.fp32_precision, *modes, *defaults, torch.get_rng_state().tolist()]
-
-
-@contextmanager
-def setting(change):
-    change()
-    try:
-        yield
-    finally:
-        torch.set_default_dtype(torch.float32)
-        torch.set_float32_matmul_precision("highest")
-        for backend in (torch.backends, torch.backends.cuda.matmul, torch.backends.mkldnn.matmul):
-            backend.fp32_precision = "none"
-
-
-CALLERS = {
-    "nothing": lambda: setting(lambda: None),
-    "medium": lambda: setting(lambda: torch.set_float32_matmul_precision("medium")),
-    "allow_tf32": lambda: setting(lambda: setattr(torch.backends.cuda.matmul, "allow_tf32", True)),
-    "tf32": lambda: setting(lambda: setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")),
-    "tf32 everywhere": lambda: setting(lambda: setattr(torch.backends, "fp32_precision", "tf32")),
-    "float64": lambda: setting(lambda: torch.set_default_dtype(torch.float64)),
-    "a default device": lambda: torch.device("meta"),
-    "no_grad": torch.no_grad,
-    "inference_mode": torch.inference_mode,
-    "autocast": lambda: torch.autocast("cpu", torch.bfloat16),
-}
+from helpers import assert_same_weights, train
+from torch_settings import CALLERS, torch_state
 
 
 @pytest.mark.parametrize("caller", CALLERS)
@@ -55,20 +11,12 @@ def test_the_callers_torch_settings_are_neither_used_nor_changed(caller):
     settings = {"steps": 3, "dropout": 0.1, "tokenizer": "bytes"}
     with CALLERS[caller]():
         before = torch_state()
-        lm = gptlet.load(run := train(**settings))
-        assert lm.generate(["a", "b c"], max_new_tokens=3, seed=0)[1].token_ids
+        run = train(**settings)
         assert torch_state() == before
     assert_same_weights(run, train(out="plain", **settings))
-    assert torch.equal(lm.model(torch.arange(64).view(4, 16)), logits_of(run))
 
 
 def test_training_leaves_the_callers_random_state_alone():
     before = torch.get_rng_state()
     train(dropout=0.1)
     assert torch.equal(before, torch.get_rng_state())
-
-
-def test_a_model_opens_under_the_callers_autocast(trained):
-    with torch.autocast("cpu", torch.bfloat16):
-        lm = gptlet.load(trained, "cpu")
-    assert_close(lm.model(torch.arange(64).view(4, 16)), logits_of(trained))

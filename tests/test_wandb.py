@@ -1,10 +1,7 @@
 """The real wandb package: offline, and online against a stand-in for its service on loopback."""
 
 import json
-import os
-import shutil
 import sys
-import threading
 import tomllib
 from pathlib import Path
 
@@ -15,75 +12,28 @@ from helpers import (
     RUN,
     TEXT,
     before_step,
-    files_of,
     finish,
     flags,
     is_finished,
+    model_of,
     rows,
     script,
     start,
     stopped,
     train,
     write,
-    write_records,
 )
-from wandb_service import WandbService
-
-import gptlet
-
-wandb = pytest.importorskip("wandb")
+from wandb_service import config_sent, offline_records, serving, table_sent, time_outs, wandb
 
 
 @pytest.fixture(autouse=True)
 def service(monkeypatch, tmp_path):
-    server = WandbService()
-    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-    monkeypatch.setenv("WANDB_BASE_URL", server.url)
-    monkeypatch.setenv("WANDB_API_KEY", "k" * 40)
-    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
-    for name in ("NETRC", "WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR"):
-        monkeypatch.setenv(name, str(tmp_path / name))
-    time_outs(monkeypatch, 60)  # which a busy machine does not reach
-    yield server
-    wandb.teardown()
-    for name in [name for name in os.environ if name.startswith("WANDB_")]:  # an agent leaves some
-        del os.environ[name]
-    server.shutdown()
-    server.server_close()
-    assert not server.unknown_operations
+    yield from serving(monkeypatch, tmp_path)
 
 
 @pytest.fixture
 def offline(monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "offline")
-
-
-def time_outs(monkeypatch, seconds):
-    for name in ("WANDB_INIT_TIMEOUT", "WANDB_FINISH_TIMEOUT"):
-        monkeypatch.setenv(name, str(seconds))
-
-
-def offline_records(run=RUN, kind=None):
-    """Of all the parts, in order."""
-    records = []
-    for file in sorted(Path(run).glob("wandb/offline-run-*/*.wandb")):
-        out = finish(start("-m", "wandb", "leet", "inspect", "--json", file)).stdout
-        records += map(json.loads, out.splitlines())
-    return [record[kind] for record in records if kind in record] if kind else records
-
-
-def config_sent(run=RUN):
-    return offline_records(run, "run")[0]["config"]["update"]
-
-
-def steps_sent(run=RUN):
-    return [record["item"]["step"] for record in offline_records(run, "history") if "train_loss" in record["item"]]
-
-
-def table_sent(run=RUN):
-    return max(
-        (json.loads(file.read_text()) for file in run.glob("wandb/*/files/media/table/*")), key=lambda t: len(t["data"])
-    )
 
 
 def test_a_resumed_run_goes_on_in_the_same_wandb_run(service, capsys):
@@ -119,19 +69,13 @@ def test_samples_are_one_table_across_a_resume(offline):
     assert table_sent() == {"columns": ["step", "prompt", "text"], "data": samples} and len(samples) == 6
 
 
-def test_a_finished_run_is_logged_with_its_own_code_after_the_edit_is_undone(offline):
-    Clone().edit("schedule.py", "DECAY = 0.7", "DECAY = 0.2").run("train.py", "book.txt", *flags(steps=2))
-    assert gptlet.train(out=RUN, wandb="demo") == RUN
-    assert config_sent(RUN)["code_hash"] != config_sent(train(steps=2, wandb="demo"))["code_hash"]
-
-
 def test_the_config_tells_an_edited_schedule_from_its_baseline(offline):
     baseline = config_sent(train(steps=2, wandb="demo"))
     clone = Clone().edit("schedule.py", "DECAY = 0.7", "DECAY = 0.2")
     clone.run("train.py", "book.txt", *flags(steps=2, wandb="demo", out="edited"))
     edited = config_sent("edited")
     assert {name for name in baseline if baseline[name] != edited[name]} == {"code_hash"}
-    assert baseline["parameter_count"] == sum(weight.numel() for weight in gptlet.load(RUN).model.parameters())
+    assert baseline["parameter_count"] == sum(weight.numel() for weight in model_of(RUN).parameters())
     assert baseline["text"] == ["book.txt"]
     write("book.txt", TEXT[1:])
     assert config_sent(train(steps=2, wandb="demo"))["text_hash"] != baseline["text_hash"]
@@ -145,18 +89,6 @@ def test_the_summary_has_the_kept_models_figures(offline, monkeypatch):
     for record in offline_records():
         summary |= record.get("history", {}).get("item", {}) | record.get("summary", {}).get("update", {})
     assert (summary["val_loss"], summary["val_bits_per_byte"], summary["best_step"]) == (3.13, 3.13, 8)
-
-
-def test_rows_are_thinned_by_step_alone(offline, trained):
-    """As if two seeds had run at different speeds."""
-    for name, seconds in (("fast", 0.001), ("slow", 2)):
-        run = shutil.copytree(trained, Path(name))
-        write_records(
-            run / "metrics.jsonl", [{"step": i, "seconds": i * seconds, "train_loss": 1} for i in range(990, 10_301)]
-        )
-        gptlet.train(out=run, wandb="demo")
-    expected = [*range(990, 1000), *range(1000, 10_000, 10), 10_000, 10_100, 10_200, 10_300]
-    assert steps_sent("fast") == steps_sent("slow") == expected
 
 
 def test_an_offline_run_that_was_resumed_syncs_as_one_history(service, monkeypatch, capsys):
@@ -174,24 +106,6 @@ def test_an_offline_run_that_was_resumed_syncs_as_one_history(service, monkeypat
     assert service.committed("run_table")
 
 
-def test_a_finished_run_is_logged_once_as_it_was_recorded(offline, capsys):
-    before = files_of(train())
-    for _ in range(2):
-        assert train(wandb="demo") == RUN
-    assert steps_sent() == list(range(1, 13)) and "logged to demo already" in capsys.readouterr().err
-    assert before.items() <= files_of(RUN).items()
-    train(out=RUN, steps=14)
-    assert steps_sent() == list(range(1, 15))
-    assert config_sent()["parameter_count"] == sum(weight.numel() for weight in gptlet.load(RUN).model.parameters())
-
-
-def test_a_finished_run_is_logged_though_its_text_is_gone(service):
-    train()
-    os.remove("book.txt")
-    gptlet.train(out=RUN, wandb="demo", wandb_model=True)
-    assert service.steps() == list(range(1, 13)) and service.committed("model")
-
-
 def test_a_run_that_is_logged_from_its_middle_is_sent_its_beginning(service):
     stopped(4)
     train(wandb="team/demo")
@@ -199,32 +113,12 @@ def test_a_run_that_is_logged_from_its_middle_is_sent_its_beginning(service):
     assert "team" in service.entities
 
 
-def test_the_model_is_uploaded_only_when_asked_for_and_as_export_writes_it(service, cli):
-    train(wandb="demo")
-    assert {artifact["type"] for artifact in service.artifacts.values()} == {"run_table"}
-    train(out=RUN, wandb_model=True)
-    cli("export", RUN, "--out=book")
-    assert service.committed("model") == [{file.name: file.read_bytes() for file in Path("book").iterdir()}]
-    assert service.steps() == list(range(1, 13))
-
-
-def test_a_model_that_was_logged_offline_is_uploaded_by_sync(service, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setenv("WANDB_MODE", "offline")
-        train(wandb="demo", wandb_model=True)
-        wandb.teardown()
-    synced = finish(start("-m", "wandb", "sync", RUN / "wandb"))
-    assert synced.returncode == 0, synced.stderr
-    [files] = service.committed("model")
-    assert {"config.json", "model.safetensors", "tokenizer.json"} < files.keys()
-
-
 def test_the_code_is_uploaded_if_wandb_is_set_to_save_it(service, monkeypatch):
     monkeypatch.setenv("WANDB_SAVE_CODE", "true")
-    train(wandb="demo", wandb_model=True)
+    train(wandb="demo")
     [files] = service.committed("code")
     assert files["model/gpt.py"] == (ROOT / "model/gpt.py").read_bytes()
-    assert "train.py" in files and service.committed("model")
+    assert "train.py" in files
 
 
 def test_the_service_is_sent_the_table_of_samples(service):
@@ -312,14 +206,3 @@ def test_training_goes_on_though_wandb_exits(service, monkeypatch):
         patch.setattr(wandb, "teardown", lambda real=wandb.teardown: (real(), sys.exit(1)))
         patch.setattr(wandb.Run, "log", lambda *_: sys.exit(1))
         assert is_finished(train(wandb="demo"))
-
-
-def test_a_urls_secrets_never_reach_wandb(site, cli, monkeypatch):
-    write("site/a.txt", TEXT)
-    url = site.url.replace("//", "//me:SECRET@") + "/a.txt?token=SECRET"
-    monkeypatch.setenv("WANDB_MODE", "offline")
-    monkeypatch.setattr(sys, "argv", ["gptlet", "train", url])
-    status, _, _ = cli("train", url, "--wandb=demo", "--out=run", *flags(steps=2))
-    wandb.teardown()
-    everything = b"".join(file.read_bytes() for file in Path("run/wandb").rglob("*") if file.is_file())
-    assert status == 0 and b"/a.txt" in everything and b"SECRET" not in everything

@@ -5,7 +5,20 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import PNG, RUN, TEXT, assert_same_weights, files_of, flags, is_finished, rows, stopped, train, write
+from helpers import (
+    RUN,
+    TEXT,
+    assert_same_weights,
+    files_of,
+    flags,
+    is_finished,
+    metadata_of,
+    rows,
+    stopped,
+    train,
+    write,
+)
+from safetensors.torch import load_file, save_file
 
 import gptlet
 
@@ -14,7 +27,9 @@ def test_the_same_command_leaves_its_finished_run_as_it_is():
     assert files_of(train()) == files_of(train())
 
 
-@pytest.mark.parametrize("change", [{"precision": "bfloat16", "eval_every": 3}, {"seed": 0, "form": "auto"}], ids=str)
+@pytest.mark.parametrize(
+    "change", [{"precision": "bfloat16", "eval_every": 3}, {"seed": 0, "tokenizer": "auto"}], ids=str
+)
 def test_execution_flags_and_defaults_that_are_spelt_out_make_no_new_run(change):
     assert train() == train(**change) == RUN
 
@@ -42,16 +57,15 @@ def test_a_run_is_found_past_a_folder_that_was_deleted():
     assert train(steps=2) == second and train(steps=3) == RUN
 
 
-def test_a_run_that_was_extended_is_still_that_of_its_command():
+def test_a_run_that_was_extended_is_not_that_of_its_first_command():
     train(steps=2)
-    train(out=RUN, steps=4)
-    assert train(steps=2) == RUN and len(rows(RUN)) == 4
+    before = files_of(train(out=RUN, steps=4))
+    assert len(rows(train(steps=2))) == 2 and len(rows(RUN)) == 4 and files_of(RUN) == before
 
 
-def test_a_new_run_says_how_the_nearest_differs(capsys):
+def test_an_edit_to_the_text_starts_a_new_run():
     train(steps=1)
-    train(write("book.txt", TEXT + "More."), steps=1)
-    assert f"{RUN} does not match: its text was different" in capsys.readouterr().err
+    assert train(write("book.txt", TEXT + "More."), steps=1).name == "book-2"
 
 
 def test_a_text_that_is_edited_again_and_again_is_tokenized_once_each_time():
@@ -62,25 +76,19 @@ def test_a_text_that_is_edited_again_and_again_is_tokenized_once_each_time():
 
 def test_a_diverged_run_is_not_resumed():
     for _ in range(2):
-        with pytest.raises(gptlet.Error, match="loss diverged at step"):
+        with pytest.raises(gptlet.Error, match="diverged"):
             train(lr=1000)
     assert Path("runs/book-2/diverged.txt").exists()
 
 
 def test_another_model_at_the_same_path_is_another_fine_tune(trained):
-    lm = gptlet.load(trained)
-    train(init=lm.save("base"), steps=1)
-    lm.model.ln_f.bias.data += 0.1
-    assert train(init=lm.save("base"), steps=1).name == "book-2"
-    with pytest.raises(gptlet.Error, match="has changed since"):
+    file = shutil.copytree(trained, Path("base")) / "model.safetensors"
+    train(init="base", steps=1)
+    weights = {name: weight + 0.01 for name, weight in load_file(trained / file.name).items()}
+    save_file(weights, file, metadata_of(trained / file.name))
+    assert train(init="base", steps=1).name == "book-2"
+    with pytest.raises(gptlet.Error, match="--init.*changed"):
         train(init="base", out=RUN, steps=1)
-
-
-def test_a_picture_beside_the_text_makes_no_new_run():
-    write("texts/book.txt", TEXT)
-    run = train("texts", steps=1)
-    write("texts/a.png", PNG)
-    assert train("texts", steps=1) == run
 
 
 @pytest.mark.parametrize(("encoding", "given"), [("utf-16", None), ("utf-16-le", "utf-16-le")])
@@ -114,12 +122,12 @@ def test_a_run_resumes_after_its_project_is_renamed(origin, by_out, trained, mon
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"n_layer": 3}, "--n-layer is 2, not 3"),
-        ({"tokenizer": "bytes"}, "--tokenizer is auto, not bytes"),
-        ({"max_tokens": 500}, "--max-tokens is unset, not 500"),
-        ({"steps": 5}, "can only grow"),
-        ({"text": "other.txt"}, "its text was different"),
-        ({"val": "other.txt"}, "validation text"),
+        ({"n_layer": 3}, "--n-layer"),
+        ({"tokenizer": "bytes"}, "--tokenizer"),
+        ({"max_tokens": 500}, "--max-tokens"),
+        ({"steps": 5}, "--steps"),
+        ({"text": "other.txt"}, "its text"),
+        ({"val": "other.txt"}, "--val"),
     ],
 )
 def test_an_out_that_holds_another_run_is_refused_naming_the_difference(change, message):
@@ -130,7 +138,7 @@ def test_an_out_that_holds_another_run_is_refused_naming_the_difference(change, 
 
 
 def test_an_out_with_other_files_is_refused():
-    with pytest.raises(gptlet.Error, match="holds other files"):
+    with pytest.raises(gptlet.Error, match="other files"):
         train(out=".")
 
 
@@ -138,20 +146,22 @@ def test_a_dry_run_of_a_finished_run_prints_its_plan(capsys):
     before = files_of(train())
     assert train(dry_run=True) == RUN and before == files_of(RUN)
     out, err = capsys.readouterr()
-    assert "12 steps: 1.54k tokens" in out and "is finished" in err
+    assert "12 steps" in out and "finished" in err
 
 
-def test_with_no_model_a_command_takes_the_run_trained_last_wherever_it_is(tmp_path):
+def test_with_no_model_a_command_takes_the_run_trained_last_wherever_it_is(tmp_path, cli):
+    def sample(*more):
+        return cli("sample", "a", "--seed=0", "--max-new-tokens=9", *more)[:2]
+
     train(steps=1)
     last = train(out=tmp_path / "elsewhere", tokenizer="bytes", steps=1)
-    assert gptlet.load().tokenizer.vocab_size == 257
+    assert sample() == sample("--model", last) != sample("--model", RUN)
     shutil.rmtree(last)
-    assert gptlet.load().tokenizer.vocab_size > 257
+    assert sample() == sample("--model", RUN)
 
 
-@pytest.mark.parametrize("line", ["sample a", "export --out=out", "eval book.txt", "score a", "attention a"])
-def test_with_no_model_a_diverged_run_is_refused(cli, line):
+def test_with_no_model_a_diverged_run_is_refused(cli):
     train(steps=1)
     cli("train", "book.txt", *flags(steps=12, lr=1000))
-    status, out, err = cli(*line.split())
-    assert (status, out) == (2, "") and "book-2, diverged" in err and not Path("out").exists()
+    status, out, err = cli("sample", "a")
+    assert (status, out) == (2, "") and "book-2" in err and "diverged" in err

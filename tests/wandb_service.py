@@ -3,9 +3,17 @@
 import base64
 import gzip
 import json
+import os
 import re
+import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import quote, unquote
+
+import pytest
+from helpers import RUN, finish, start
+
+wandb = pytest.importorskip("wandb")
 
 # Lookups to which "there is none" is a good answer.
 EMPTY_ANSWERS = {
@@ -126,3 +134,50 @@ class Handler(BaseHTTPRequestHandler):
 
     def log_message(self, *_):
         pass
+
+
+def serving(monkeypatch, tmp_path):
+    """The body of a fixture: wandb talks to the stand-in, and to nothing else."""
+    server = WandbService()
+    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+    monkeypatch.setenv("WANDB_BASE_URL", server.url)
+    monkeypatch.setenv("WANDB_API_KEY", "k" * 40)
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    for name in ("NETRC", "WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR"):
+        monkeypatch.setenv(name, str(tmp_path / name))
+    time_outs(monkeypatch, 60)  # which a busy machine does not reach
+    yield server
+    wandb.teardown()
+    for name in [name for name in os.environ if name.startswith("WANDB_")]:  # an agent leaves some
+        del os.environ[name]
+    server.shutdown()
+    server.server_close()
+    assert not server.unknown_operations
+
+
+def time_outs(monkeypatch, seconds):
+    for name in ("WANDB_INIT_TIMEOUT", "WANDB_FINISH_TIMEOUT"):
+        monkeypatch.setenv(name, str(seconds))
+
+
+def offline_records(run=RUN, kind=None):
+    """Of all the parts, in order."""
+    records = []
+    for file in sorted(Path(run).glob("wandb/offline-run-*/*.wandb")):
+        out = finish(start("-m", "wandb", "leet", "inspect", "--json", file)).stdout
+        records += map(json.loads, out.splitlines())
+    return [record[kind] for record in records if kind in record] if kind else records
+
+
+def config_sent(run=RUN):
+    return offline_records(run, "run")[0]["config"]["update"]
+
+
+def steps_sent(run=RUN):
+    return [record["item"]["step"] for record in offline_records(run, "history") if "train_loss" in record["item"]]
+
+
+def table_sent(run=RUN):
+    return max(
+        (json.loads(file.read_text()) for file in run.glob("wandb/*/files/media/table/*")), key=lambda t: len(t["data"])
+    )
