@@ -1,30 +1,20 @@
 """Where tokens are kept: in the cache, or in a folder of the user's own. A text is tokenized only if neither has it."""
 
-import os
+import shutil
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from gptlet import files
 from gptlet.errors import Error, require
-from gptlet.files import (
-    absolute,
-    cache_folder,
-    draft_folder,
-    file_version,
-    locked_beside,
-    numbered,
-    read_json,
-    user_path,
-    write_json,
-)
 from gptlet.hashing import hashed
 from gptlet.settings import PrepareSettings, TextSettings, flag
-from gptlet.terminal import some
-from gptlet.tokens import receipts
 from gptlet.tokens.corpus import MANIFEST, PREPARED_FORMAT, Corpus, hash_tokens, id_type, is_prepared
 from gptlet.tokens.tokenizer import Tokenizer
 
+NEXT_MANIFEST = ".manifest.next"  # while files are being moved in, it shows whose the folder is
 Manifest = dict[str, Any]
 Tokenize = Callable[[Path], tuple[Tokenizer, Manifest]]  # writes shards into a folder, and says what it wrote
 
@@ -42,7 +32,7 @@ class Request:
     max_vocab: int
 
     def is_met_by(self, folder: Path) -> bool:
-        manifest = read_json(folder / MANIFEST)
+        manifest = files.read_json(folder / MANIFEST)
         if manifest.get("key") != self.key or not all(has_option(manifest, self.settings, n) for n in self.options):
             return False
         if self.tokenizer:
@@ -61,34 +51,35 @@ def find_or_write(request: Request, tokenize: Tokenize, open_folder: Callable[[P
     """In the cache or, for `gptlet prepare`, in a folder of the user's own."""
     if isinstance(request.settings, PrepareSettings):
         return open_folder(_own_folder(request, tokenize, request.settings.out))
-    cache = cache_folder() / "tokens"
-    with locked_beside(cache / request.key):
+    cache = files.cache_folder() / "tokens"
+    with files.locked_beside(cache / request.key):
         for folder in sorted(path.parent for path in cache.glob(f"{request.key}-*/{MANIFEST}")):
-            try:
+            with suppress(Error):  # a damaged one is written again
                 if request.is_met_by(folder):
                     return open_folder(folder)
-            except Error:  # it is damaged, but it is only a cache
-                receipts.remove(folder, receipts.CACHE)
-        with draft_folder(cache / request.key) as draft:
-            folder = cache / f"{request.key}-{hashed(_write(request, tokenize, draft)):016x}"
-            receipts.move_in(draft, folder, receipts.CACHE, private=True)
+        with files.draft_folder(cache / request.key) as draft:
+            manifest = _write(request, tokenize, draft)
+            for file in draft.iterdir():
+                file.chmod(0o600)  # the text may be private
+            folder = cache / f"{request.key}-{hashed(manifest):016x}"
+            _move_in(draft, folder)
         return open_folder(folder)
 
 
 def _own_folder(request: Request, tokenize: Tokenize, out: str | None) -> Path:
     """`out`, or the first free one of data/NAME, data/NAME-2, ... An `out` of the same paths is replaced."""
-    origin = receipts.origin_of([absolute(name) for name in request.settings.text])
-    for folder in [user_path(out)] if out else numbered(Path("data", request.name)):
-        with locked_beside(folder):  # first, or two commands could both find it free
+    paths = [files.absolute(name) for name in request.settings.text]
+    for folder in [files.user_path(out)] if out else files.numbered(Path("data", request.name)):
+        with files.locked_beside(folder):  # first, or two commands could both find it free
             is_whole = is_prepared(folder) and (folder / MANIFEST).exists()
             if is_whole and request.is_met_by(folder):
                 return folder
-            if receipts.is_ours(folder, origin) and (out or not is_whole):
-                with draft_folder(folder.resolve()) as draft:
+            manifest = folder / (MANIFEST if is_whole else NEXT_MANIFEST)
+            is_ours = manifest.exists() and files.read_json(manifest).get("text") == paths
+            if files.is_empty(folder) or (is_ours and (out or not is_whole)):
+                with files.draft_folder(folder.resolve()) as draft:
                     _write(request, tokenize, draft)
-                    theirs = receipts.changed_files(folder, os.listdir(draft))
-                    require(not theirs, f"{folder} has your own {some(theirs, 3)}. Move that, or choose a new --out.")
-                    receipts.move_in(draft, folder.resolve(), origin)
+                    _move_in(draft, folder.resolve())
                 return folder
     raise Error(f"{folder} holds something else. Choose a new --out.")
 
@@ -96,14 +87,27 @@ def _own_folder(request: Request, tokenize: Tokenize, out: str | None) -> Path:
 def _write(request: Request, tokenize: Tokenize, folder: Path) -> Manifest:
     tokenizer, written = tokenize(folder)
     for path, version in request.versions.items():  # or these tokens would be stored under another text's hash
-        require(file_version(path) == version, f"{path} changed while it was being read. Give the command again.")
+        require(files.file_version(path) == version, f"{path} changed while it was read. Give the command again.")
     manifest = {"format_version": PREPARED_FORMAT, "form": "text", "id_type": id_type(tokenizer), "key": request.key}
     manifest["options"] = {name: getattr(request.settings, name) for name in request.options}
     manifest |= {"tokenizer_hash": tokenizer.hash, "eot": tokenizer.eot} | written
     manifest["tokens_hash"] = hash_tokens(folder, manifest)
     tokenizer.save(folder)
-    write_json(folder / MANIFEST, manifest)
+    files.write_json(folder / MANIFEST, manifest)
     return manifest
+
+
+def _move_in(draft: Path, folder: Path) -> None:
+    """Replace the folder's tokens, and leave its other files. The manifest goes out first, and comes in last."""
+    folder.mkdir(exist_ok=True)
+    shutil.move(draft / MANIFEST, folder / NEXT_MANIFEST)
+    (folder / MANIFEST).unlink(missing_ok=True)
+    for role in ("train", "val"):
+        for shard in folder.glob(f"{role}-[0-9][0-9][0-9][0-9].bin"):
+            shard.unlink()
+    for file in draft.iterdir():
+        shutil.move(file, folder / file.name)
+    (folder / NEXT_MANIFEST).replace(folder / MANIFEST)
 
 
 def prepared_as_asked(
@@ -115,7 +119,6 @@ def prepared_as_asked(
     for name in (*options, "val", "vocab_size"):
         is_met = getattr(settings, name) == getattr(type(settings), name) or has_option(corpus.manifest, settings, name)
         require(is_met, f"{folder} is prepared already, so {flag(name)} comes too late. Give it to gptlet prepare.")
-    if tokenizer and (tokenizer.hash, tokenizer.eot) != (corpus.tokenizer.hash, corpus.tokenizer.eot):
-        way_out = f"Give the text itself, or prepare it again with --tokenizer {model}."
-        raise Error(f"{folder} was prepared with another tokenizer than that of {model}. {way_out}")
+    fits = not tokenizer or (tokenizer.hash, tokenizer.eot) == (corpus.tokenizer.hash, corpus.tokenizer.eot)
+    require(fits, f"{folder} has another tokenizer. Give the text itself, or prepare it with --tokenizer {model}.")
     return corpus

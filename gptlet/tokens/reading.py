@@ -4,7 +4,6 @@ import codecs
 import functools
 import io
 import mimetypes
-import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -76,17 +75,18 @@ def unpacked_name(path: Path) -> Path:
 
 
 @contextmanager
-def _unpacked(file: IO[bytes]) -> Iterator[IO[bytes]]:
-    # Given no name, xopen goes by the content. A browser may have unpacked a file that is still called .gz.
-    nameless = io.BufferedReader(io.FileIO(file.fileno(), closefd=False))
-    with xopen(nameless, "rb", threads=0, format="zst" if file.name.endswith(".zst") else None) as stream:
-        yield stream
+def open_bytes(path: Path) -> Iterator[IO[bytes]]:
+    """Unpacked. Given no name, xopen goes by the content: a browser may have unpacked a file that is called .gz."""
+    with open(path, "rb") as file:
+        nameless = io.BufferedReader(io.FileIO(file.fileno(), closefd=False))
+        with xopen(nameless, "rb", threads=0, format="zst" if path.suffix == ".zst" else None) as stream:
+            yield stream
 
 
 @contextmanager
 def open_text(path: Path, encoding: str) -> Iterator[TextIO]:
     """Every kind of line end reads as a newline, and a damaged byte as U+FFFD."""
-    with open(path, "rb") as file, _unpacked(file) as stream:
+    with open_bytes(path) as stream:
         yield io.TextIOWrapper(stream, encoding, errors="replace", newline=None)
 
 
@@ -123,24 +123,22 @@ def _read_through(path: Path, name: str, version: object) -> tuple[bytes, bool]:
     """Bytes to judge it by, and whether it is all UTF-8. The first byte that is not can come gigabytes in."""
     decoder = codecs.getincrementaldecoder("utf-8")()
     not_utf8, byte_count, file_size = b"", 0, path.stat().st_size
-    with open(path, "rb") as file, _unpacked(file) as stream:
-        is_packed = not isinstance(getattr(stream, "raw", None), io.FileIO)
-        try:
+    try:
+        with open_bytes(path) as stream:
             head = piece = stream.read(SAMPLE)
-            while piece and (is_packed or not not_utf8):  # an archive is read to its end, to find any damage
+            while piece:  # to the end, so that damage to an archive is found now
                 try:
                     decoder.decode(b"" if not_utf8 else piece)
                 except UnicodeDecodeError:
                     not_utf8 = piece + stream.read(SAMPLE)
                 byte_count += len(piece)
-                if is_packed and byte_count % 2**25 == 0:
-                    projected = byte_count * file_size / os.lseek(file.fileno(), 0, os.SEEK_CUR)
-                    require_room(cache_folder(), projected, f"{name}, unpacked,")
+                if byte_count > file_size and byte_count % 2**25 == 0:
+                    require_room(cache_folder(), byte_count, f"{name}, unpacked,")
                 piece = stream.read(SAMPLE)
-        except Error:
-            raise
-        except Exception as error:  # each format's library has its own
-            raise Error(f"{name} is cut short or damaged ({brief(error)}). Get a new copy.") from error
+    except (Error, PermissionError):
+        raise
+    except Exception as error:  # each format's library has its own
+        raise Error(f"{name} is cut short or damaged ({brief(error)}). Get a new copy.") from error
     if not_utf8 and not head.startswith(codecs.BOM_UTF8):
         return not_utf8, False
     return head, True

@@ -13,7 +13,7 @@ from gptlet.errors import require
 from gptlet.files import DRAFT, RUNS, cache_folder, is_empty, locked_beside, remove_drafts, user_path
 from gptlet.settings import values_of
 from gptlet.terminal import note, show, size
-from gptlet.tokens import receipts
+from gptlet.toolbox import receipts
 from gptlet.toolbox.hints import read_with_hints
 from gptlet.toolbox.settings import (
     AttentionFlags,
@@ -25,7 +25,6 @@ from gptlet.toolbox.settings import (
     RunsFlags,
     ScoreFlags,
 )
-from gptlet.toolbox.upgrade.formats import add_missing_receipt
 
 
 def main(name: str, arguments: list[str]) -> None:
@@ -159,8 +158,7 @@ def export_command(flags: ExportFlags) -> None:
 def cache_command(flags: CacheFlags) -> None:
     used = 0
     for folder in [*cache_folder().glob("tokens/*"), *cache_folder().glob("downloads/*")]:
-        add_missing_receipt(folder)
-        files = receipts.own_files(folder, receipts.CACHE)
+        files = receipts.cached_files(folder)
         used += sum(file.stat().st_size for file in files)
         if flags.clear and (files or folder.name.endswith(DRAFT) or any(folder.glob(f".text*{DRAFT}"))):
             # Another process may be writing there. Taking the lock also removes what a killed one left.
@@ -168,7 +166,7 @@ def cache_command(flags: CacheFlags) -> None:
             with locked_beside(folder.with_name(key)):
                 remove_drafts(folder, "text*")  # of a download
                 remove_drafts(folder.parent, f"{key}.stream")  # of a hub dataset
-                receipts.remove(folder, receipts.CACHE)
+                receipts.remove_cached(folder)
     if flags.clear:
         remove_drafts(cache_folder(), "documents.json.*")  # which a killed gptlet.train(documents=...) left
     show(str(cache_folder()))

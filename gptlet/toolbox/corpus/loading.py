@@ -18,10 +18,10 @@ from gptlet.tokens.tokenizing import MAX_VOCAB
 from gptlet.toolbox.chat.examples import within
 from gptlet.toolbox.corpus.tokenizing import tokenize_any
 from gptlet.toolbox.models.tokenizer import FullTokenizer, load_any_tokenizer
-from gptlet.toolbox.settings import TRAIN_DEFAULTS, PrepareFlags, TextFlags, TrainFlags
+from gptlet.toolbox.settings import TRAIN_DEFAULTS, TextFlags, TrainFlags
 from gptlet.toolbox.sources.identity import Texts, find_texts, open_any_corpus
 from gptlet.toolbox.sources.sources import exists, name_for, stored_name
-from gptlet.toolbox.upgrade.formats import add_missing_receipt, is_split_by_position, read_any_run
+from gptlet.toolbox.upgrade.formats import is_split_by_position, read_any_run
 from gptlet.toolbox.upgrade.resuming import for_todays_reading
 
 RECORD_OPTIONS = ("field", "ignore_other_fields", "form", "split")
@@ -39,8 +39,6 @@ def load_any_corpus(
     options = READING + RECORD_OPTIONS
     if texts.train.is_prepared:
         return prepared_as_asked(open_any_corpus(texts.train.sources[0].path), flags, options, tokenizer)
-    if isinstance(flags, PrepareFlags) and flags.out:
-        add_missing_receipt(user_path(flags.out))
     if _is_for_the_trainer(flags, tokenizer) and not is_earlier_run:  # whose cache may have it already
         plain = Tokenizer(tokenizer.merges) if tokenizer else None
         return open_any_corpus(load_corpus(find_text(flags.text, flags.val), flags, plain, max_vocab).folder)

@@ -17,7 +17,7 @@ from gptlet.run.huggingface import StoredModel, save_model
 from gptlet.run.weights import count_parameters, named_weights
 from gptlet.settings import DEFAULTS, MODEL_OPTIONS
 from gptlet.terminal import note, printable, some
-from gptlet.tokens import receipts
+from gptlet.toolbox import receipts
 from gptlet.toolbox.models.huggingface import load_any_model, open_any_model
 from gptlet.toolbox.models.tokenizer import FullTokenizer
 

@@ -12,7 +12,7 @@ from urllib.parse import unquote
 from gptlet.errors import Error, brief, require
 from gptlet.files import cache_folder, draft_folder, file_digest, locked_beside, require_room, slug
 from gptlet.terminal import note, working
-from gptlet.tokens.receipts import CACHE, move_in
+from gptlet.toolbox.receipts import CACHE, move_in
 
 # A password may hold any character, and only digits can follow a host's colon.
 CREDENTIALS = re.compile(r"(?<=://)(?:[^/?#]*@|[^/:\[]*:(?!\d*/).*@)")

@@ -1,14 +1,12 @@
 """The files of formats 1 to 3: run.toml, the checkpoint, a prepared folder's manifest, and the tokenizer."""
 
 import json
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 
-from gptlet.errors import Error
-from gptlet.files import read_json, write_json
+from gptlet.files import write_json
 from gptlet.flags import checked
 from gptlet.run.folder import (
     CHECKPOINT,
@@ -20,8 +18,7 @@ from gptlet.run.folder import (
     read_run,
     state_from,
 )
-from gptlet.tokens.corpus import MANIFEST, PREPARED_FORMAT, hash_tokens
-from gptlet.tokens.receipts import CACHE, digest, origin_of, receipt_path
+from gptlet.tokens.corpus import PREPARED_FORMAT, hash_tokens
 from gptlet.tokens.tokenizer import byte_level
 from gptlet.toolbox.settings import TRAIN_DEFAULTS, TrainFlags
 
@@ -36,22 +33,6 @@ def upgraded_manifest(values: dict[str, Any], folder: Path) -> dict[str, Any]:
     values["options"] = values["options"] | EARLIER_READING | {"field": [field] if isinstance(field, str) else field}
     values["tokens_hash"] = values.get("tokens_hash") or hash_tokens(folder, values)
     return values
-
-
-def add_missing_receipt(folder: Path) -> None:
-    """Tokens had none, but their manifest says what was written, and from which texts."""
-    with suppress(Error, OSError, KeyError, TypeError):
-        values = read_json(folder / MANIFEST)
-        if receipt_path(folder).exists():
-            return
-        names = [Path(shard["file"]).name for shard in values["train"] + values["val"]]
-        names += [f"{role}-{part}.bin" for role in ("train", "val") for part in ("examples", "scored")]
-        names += [MANIFEST, "vocab.json", "merges.txt", "tokenizer.json", "tokenizer_config.json"]
-        is_cached = folder.parent.name == "tokens" and folder.name.startswith(values["key"])
-        digests = {name: [digest(folder / name)] for name in names if (folder / name).is_file()}
-        write_json(
-            receipt_path(folder), {"origin": CACHE if is_cached else origin_of(values["text"]), "digests": digests}
-        )
 
 
 BY_POSITION = "by position"

@@ -6,6 +6,7 @@ so it outlasts a kill.
 
 import hashlib
 import os
+import re
 import shutil
 from collections.abc import Collection
 from contextlib import suppress
@@ -14,10 +15,13 @@ from pathlib import Path
 
 from gptlet.errors import Error
 from gptlet.files import file_digest, is_empty, read_json, write_json
+from gptlet.tokens.corpus import MANIFEST
 
 CACHE = "cache"  # the origin of all that can be made again
-# Nothing opens a folder that lacks one of these, so it goes out first and comes in last.
-LAST = ("manifest.json", "config.json")
+LAST = "config.json"  # nothing opens a model that lacks it, so it goes out first and comes in last
+TOKEN_FILES = re.compile(
+    r"(train|val)-(\d{4}|examples|scored)\.bin|merges\.txt|(manifest|vocab|tokenizer(_config)?)\.json"
+)
 
 
 @dataclass(frozen=True)
@@ -65,9 +69,9 @@ def move_in(draft: Path, folder: Path, origin: str, private: bool = False) -> No
     outdated -= set(changed_files(folder, outdated))
     both = {name: old.get(name, []) + new.get(name, []) for name in old | new}
     write_json(receipt_path(folder), {"origin": origin, "digests": both})
-    for name in [*(name for name in LAST if name in new), *outdated]:
+    for name in [*(new.keys() & {LAST}), *outdated]:
         (folder / name).unlink(missing_ok=True)
-    for name in sorted(new, key=lambda name: name in LAST):
+    for name in sorted(new, key=lambda name: name == LAST):
         if private:
             (draft / name).chmod(0o600)
         shutil.move(draft / name, folder / name)
@@ -79,10 +83,18 @@ def own_files(folder: Path, origin: str) -> list[Path]:
     return [folder / name for name in receipt.digests if (folder / name).is_file()] if receipt.origin == origin else []
 
 
-def remove(folder: Path, origin: str) -> None:
+def cached_files(folder: Path) -> list[Path]:
+    """What we wrote in a folder of the cache. Tokens have no receipt, and are known by their names."""
+    with suppress(Error, OSError, KeyError, TypeError):
+        if folder.name.startswith(read_json(folder / MANIFEST)["key"]):
+            return [file for file in folder.iterdir() if TOKEN_FILES.fullmatch(file.name)]
+    return own_files(folder, CACHE)
+
+
+def remove_cached(folder: Path) -> None:
     """What we wrote there, and then the folder if that was all."""
-    if files := own_files(folder, origin):
-        for file in sorted(files, key=lambda file: file.name not in LAST):
+    if files := cached_files(folder):
+        for file in sorted(files, key=lambda file: file.name == MANIFEST):  # last, since it shows them to be ours
             file.unlink()
         receipt_path(folder).unlink(missing_ok=True)
         with suppress(OSError):
