@@ -36,9 +36,8 @@ from gptlet.settings import Settings
 from gptlet.tokens.text import find_text, load_corpus
 from gptlet.training.accelerate import accelerate
 from gptlet.training.batches import MicroBatch, get_batch
-from gptlet.training.embeddings import start_from_text
+from gptlet.training.embeddings import match_frequencies, start_from_text
 from gptlet.training.evaluate import evaluate
-from gptlet.training.fine_tuning import match_frequencies
 from gptlet.training.lora import add_adapters
 from gptlet.training.optimizer import make_optimizer
 from gptlet.training.recipe import max_vocab

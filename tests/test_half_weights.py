@@ -28,13 +28,6 @@ def test_16_bit_weights_stay_close(trained, device, precision, tolerance):
         assert 0 < (exact(ids) - low(ids)).abs().max() < tolerance
 
 
-def test_16_bit_weights_leave_the_model_trainable(trained, device):
-    exact, low = (Writer.of(trained, device, each).model for each in ("float32", "float16"))
-    low(torch.arange(32, device=device)[None]).sum().backward()
-    assert low.state_dict().keys() == exact.state_dict().keys()
-    assert all(weight.grad is not None for weight in low.parameters())
-
-
 @pytest.mark.parametrize("batch", [1, 3])
 @torch.no_grad()
 def test_auto_precision_reads_and_decodes_as_float32_does(batch):
@@ -49,19 +42,9 @@ def test_auto_precision_reads_and_decodes_as_float32_does(batch):
     assert_close(torch.cat(logits, dim=1), exact(ids), atol=3e-3, rtol=0)
 
 
-@torch.no_grad()
-def test_a_deep_copy_converts_its_own_weights(trained):
-    model, ids = Writer.of(trained, "cpu", "float16").model, torch.arange(9)[None]
-    before, twin = model(ids), copy.deepcopy(model)
-    twin.wte.weight.zero_()
-    assert twin(ids).eq(0).all() and model(ids).equal(before)
-
-
 def test_off_the_cpu_weights_are_converted_in_one_thread(gpu, trained, monkeypatch):
-    threads, convert = set(), half_weights.HalfLinear.convert
-    monkeypatch.setattr(
-        half_weights.HalfLinear, "convert", lambda *args: threads.add(threading.get_ident()) or convert(*args)
-    )
+    threads, product = set(), half_weights._product
+    monkeypatch.setattr(half_weights, "_product", lambda *args: threads.add(threading.get_ident()) or product(*args))
     Writer.of(trained, gpu, "float16")
     assert threads == {threading.get_ident()}
 

@@ -6,6 +6,7 @@ import shlex
 import signal
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
@@ -25,9 +26,8 @@ from gptlet.run.samples import Samples
 from gptlet.run.saving import Saver, write_start
 from gptlet.run.wandb_log import TIMEOUT, WandbLog, wandb_config
 from gptlet.runtime import Runtime, own_torch_state
-from gptlet.settings import fill
 from gptlet.terminal import duration, note, plural, working
-from gptlet.training.accelerate import compiles, compiling_pays
+from gptlet.training.accelerate import should_compile
 from gptlet.training.batches import eval_batches
 from gptlet.training.evaluate import Batches, evaluate
 from gptlet.training.schedule import lr_scale
@@ -61,12 +61,12 @@ class Run:
 
     def __init__(self, plan: Plan, runtime: Runtime) -> None:
         self.plan, self.corpus, self.runtime = plan, plan.corpus, runtime
-        self.settings = fill(plan.settings, compile=compiling_pays(plan.settings, plan.corpus, plan.speed, runtime))
+        self.settings = replace(plan.settings, compile=should_compile(plan.settings, plan.corpus, plan.speed, runtime))
         self.state = plan.claim.state or State()
         self.budget = Budget(self.settings, plan.corpus, self.state, runtime)
         self.cleanup = ExitStack()
         self.is_whole = False  # whether the weights are those of a finished step, and so may be saved
-        self.is_compiling = compiles(self.settings, runtime)  # until the first step has been taken
+        self.is_compiling = bool(self.settings.compile)  # until the first step has been taken
         self.saved_step, self.plotted_at = self.state.step, self.state.seconds
 
     @property

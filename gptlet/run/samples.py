@@ -5,7 +5,7 @@ import textwrap
 from functools import cached_property
 
 from gptlet.errors import brief
-from gptlet.model.gpt import GPT
+from gptlet.model.gpt import GPT, evaluating
 from gptlet.run.budget import Budget
 from gptlet.run.folder import SAMPLES
 from gptlet.run.plan import Plan
@@ -33,7 +33,7 @@ class Samples:
 
     @cached_property
     def sampler(self) -> Sampler:
-        return Sampler(self.model, self.plan.corpus.tokenizer, cache_works(self.model))
+        return Sampler(self.model, self.plan.corpus.tokenizer, cache_works(self.model), inference_mode=False)
 
     def is_due(self) -> bool:
         """The last step's sample is not: it is drawn when the run is over, and off its clock."""
@@ -49,8 +49,9 @@ class Samples:
         self.parts_done = int(PARTS * self.budget.progress())
         self.sampled_step = self.budget.state.step
         try:
-            for prompt in () if self.has_failed else self.prompts:
-                self._draw_one(prompt)
+            with evaluating(self.model):  # once, and not for each token
+                for prompt in () if self.has_failed else self.prompts:
+                    self._draw_one(prompt)
         except Exception as error:  # of an edited model, the memory or the disk
             note(f"Training goes on without samples, since one failed ({brief(error)}).")
             self.has_failed = True

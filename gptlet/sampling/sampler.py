@@ -1,5 +1,6 @@
 """Text in, text out: encode the prompts, put them in batches that fit in memory, and decode what is drawn."""
 
+import functools
 import os
 import re
 import secrets
@@ -31,6 +32,7 @@ class Sampler:
     model: GPT
     tokenizer: Tokenizer
     use_cache: bool = True
+    inference_mode: bool = True  # it is faster, but a tensor that a model keeps from it can never be trained through
 
     def stream(self, prompt: str, settings: DrawSettings) -> Iterator[str]:
         """Yield one sample's text as it comes, in whole characters."""
@@ -39,8 +41,8 @@ class Sampler:
 
     def samples(self, prompts: Sequence[str], settings: DrawSettings) -> Iterator[Sample]:
         """Yield each prompt's samples in turn. No more than a batch of them is held at a time."""
-        require_few_enough(len(prompts), settings)
         total, done = len(prompts) * settings.num_samples, 0
+        require(total <= 10**6, f"{total:,} samples are past the limit of 1,000,000 at a time. Lower --num-samples.")
         for rows in self._batches(self.begin(prompts, settings), settings):
             randomness = self.randomness(settings.seed, slice(done, done + len(rows)), total)
             for _ in self.extend(rows, settings, randomness):
@@ -50,16 +52,13 @@ class Sampler:
 
     def begin(self, prompts: Sequence[str], settings: DrawSettings) -> Iterator[Continuation]:
         """A row for each sample, with the ids of its prompt."""
-        context, noted = self.model.config.context, set()
+        context, note_once = self.model.config.context, functools.cache(note)
         for prompt in prompts:
             row = self.tokenizer.continuation(prompt, settings, context)
-            if len(row.prompt_ids) > context and "length" not in noted:
-                note(f"The prompt has {len(row.prompt_ids):,} tokens, and the model sees only the last {context:,}.")
-                noted.add("length")
-            ends_in_a_space = prompt.strip() and self.tokenizer.decode(row.prompt_ids[-1:]).endswith(" ")
-            if ends_in_a_space and self.tokenizer.merges and "space" not in noted:
-                note("The prompt ends in a space, which hurts: tokens carry theirs in front. Leave it out.")
-                noted.add("space")
+            if len(row.prompt_ids) > context:
+                note_once(f"The prompt is too long, so the model sees only the last {context:,} tokens.")
+            if prompt.strip() and self.tokenizer.merges and self.tokenizer.decode(row.prompt_ids[-1:]).endswith(" "):
+                note_once("The prompt ends in a space, which hurts: tokens carry theirs in front. Leave it out.")
             for _ in range(settings.num_samples):
                 yield replace(row, prompt_ids=row.prompt_ids[-context:])
 
@@ -71,7 +70,7 @@ class Sampler:
         steps = self.draw(prompts, Sampling(**options, end_ids=end_ids), settings, randomness)
         for _ in range(settings.max_new_tokens):
             # Modes are set for one step at a time, since a stream may be abandoned at any yield.
-            with torch.inference_mode(self.is_for_inference()), evaluating(self.model):
+            with torch.inference_mode(self.inference_mode), evaluating(self.model):
                 tokens = next(steps)
             for row, token in zip(rows, tokens, strict=True):
                 if not row.finish:
@@ -94,14 +93,9 @@ class Sampler:
         Every batch draws those of all `total` samples and takes its own, so the text does not depend on the batches.
         """
         device = device_of(self.model)
-        generator = torch.Generator(device).manual_seed(
-            hashed("sample", secrets.randbits(63) if seed is None else seed)
-        )
+        seed = secrets.randbits(63) if seed is None else seed
+        generator = torch.Generator(device).manual_seed(hashed("sample", seed))
         return (torch.rand(total, 1, device=device, generator=generator, dtype=torch.float32)[mine] for _ in count())
-
-    def is_for_inference(self) -> bool:
-        """Inference mode is faster, but a tensor that a model keeps from it can never be trained through."""
-        return not self.model.training
 
     def capacity(self, prompt_length: int, settings: DrawSettings) -> int:
         """The tokens in a row of the KV cache."""
@@ -143,14 +137,12 @@ def cache_works(model: GPT) -> bool:
     with own_torch_state(ids.device), evaluating(model):
         uncached = model(ids)  # (3, time, vocab)
         for lengths in ([time - 1] * 3, [time - 1, time // 2, 1]):  # rows of one length, and of several
-            cache = KVCache(3, time, ids.device)
-            texts = {row: tuple(ids[row, :length].tolist()) for row, length in enumerate(lengths)}
+            cache, expected = KVCache(3, time, ids.device), uncached[range(3), lengths]
+            tolerance = 1e-4 * float(expected.nan_to_num(0, 0, 0).abs().max())
             try:
-                prefill(model, cache, texts)
+                prefill(model, cache, {row: tuple(ids[row, :length].tolist()) for row, length in enumerate(lengths)})
                 cache.set_lengths(lengths)
-                cached = decode(model, cache, ids[range(3), lengths])
-                expected = uncached[range(3), lengths]
-                works = torch.allclose(cached, expected, atol=1e-4 * float(expected.nan_to_num(0, 0, 0).abs().max()))
+                works = torch.allclose(decode(model, cache, ids[range(3), lengths]), expected, atol=tolerance)
             except (RuntimeError, TypeError, ValueError, IndexError):
                 works = False
             if not works:
@@ -161,9 +153,6 @@ def cache_works(model: GPT) -> bool:
 
 def read_prompts(settings: SampleSettings) -> list[str]:
     require(settings.prompt.count("-") < 2, "standard input holds one prompt. Give - only once.")
-    require_few_enough(len(settings.prompt), settings)
-    if not settings.prompt and sys.stdin and not sys.stdin.isatty():
-        note("Sampling from an empty prompt. To read one from standard input, give - as the prompt.")
     return [read_prompt(prompt) for prompt in settings.prompt]
 
 
@@ -174,8 +163,3 @@ def read_prompt(argument: str) -> str:
         return decoded(sys.stdin.buffer.read()).removesuffix("\n")
     unreadable = re.search("[\udc80-\udcff]", argument)  # in this locale
     return decoded(os.fsencode(argument)) if unreadable else argument
-
-
-def require_few_enough(prompt_count: int, settings: DrawSettings) -> None:
-    total = prompt_count * settings.num_samples
-    require(total <= 10**6, f"{total:,} samples are past the limit of 1,000,000 at a time. Lower --num-samples.")

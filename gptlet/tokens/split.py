@@ -174,7 +174,8 @@ def choose(candidates: list[Block], fraction: float, text_size: int) -> list[Blo
     distinct = {block.rank: block for block in candidates}
     usual_copies = statistics.median_high(copies.values()) if copies else 1
     most = (fraction + 0.2) * text_size / usual_copies
-    chosen, chosen_size = set(), 0
+    chosen: set[float] = set()
+    chosen_size = 0
     for rank, block in sorted(distinct.items()):
         if (rank >= fraction and chosen) or chosen_size + block.size > MAX_VAL:
             break

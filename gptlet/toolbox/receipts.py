@@ -19,9 +19,7 @@ from gptlet.tokens.corpus import MANIFEST
 
 CACHE = "cache"  # the origin of all that can be made again
 LAST = "config.json"  # nothing opens a model that lacks it, so it goes out first and comes in last
-TOKEN_FILES = re.compile(
-    r"(train|val)-(\d{4}|examples|scored)\.bin|merges\.txt|(manifest|vocab|tokenizer(_config)?)\.json"
-)
+TOKEN_FILES = r"(train|val)-(\d{4}|examples|scored)\.bin|merges\.txt|(manifest|vocab|tokenizer|tokenizer_config)\.json"
 
 
 @dataclass(frozen=True)
@@ -87,7 +85,7 @@ def cached_files(folder: Path) -> list[Path]:
     """What we wrote in a folder of the cache. Tokens have no receipt, and are known by their names."""
     with suppress(Error, OSError, KeyError, TypeError):
         if folder.name.startswith(read_json(folder / MANIFEST)["key"]):
-            return [file for file in folder.iterdir() if TOKEN_FILES.fullmatch(file.name)]
+            return [file for file in folder.iterdir() if re.fullmatch(TOKEN_FILES, file.name)]
     return own_files(folder, CACHE)
 
 

@@ -4,7 +4,6 @@ import os
 import shutil
 import sys
 import sysconfig
-from dataclasses import replace
 from pathlib import Path
 from types import MethodType
 from typing import Any
@@ -25,7 +24,6 @@ from gptlet.training.matmul import choose_products
 from gptlet.training.recipe import Speed, planned_tokens
 
 COMPILE_FROM_SECONDS = 280
-USUAL_GPU = Speed(flops=1e14, launch_seconds=0.003, layer_launch_seconds=0.001)  # an estimate
 
 
 def accelerate(model: GPT, settings: Settings, tokens: Tokens, runtime: Runtime) -> nn.Module:
@@ -36,12 +34,10 @@ def accelerate(model: GPT, settings: Settings, tokens: Tokens, runtime: Runtime)
             block.forward = MethodType(_checkpointed_forward, block)
 
     network: Any = model
-    if compiles(settings, runtime):
+    if settings.compile:
         note("The first step compiles the model, which can take minutes.")
         rows_differ_in_length = tokens.row_length(settings.context) != settings.context
         network = torch.compile(model, dynamic=rows_differ_in_length)
-    elif settings.compile:
-        note_no_compiler(runtime.device)
 
     if runtime.world_size > 1:
         backend = "nccl" if runtime.device.type == "cuda" and dist.is_nccl_available() else "gloo"
@@ -55,19 +51,16 @@ def accelerate(model: GPT, settings: Settings, tokens: Tokens, runtime: Runtime)
     return network
 
 
-def compiles(settings: Settings, runtime: Runtime) -> bool:
-    return bool(settings.compile) and can_compile(runtime.device)
-
-
-def compiling_pays(settings: Settings, corpus: Corpus, speed: Speed, runtime: Runtime) -> bool:
+def should_compile(settings: Settings, corpus: Corpus, speed: Speed, runtime: Runtime) -> bool:
     """Compiling takes a minute or so, and saves a share of the time. So only a run of several minutes repays it."""
-    if runtime.device.type != "cuda":
-        return False
+    if settings.compile is not None or runtime.device.type != "cuda":
+        return bool(settings.compile) and can_compile(runtime.device)
     vocab_size, step_tokens = corpus.tokenizer.vocab_size, settings.batch_size * settings.context
     steps = planned_tokens(settings, corpus, speed) / step_tokens
-    if not settings.minutes:  # nothing is measured, so that the same command always does the same
-        speed = replace(USUAL_GPU, flops=runtime.world_size * USUAL_GPU.flops)
-    return steps * speed.step_seconds(settings.model_config(vocab_size), step_tokens) >= COMPILE_FROM_SECONDS
+    if not settings.minutes:  # a usual GPU is assumed, so that the same command always does the same
+        speed = Speed(flops=runtime.world_size * 1e14, launch_seconds=0.003, layer_launch_seconds=0.001)
+    seconds = steps * speed.step_seconds(settings.model_config(vocab_size), step_tokens)
+    return seconds >= COMPILE_FROM_SECONDS and can_compile(runtime.device)
 
 
 def _checkpointed_forward(block: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
@@ -79,17 +72,15 @@ def _checkpointed_forward(block: nn.Module, *args: Any, **kwargs: Any) -> Tensor
 
 
 def can_compile(device: torch.device) -> bool:
-    """Whether the tools are installed that torch.compile builds its kernels with."""
-    has_headers = Path(sysconfig.get_path("include"), "Python.h").exists()
+    """Whether the tools are installed that torch.compile builds its kernels with. If not, a note says so."""
     if device.type == "cuda":
         from torch.utils._triton import has_triton
 
-        c_compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang") or shutil.which("cl")
-        return has_headers and has_triton() and bool(c_compiler)
-    usual = {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++")
-    return has_headers and bool(shutil.which(os.environ.get("CXX", usual)))
-
-
-def note_no_compiler(device: torch.device) -> None:
-    tools = "Triton, a C compiler" if device.type == "cuda" else "a C++ compiler"
-    note(f"Going on without torch.compile, which needs {tools} and Python's header files.")
+        has_tools = has_triton() and any(map(shutil.which, [os.environ.get("CC", "gcc"), "clang", "cl"]))
+    else:
+        usual = {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++")
+        has_tools = bool(shutil.which(os.environ.get("CXX", usual)))
+    if has_tools and Path(sysconfig.get_path("include"), "Python.h").exists():
+        return True
+    note("Going on without torch.compile, which needs a C++ compiler, Python's header files and, for CUDA, Triton.")
+    return False

@@ -1,15 +1,18 @@
-"""Initialise token embeddings from an SVD of bigram PMI, and position embeddings as sinusoids."""
+"""Fit embeddings to a text before training: a new model's from its bigrams, and a fine-tune's to its frequencies."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from gptlet.model.gpt import GPT
+from gptlet.model.gpt import GPT, evaluating
+from gptlet.runtime import Runtime, device_of
 from gptlet.tokens.corpus import Tokens
 
 SAMPLE = 2**20  # tokens
 # To keep the table small, only the commonest tokens have a row, and fewer still a column.
 MAX_ROWS, NEIGHBOURS = 4096, 256
+WINDOWS, LENGTH = 12, 128  # what a model reads, to show what it expects
+TRUST = 0.8  # in the counts. It is less than 1, since training will close part of the gap again
 
 
 def sample_of_text(tokens: Tokens) -> Tensor:
@@ -57,3 +60,31 @@ def start_from_text(model: GPT, tokens: Tokens) -> None:
     positions = dict(model.named_parameters()).get("wpe.weight")  # an edited model may have none
     if positions is not None and positions.requires_grad:
         positions.copy_(2 * length * sinusoids(*positions.shape))
+
+
+def match_frequencies(model: GPT, tokens: Tokens, runtime: Runtime) -> None:
+    """Move each token's logit by how much commoner it is in the text than the model expects.
+
+    A short fine-tune reads only a little of its text, but counting all of the text's tokens takes no time.
+    """
+    biases, direction = runtime.on_rank0(lambda: logit_biases(model, tokens))  # so that all processes stay equal
+    # GPT-2's head has no bias. But if x · direction is 1, then x · (embedding + bias × direction) has one.
+    model.wte.weight.detach().addr_(biases.to(runtime.device), direction.to(runtime.device))
+
+
+def logit_biases(model: GPT, tokens: Tokens) -> tuple[Tensor, Tensor]:
+    """A (vocab,) bias for the logits, and an (n_embd,) direction along which every hidden state measures about 1."""
+    length, device = min(LENGTH, model.config.context), device_of(model)
+    ids = torch.from_numpy(tokens.windows(np.arange(WINDOWS) * len(tokens) // WINDOWS, length)).to(device)
+    with evaluating(model):
+        # GPT-2's first position is unlike the rest.
+        states = torch.cat([model.hidden_states(rows)[:, 1:] for rows in ids.split(2)])  # (windows, time, n_embd)
+        expected = torch.stack([model.logits(row).softmax(dim=-1).mean(dim=0) for row in states]).mean(dim=0).cpu()
+
+    counts = sample_of_text(tokens).flatten().bincount(minlength=len(expected))
+    biases = TRUST * ((counts + 1) / (expected * counts.sum() + 1)).log()
+
+    # Least squares. The ridge keeps the direction short, so that it hardly changes an embedding as an input.
+    x = states.flatten(0, 1).cpu().double()
+    direction = torch.linalg.solve(x.T @ x / len(x) + 0.1 * torch.eye(x.shape[1]), x.mean(dim=0))
+    return biases, direction.float()

@@ -1,19 +1,11 @@
-"""The recipe for --init, which depends on what the base model is, and a quick first fit of its head."""
+"""The recipe for --init, which depends on what the base model is."""
 
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-import torch
-from torch import Tensor
-
 from gptlet.errors import Error
 from gptlet.model.config import GPTConfig
-from gptlet.model.gpt import GPT, evaluating
-from gptlet.runtime import Runtime, device_of
 from gptlet.settings import S, Settings, fill
-from gptlet.tokens.corpus import Tokens
-from gptlet.training.embeddings import sample_of_text
 
 LARGE = 20_000_000  # weights in the blocks. distilgpt2 has twice as many
 SHORT = 1_000_000  # tokens of training
@@ -31,6 +23,10 @@ class Base:
     has_gpt2_weights: bool  # both in its files and in this code, so that no matrix starts afresh
     fits_in_full: bool  # whether there is memory to train all of its weights
 
+    @property
+    def is_large(self) -> bool:
+        return 12 * self.config.n_layer * self.config.n_embd**2 >= LARGE
+
 
 def with_shape_of(base: GPTConfig, settings: S) -> S:
     shape = {name: getattr(base, name) for name in ("n_layer", "n_head", "n_embd")}
@@ -42,13 +38,9 @@ def with_shape_of(base: GPTConfig, settings: S) -> S:
     return fill(settings, **shape)
 
 
-def _is_large(base: Base) -> bool:
-    return 12 * base.config.n_layer * base.config.n_embd**2 >= LARGE
-
-
 def needs_gentleness(base: Base, settings: Settings) -> bool:
     """A large model knows more than a new text can teach it. A small one is better off learning as it did before."""
-    return _is_large(base) or bool(settings.lora) or (settings.lr is not None and settings.optimizer != "muon")
+    return base.is_large or bool(settings.lora) or (settings.lr is not None and settings.optimizer != "muon")
 
 
 def as_a_new_model(settings: S, base: Base) -> S:
@@ -76,7 +68,7 @@ def context_for(base: Base, tokens: float) -> int:
 def gentle_recipe(settings: S, base: Base, tokens: float, text_tokens: int) -> S:
     is_ours_to_choose = settings.lr is None and settings.optimizer is None and base.has_gpt2_weights
     is_short = tokens < SHORT
-    may_change_head = is_ours_to_choose and settings.freeze_embeddings is None and _is_large(base)
+    may_change_head = is_ours_to_choose and settings.freeze_embeddings is None and base.is_large
     settings = fill(settings, match_frequencies=may_change_head and is_short)
     settings = fill(settings, lora=RANK if is_ours_to_choose and (is_short or not base.fits_in_full) else 0)
 
@@ -103,35 +95,3 @@ def gentle_recipe(settings: S, base: Base, tokens: float, text_tokens: int) -> S
 def rounded(value: float) -> float:
     """To two digits, as a person would choose a setting."""
     return float(f"{value:.2g}")
-
-
-WINDOWS, LENGTH = 12, 128  # what the model reads, to show what it expects
-TRUST = 0.8  # less than 1, since training will close part of the gap again
-
-
-def match_frequencies(model: GPT, tokens: Tokens, runtime: Runtime) -> None:
-    """Move each token's logit by how much commoner it is in the text than the model expects.
-
-    A short fine-tune reads only a little of its text, but counting all of the text's tokens takes no time.
-    """
-    biases, direction = runtime.on_rank0(lambda: logit_biases(model, tokens))  # so that all processes stay equal
-    # GPT-2's head has no bias. But if x · direction is 1, then x · (embedding + bias × direction) has one.
-    model.wte.weight.detach().addr_(biases.to(runtime.device), direction.to(runtime.device))
-
-
-def logit_biases(model: GPT, tokens: Tokens) -> tuple[Tensor, Tensor]:
-    """A (vocab,) bias for the logits, and an (n_embd,) direction along which every hidden state measures about 1."""
-    length, device = min(LENGTH, model.config.context), device_of(model)
-    ids = torch.from_numpy(tokens.windows(np.arange(WINDOWS) * len(tokens) // WINDOWS, length)).to(device)
-    with evaluating(model):
-        # GPT-2's first position is unlike the rest.
-        states = torch.cat([model.hidden_states(rows)[:, 1:] for rows in ids.split(2)])  # (windows, time, n_embd)
-        expected = torch.stack([model.logits(row).softmax(dim=-1).mean(dim=0) for row in states]).mean(dim=0).cpu()
-
-    counts = sample_of_text(tokens).flatten().bincount(minlength=len(expected))
-    biases = TRUST * ((counts + 1) / (expected * counts.sum() + 1)).log()
-
-    # Least squares. The ridge keeps the direction short, so that it hardly changes an embedding as an input.
-    x = states.flatten(0, 1).cpu().double()
-    direction = torch.linalg.solve(x.T @ x / len(x) + 0.1 * torch.eye(x.shape[1]), x.mean(dim=0))
-    return biases, direction.float()

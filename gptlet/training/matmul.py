@@ -94,14 +94,6 @@ class _OneDNNLinear(torch.autograd.Function):
         return x_grad, weight_grad, bias_grad
 
 
-def checksum(weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """A layer's output for one fixed input. It shows any change to the weights, at the cost of reading them once."""
-    with torch.no_grad(), torch.autocast(weight.device.type, enabled=False):
-        x = torch.arange(1, weight.shape[1] + 1, device=weight.device).float().sin()
-        y = F.linear(x.to(weight.dtype), weight).float()
-        return y if bias is None else y + bias
-
-
 class CentredHead:
     """The head's product in mixed precision. OpenAI's logits sit near -100, where 16 bits are too coarse.
 
@@ -110,15 +102,14 @@ class CentredHead:
 
     def __init__(self, dtype: torch.dtype) -> None:
         self.dtype = dtype
-        self.kept: tuple[Tensor, Tensor, Tensor] | None = None  # a frozen head's checksum, mean and centred weights
+        self.kept: tuple[Tensor, Tensor, Tensor] | None = None  # a frozen head's row sums, mean and centred weights
 
     def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         if not torch.is_autocast_enabled(x.device.type):
             return F.linear(x, weight, bias)
         is_frozen_on_a_cpu = weight.is_cpu and not weight.requires_grad and not torch.compiler.is_compiling()
         mean, centred = self._centre_once(weight) if is_frozen_on_a_cpu else self._centre(weight)
-        logits = F.linear(x, centred)[..., : len(weight)] if len(centred) > len(weight) else F.linear(x, centred)
-        logits = logits + (x.float() * mean).sum(dim=-1, keepdim=True)
+        logits = F.linear(x, centred)[..., : len(weight)] + (x.float() * mean).sum(dim=-1, keepdim=True)
         return logits if bias is None else logits + bias
 
     def _centre(self, weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -130,7 +121,7 @@ class CentredHead:
 
     def _centre_once(self, weight: Tensor) -> tuple[Tensor, Tensor]:
         """Centring would be half of a small fine-tuning step."""
-        now = checksum(weight)
-        if self.kept is None or not self.kept[0].equal(now):
-            self.kept = (now, *self._centre(weight))
+        row_sums = weight.sum(dim=1)  # which show a change to the weights
+        if self.kept is None or not self.kept[0].equal(row_sums):
+            self.kept = (row_sums, *self._centre(weight))
         return self.kept[1:]

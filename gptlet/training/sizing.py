@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+import psutil
 import torch
 
 from gptlet.errors import require
@@ -12,7 +13,7 @@ from gptlet.model.config import GPTConfig
 from gptlet.model.gpt import GPT, initialize
 from gptlet.runtime import Runtime, choose_device, free_memory, own_torch_state
 from gptlet.settings import Settings
-from gptlet.terminal import count, duration, note, size
+from gptlet.terminal import duration, note, size
 from gptlet.training import recipe
 from gptlet.training.batches import MicroBatch
 from gptlet.training.matmul import choose_products, training_dtype
@@ -27,7 +28,7 @@ TrainStep = Callable[..., object]
 
 def measure_speed(settings: Settings, train_step: TrainStep, world_size: int) -> Speed:
     """From a few calls of train.py's own step, on a small model. No budget but --minutes may depend on this."""
-    device = choose_device(settings.device)
+    device = choose_device(settings.device)  # which refuses one that is not there, before any work
     if not settings.minutes:
         return Speed()
     for n_embd, step_flops in TRIALS:
@@ -81,8 +82,7 @@ def require_time_for_a_step(settings: Settings, given: dict[str, Any], speed: Sp
         config = GPTConfig(257, settings.context or 32, settings.n_layer or 1, 1, settings.n_embd or 64)
         seconds = (settings.batch_size or 1) * config.context * recipe.flops_per_token(config) / speed.flops
         if seconds > max(10, 2 * 60 * settings.minutes):
-            cause = f"one step would take at least {duration(seconds)} here, which is more than the budget."
-            _refuse(settings, f"{cause}\nLower --batch-size or the model's size, or raise --minutes.")
+            _refuse(settings, f"one step takes {duration(seconds)} or more. Lower --batch-size, or raise --minutes.")
 
 
 def _refuse(settings: Settings, message: str) -> None:
@@ -97,9 +97,8 @@ def memory_needs(config: GPTConfig, parameters: int, settings: Settings, runtime
     fixed += 12 * config.vocab_size * config.n_embd  # the tied weights get a gradient as the head and as embeddings
     if settings.lora:  # A frozen weight has none of those but itself, and in mixed precision its 16-bit copy.
         fixed = (4 if runtime.dtype == torch.float32 else 6) * parameters
-        fixed += (
-            20 * 16 * config.n_layer * config.n_embd * settings.lora
-        )  # a block's four matrices have 16 widths in all
+        adapters = 16 * config.n_layer * config.n_embd * settings.lora  # a block's four matrices have 16 widths in all
+        fixed += 20 * adapters
         fixed += (4 if settings.freeze_embeddings else 24) * config.vocab_size * config.n_embd
 
     # From here on, bytes for one token.
@@ -123,18 +122,18 @@ def micro_batch_for(
     fixed: float, each: float, parameters: int, settings: Settings, runtime: Runtime, given: bool
 ) -> int:
     """As many sequences as fit in every process. An estimate can be too careful, so one that is `given` is tried."""
-    import psutil
-
     device, free = runtime.device, free_memory(runtime.device)
     if fixed + each >= free:
-        cause = f"training {count(parameters)} parameters needs about {size(fixed + each)}, and {size(free)} is free."
+        cause = f"training needs about {size(fixed + each)}, and {size(free)} is free."
         total = torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else psutil.virtual_memory().total
         may_fit = (4 if settings.lora else 16) * parameters < total
         way_out = "Choose a smaller model or --context, or try --activation-checkpointing or, to fine-tune, --lora 32."
         if given and may_fit:
             note(f"Memory may run out: {cause}")
+        elif may_fit:
+            _refuse(settings, f"{cause}\n{way_out} To try all the same, give --micro-batch-size 1.")
         else:
-            _refuse(settings, f"{cause}\n{way_out}{' To try all the same, give --micro-batch-size 1.' * may_fit}")
+            _refuse(settings, f"{cause}\n{way_out}")
     if given:
         return settings.micro_batch_size
     [fits] = runtime.all_reduce([max(1, int(0.8 * (free - fixed) / each))], "MIN")

@@ -1,6 +1,9 @@
 """Sixteen-bit weights in a model that `gptlet.load` has opened."""
 
+import copy
+
 import pytest
+import torch
 from toolbox_helpers import random_lm
 
 import gptlet
@@ -31,3 +34,18 @@ def test_generate_sees_weights_that_were_changed_since_its_last_call(large, edit
     for model in (lm.model, exact.model):
         EDITS[edit](model)
     assert lm.generate("ab", **options) == exact.generate("ab", **options) != before
+
+
+def test_16_bit_weights_leave_the_model_trainable(trained, device):
+    exact, low = (gptlet.load(trained, device, each).model for each in ("float32", "float16"))
+    low(torch.arange(32, device=device)[None]).sum().backward()
+    assert low.state_dict().keys() == exact.state_dict().keys()
+    assert all(weight.grad is not None for weight in low.parameters())
+
+
+@torch.no_grad()
+def test_a_deep_copy_converts_its_own_weights(trained):
+    model, ids = gptlet.load(trained, "cpu", "float16").model, torch.arange(9)[None]
+    before, twin = model(ids), copy.deepcopy(model)
+    twin.wte.weight.zero_()
+    assert twin(ids).eq(0).all() and model(ids).equal(before)

@@ -17,7 +17,7 @@ from gptlet.flags import checked
 from gptlet.model.gpt import GPT, evaluating
 from gptlet.run.folder import last_run
 from gptlet.runtime import choose_device, device_of, own_torch_state
-from gptlet.sampling.half_weights import HalfWeights, place_for_inference
+from gptlet.sampling.half_weights import place_for_inference
 from gptlet.sampling.sampler import Sampler, cache_works
 from gptlet.terminal import note
 from gptlet.tokens.continuation import Sample
@@ -27,11 +27,12 @@ from gptlet.toolbox.hints import with_hints
 from gptlet.toolbox.models.generation import load_generation
 from gptlet.toolbox.models.huggingface import load_any_model, open_any_model, tokenizer_of_model
 from gptlet.toolbox.models.tokenizer import FullTokenizer, require_embeddings
+from gptlet.toolbox.sampling.live_weights import LiveHalfWeights
 from gptlet.toolbox.sampling.sampler import CompiledDecode, FullSampler
 from gptlet.toolbox.scoring import tasks
 from gptlet.toolbox.scoring.sentences import Score, attention_weights, hidden_states, score_sentences
 from gptlet.toolbox.settings import DrawFlags, EvalFlags, ModelFlags
-from gptlet.training.accelerate import can_compile, note_no_compiler
+from gptlet.training.accelerate import can_compile
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
@@ -51,7 +52,7 @@ class LanguageModel:
     tokenizer: FullTokenizer
     origin: str = field(default_factory=secrets.token_hex)  # internal: by which its own exports are known
     name: str = "this model"  # internal: as the user gave it
-    _half_weights: HalfWeights | None = None
+    _half_weights: LiveHalfWeights | None = None
     _compiled: CompiledDecode | None = None
     _cache_works: bool = True
 
@@ -74,7 +75,8 @@ class LanguageModel:
 
     def sampler(self) -> Sampler:
         """Internal."""
-        return FullSampler(self.model, self.tokenizer, self._cache_works, self._compiled)
+        inference_mode = not (self._compiled or self.model.training)
+        return FullSampler(self.model, self.tokenizer, self._cache_works, inference_mode, self._compiled)
 
     def score(self, sentences: str | Sequence[str]) -> list[Score]:
         """The log probability of each sentence and of its tokens, and the bits of its words."""
@@ -159,9 +161,6 @@ def _load(name: str, device: torch.device, flags: ModelFlags, compile: bool) -> 
     if compile and device.type == "cpu":
         note("Going on without torch.compile, since a CPU decodes faster without it.")
         compile = False
-    if compile and not can_compile(device):
-        note_no_compiler(device)
-        compile = False
-    half_weights = place_for_inference(model, device, flags.precision)
-    compiled = CompiledDecode() if compile else None
+    half_weights = place_for_inference(model, device, flags.precision, LiveHalfWeights)
+    compiled = CompiledDecode() if compile and can_compile(device) else None
     return LanguageModel(model, tokenizer, origin_of_model(stored), name, half_weights, compiled, use_cache)

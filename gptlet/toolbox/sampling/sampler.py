@@ -99,9 +99,6 @@ class FullSampler(Sampler):
         else:
             yield from super().draw(prompts, sampling, settings, randomness)
 
-    def is_for_inference(self) -> bool:
-        return super().is_for_inference() and not self.compiled
-
     def capacity(self, prompt_length: int, settings: DrawSettings) -> int:
         if not self.compiled:
             return super().capacity(prompt_length, settings)
