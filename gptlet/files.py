@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import platformdirs
+from filelock import FileLock, Timeout
 
 from gptlet.errors import Error, brief, require
 from gptlet.terminal import note, size
@@ -80,20 +81,16 @@ def read_json(path: Path) -> dict[str, Any]:
 @contextmanager
 def locked_beside(folder: Path) -> Iterator[None]:
     """Wait until no other process is writing `folder`."""
-    from filelock import FileLock, Timeout
-
     folder = folder.resolve()
     lock = FileLock(folder.with_name(f".{folder.name}.lock"))
     try:
-        lock.acquire(blocking=False)
+        held = lock.acquire(blocking=False)
     except Timeout:
         note(f"Waiting for another process, which is writing {folder}.")
-        lock.acquire()
-    try:
+        held = lock.acquire()
+    with held:
         remove_drafts(folder.parent, glob.escape(folder.name) + "." + "?" * 8)  # tempfile adds 8 characters
         yield
-    finally:
-        lock.release()
 
 
 def user_path(name: str | os.PathLike[str]) -> Path:

@@ -16,16 +16,7 @@ from gptlet.errors import Error, NotOnTheList, require
 from gptlet.files import PACKAGE, read_json, user_path
 from gptlet.flags import Arguments, read_config, read_flags, with_config
 from gptlet.hub import SHORT_NAMES, WEIGHTS, is_local
-from gptlet.run.folder import (
-    RUN_FORMAT,
-    checkpoint_metadata,
-    is_run,
-    last_run,
-    read_run,
-    run_of,
-    wandb_projects,
-    with_stored_text,
-)
+from gptlet.run import folder as runs
 from gptlet.settings import BUDGET, DEFAULTS, PrepareSettings, SampleSettings, Settings, flag
 from gptlet.tokens.corpus import MANIFEST, PREPARED_FORMAT, is_prepared
 from gptlet.tokens.reading import unpacked_name
@@ -65,8 +56,8 @@ def own_training_flags(arguments: Arguments) -> dict[str, Any]:
     if "config" in given:
         given = with_config(Settings, given, read_config(given["config"]))
     Settings(**given)  # which checks them against each other
-    given = with_stored_text(given)
-    if "out" in given and is_run(Path(given["out"])):
+    given = runs.with_stored_text(given)
+    if "out" in given and runs.is_run(Path(given["out"])):
         require_own_run(Path(given["out"]), given)
     require_own_inputs(given)
     return given
@@ -77,7 +68,7 @@ def own_sampling_flags(arguments: list[str]) -> SampleSettings:
     settings = SampleSettings(**read_flags(SampleSettings, arguments, "sample", words="prompt"))
     is_at_a_terminal = sys.stdin and sys.stdin.isatty() and sys.stdout.isatty()
     decline_if(HAS_TOOLBOX and is_at_a_terminal and not settings.prompt, "the trainer does not ask for prompts.")
-    require_own_model(settings.model or last_run(quietly=True))
+    require_own_model(settings.model or runs.last_run(quietly=True))
     return settings
 
 
@@ -85,8 +76,7 @@ def own_preparing_flags(arguments: list[str]) -> PrepareSettings:
     exit_if_help("prepare", arguments)
     given = read_flags(PrepareSettings, arguments, "prepare", words="text")
     require_own_inputs(given)
-    if "out" in given:
-        require_todays_format(user_path(given["out"]))
+    decline_if("out" in given and has_earlier_format(user_path(given["out"])), "--out has an earlier format.")
     return PrepareSettings(**given)
 
 
@@ -106,39 +96,40 @@ def require_own_inputs(given: dict[str, Any]) -> None:
 
 
 def is_one_plain_text(names: tuple[str, ...]) -> bool:
-    """No name means the built-in text. A name that stands for nothing counts too, so that the trainer reports it."""
-    if len(names) != 1:
+    """No name means the built-in text. What is missing or half prepared counts too, so that the trainer reports it."""
+    if len(names) != 1 or "://" in names[0] or names[0].startswith("hf:"):
         return not names
-    with suppress(Error, OSError):  # what is damaged or impossible, the toolbox explains
-        path = user_path(names[0])
-        if is_prepared(path):
-            require_todays_format(path)
-            return read_json(path / MANIFEST).get("form") == "text" and has_own_tokenizer(path)
-        if path.exists():
-            return not path.is_dir() and unpacked_name(path).suffix.lower() not in NOT_PLAIN
-        return not ("://" in names[0] or names[0].startswith("hf:") or glob.has_magic(names[0]))
-    return False
+    path = user_path(names[0])
+    if not path.exists():
+        return not glob.has_magic(names[0])
+    if not is_prepared(path):
+        return not path.is_dir() and unpacked_name(path).suffix.lower() not in NOT_PLAIN
+    if not (path / MANIFEST).exists():
+        return True
+    return not has_earlier_format(path) and read_json(path / MANIFEST).get("form") == "text" and has_own_tokenizer(path)
 
 
-def require_todays_format(folder: Path) -> None:
-    """Of a run, a run's checkpoint or a prepared folder. Any other folder has no format."""
-    reason = f"{folder} has the format of another version of gptlet."
-    if run := run_of(folder):
-        decline_if(read_run(run)[1]["format_version"] != RUN_FORMAT, reason)
-    elif is_prepared(folder) and (folder / MANIFEST).exists():
-        decline_if(read_json(folder / MANIFEST).get("format_version") != PREPARED_FORMAT, reason)
+def has_earlier_format(folder: Path) -> bool:
+    """Of a run, a run's checkpoint or a prepared folder. A later format is refused, since the toolbox cannot help."""
+    if run := runs.run_of(folder):
+        return runs.read_run(run)[1]["format_version"] < runs.RUN_FORMAT
+    if not (is_prepared(folder) and (folder / MANIFEST).exists()):
+        return False
+    version = read_json(folder / MANIFEST).get("format_version")
+    require(not isinstance(version, int) or version <= PREPARED_FORMAT, f"{folder} needs a newer gptlet. Upgrade.")
+    return version != PREPARED_FORMAT
 
 
 def require_own_run(folder: Path, given: dict[str, Any]) -> None:
     """A run that --out names is judged by its stored settings, as a new one is by its flags."""
-    require_todays_format(folder)
-    (stored, metadata), checkpoint = read_run(folder), checkpoint_metadata(folder)
+    (stored, metadata), checkpoint = runs.read_run(folder), runs.checkpoint_metadata(folder)
     unknown = sorted(stored.keys() - DEFAULTS.keys())
     decline_if(unknown, f"{folder} was trained with {', '.join(map(flag, unknown))}.")
-    is_earlier = checkpoint and checkpoint.get("format_version") != str(RUN_FORMAT)
-    decline_if(is_earlier or metadata.keys() & {"toolbox", "wandb_model"}, f"{folder} is not the trainer's alone.")
+    has_earlier_checkpoint = checkpoint and checkpoint.get("format_version") != str(runs.RUN_FORMAT)
+    decline_if(has_earlier_format(folder) or has_earlier_checkpoint, f"{folder} has an earlier format.")
+    decline_if(metadata.keys() & {"toolbox", "wandb_model"}, f"{folder} is not the trainer's alone.")
     has_same_budget = all(given[name] == stored.get(name) for name in given.keys() & BUDGET)
-    is_to_be_logged = "wandb" in given and given["wandb"] not in wandb_projects(folder)
+    is_to_be_logged = "wandb" in given and given["wandb"] not in runs.wandb_projects(folder)
     is_finished = checkpoint.get("finished") == "true" and has_same_budget
     decline_if(is_finished and is_to_be_logged, f"{folder} is finished, and the trainer logs only while it trains.")
 
@@ -148,7 +139,7 @@ def require_own_model(name: str) -> None:
         decline_if(name not in (*SHORT_NAMES, *SHORT_NAMES.values()), f"{name} is no folder, nor a model like gpt2.")
         return
     folder, reason = user_path(name), f"{name} is not a whole model of a text, as the trainer writes one."
-    require_todays_format(folder)
+    decline_if(has_earlier_format(folder), f"{name} has an earlier format.")
     is_whole = has_own_tokenizer(folder) and all((folder / file).exists() for file in ("config.json", WEIGHTS))
     decline_if(not is_whole or any((folder / file).exists() for file in FOREIGN_FILES), reason)
     config, eot = read_json(folder / "config.json"), load_tokenizer(name).eot

@@ -47,12 +47,10 @@ class Runtime:
         """Do `work` on rank 0 alone, and broadcast its result, or its failure."""
         if self.world_size == 1:
             return work()
-        box: list[Any] = [None]
-        if self.rank == 0:
-            try:
-                box = [work()]
-            except (Error, OSError) as error:
-                box = [error]
+        try:
+            box: list[Any] = [work() if self.rank == 0 else None]
+        except (Error, OSError) as error:
+            box = [error]
         dist.broadcast_object_list(box, src=0, group=self.cpu_group)
         if isinstance(box[0], Error | OSError):
             raise box[0]
@@ -122,36 +120,28 @@ def choose_device(name: str) -> torch.device:
     if kind in ("auto", "mps") and torch.backends.mps.is_available() and is_alone:
         return torch.device("mps")
     require(kind != "mps", "--device mps needs a Mac with Apple silicon, and no torchrun. Use --device cpu.")
-    if kind == "cpu":
+    if kind == "cpu" or (kind == "auto" and not torch.cuda.is_available() and not shutil.which("nvidia-smi")):
         return CPU
-    obstacle = _why_no_cuda(index)
-    if torch.cuda.is_available() and not obstacle:
-        return torch.device("cuda", index)
-    require(kind == "auto", f"--device {name}: {obstacle or 'torch finds no CUDA GPU. Use --device cpu.'}")
-    if obstacle:
+    if obstacle := _why_no_cuda(index):
+        require(kind == "auto", f"{obstacle} Or use --device cpu.")
         note_once(f"{obstacle} Going on with the CPU.")
-    return CPU
+        return CPU
+    return torch.device("cuda", index)
 
 
 def _why_no_cuda(index: int) -> str:
-    """What keeps torch from using a card that is there, if anything does."""
     if not torch.cuda.is_available():
-        fault = "cannot reach it (check nvidia-smi)" if torch.version.cuda else "is built without CUDA"
-        way_out = "To use it, install the matching CUDA build from pytorch.org."
-        return f"There is an NVIDIA card, but torch {fault}. {way_out}" if shutil.which("nvidia-smi") else ""
+        return "torch finds no CUDA GPU. For an NVIDIA card, check nvidia-smi and install a CUDA build (pytorch.org)."
     last = torch.cuda.device_count() - 1
     require(index <= last, f"there is no cuda:{index}: this machine has cuda:0 to cuda:{last}. Name one of those.")
     # torch calls a card available even if it was built with no kernels for it. Machine code (sm) runs on later cards
     # of its own generation, and PTX (compute) on any later card. AMD's cards have neither.
     built_for = re.findall(r"(sm|compute)_(\d+)", " ".join(torch.cuda.get_arch_list()))
     major, minor = torch.cuda.get_device_capability(index) if built_for else (0, 0)
-    card = 10 * major + minor
-    fits = [int(arch) <= card and (kind == "compute" or int(arch) // 10 == major) for kind, arch in built_for]
+    fits = [int(sm) <= 10 * major + minor and (kind == "compute" or int(sm) // 10 == major) for kind, sm in built_for]
     if any(fits) or not built_for:
         return ""
-    build = "CUDA 12.6" if card < min(int(arch) for _, arch in built_for) else "the newest CUDA"
-    name = torch.cuda.get_device_name(index)
-    return f"torch has no kernels for the {name} (sm_{card}). Install its build for {build} from pytorch.org."
+    return f"torch has no kernels for sm_{major}{minor}. Install it for CUDA 12.6 (old cards) or the newest (new ones)."
 
 
 def native_bfloat16(device: torch.device) -> bool:
@@ -194,10 +184,7 @@ def own_torch_state(device: torch.device = CPU, tf32: bool = False) -> Iterator[
         stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
         torch.backends.cuda.matmul.allow_tf32 = tf32
 
-        if device.type == "cpu":
-            stack.enter_context(torch.random.fork_rng([]))
-        else:
-            stack.enter_context(torch.random.fork_rng([device], device_type=device.type))
+        stack.enter_context(torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type))
         if device.type == "cuda":
             stack.enter_context(torch.cuda.device(device))
         yield

@@ -48,7 +48,7 @@ def test_a_card_that_torch_cannot_use_is_noted(monkeypatch, capsys):
     monkeypatch.setattr(torch.version, "cuda", None)
     train(device="auto", dry_run=True)
     out, err = capsys.readouterr()
-    assert "Device   cpu" in out and err.count("without CUDA") == 1
+    assert "Device   cpu" in out and err.count("CUDA build") == 1
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import json
 import os
 import re
 import shutil
@@ -58,6 +59,16 @@ def test_any_other_command_says_that_it_needs_the_toolbox_and_writes_nothing(alo
     result = script.finish()
     assert (result.status, result.out) == (2, "") and "needs the toolbox" in result.err and cause in result.err
     assert before == (sorted(Path().rglob("*")), files_of("."), set(cache.iterdir()) - {script.output})
+
+
+def test_a_prepared_folder_that_is_newer_or_half_made_does_not_ask_for_the_toolbox(alone):
+    alone.run("data/prepare.py", "book.txt", "--out=tokens", "--tokenizer=bytes")
+    manifest = Path("tokens/manifest.json")
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 99}))
+    newer = alone.run("train.py", "tokens", status=2).err
+    manifest.unlink()
+    half_made = alone.run("train.py", "tokens", status=2).err
+    assert "newer" in newer and "half" in half_made and "toolbox" not in newer + half_made
 
 
 def test_prepare_py_runs_its_own_clones_code_though_another_gptlet_is_installed(alone):
