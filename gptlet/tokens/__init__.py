@@ -1,1 +1,1 @@
-"""From a text to token ids. Read text.py first: it calls reading.py, split.py, tokenizer.py and shards.py in turn."""
+"""From a text to token ids. Read text.py first: it calls reading.py, split.py, tokenizer.py and tokenizing.py."""

@@ -5,6 +5,7 @@ import math
 import mmap
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -123,33 +124,26 @@ class Corpus:
     val: Tokens
 
     def describe(self) -> str:
-        return (
-            f"{size(self.train.byte_count)} as {count(self.train.epoch_tokens)} tokens, "
-            f"{size(self.val.byte_count) if self.val.epoch_tokens else 'none'} held out, "
-            f"vocabulary of {self.tokenizer.vocab_size:,}"
-        )
+        training = f"{size(self.train.byte_count)} as {count(self.train.epoch_tokens)} tokens"
+        held_out = size(self.val.byte_count) if self.val.epoch_tokens else "none"
+        return f"{training}, {held_out} held out, vocabulary of {self.tokenizer.vocab_size:,}"
 
 
 def is_prepared(folder: Path) -> bool:
     """True of a half-made or damaged one too, which must not be read as a folder of texts."""
-    if not folder.is_dir():
-        return False
     return (folder / "train-0000.bin").exists() or ((folder / "merges.txt").exists() and (folder / MANIFEST).exists())
 
 
 def open_corpus(folder: Path, tokenizer: Tokenizer | None = None, manifest: dict[str, Any] | None = None) -> Corpus:
     """The tokenizer and the manifest are read from the folder, unless they are given."""
-    again = f"Delete {folder} and prepare it again."
     manifest = manifest or read_json(folder / MANIFEST)
     tokenizer = tokenizer or load_tokenizer(str(folder.absolute()))
-    try:
-        require(tokenizer.hash == manifest["tokenizer_hash"], f"{folder} has the wrong tokenizer files. {again}")
+    with suppress(KeyError, TypeError, ValueError):
         train = Tokens(folder, manifest["train"], manifest["id_type"], tokenizer)
         val = Tokens(folder, manifest["val"], manifest["id_type"], tokenizer)
-        require({"tokens_hash", "options", "notes"} <= manifest.keys(), f"{folder / MANIFEST} is damaged. {again}")
-    except (KeyError, TypeError, ValueError) as error:
-        raise Error(f"{folder / MANIFEST} is damaged. {again}") from error
-    return Corpus(folder, manifest, tokenizer, train, val)
+        if tokenizer.hash == manifest["tokenizer_hash"] and {"tokens_hash", "options", "notes"} <= manifest.keys():
+            return Corpus(folder, manifest, tokenizer, train, val)
+    raise Error(f"the manifest or the tokenizer in {folder} is damaged. Delete the folder and prepare it again.")
 
 
 def id_type(tokenizer: Tokenizer) -> str:

@@ -57,8 +57,7 @@ def guess_note(encoding: str, name: str, word: str) -> str:
 
 
 def damage_note(count: int, name: str) -> str:
-    way_out = "If the file is not damaged, use --encoding."
-    return f"{plural(count, 'character')} in {name} could not be read, and became U+FFFD. {way_out}"
+    return f"{plural(count, 'character')} in {name} could not be read, and became U+FFFD. Check its --encoding."
 
 
 def built_in_text() -> str:
@@ -106,13 +105,16 @@ def find_encoding(path: Path, name: str, given: str | None) -> tuple[str, str | 
     if encoding in WITH_MARK:
         return encoding, None
     if sample.startswith(rb"{\rtf"):  # ASCII, but nearly all of it markup
-        raise _not_text(path, name, "application/rtf")
-    if given and (wide := codecs.lookup(given).name) in WITH_MARK[1:]:
+        raise UnusableFile(f"{name} is RTF, and not text. Save it as plain text.", "not text")
+    if given and (wide := codecs.lookup(given).name) in ("utf-16", "utf-32"):
         raise Error(f"{name} has no byte-order mark, which {wide} needs. Give --encoding {wide}-le or {wide}-be.")
     if given and (encoding or given_is_wide):
         return given, None
     if encoding is None:
-        raise _not_text(path, name, found["mime_type"])
+        kind = found["mime_type"]
+        if kind in (None, "application/octet-stream"):
+            kind = mimetypes.guess_type(path.name)[0] or "binary data"
+        raise UnusableFile(f"{name} is {kind}, and not text. Save it as text, or give its --encoding.", "not text")
     if is_utf8 and not encoding.startswith(("utf-16", "utf-32")):  # ASCII in those is valid UTF-8 too, full of NULs
         return "utf-8", None
     return encoding, foreign_word(sample.decode(encoding, "replace"))
@@ -142,12 +144,6 @@ def _read_through(path: Path, name: str, version: object) -> tuple[bytes, bool]:
     if not_utf8 and not head.startswith(codecs.BOM_UTF8):
         return not_utf8, False
     return head, True
-
-
-def _not_text(path: Path, name: str, media_type: str | None) -> UnusableFile:
-    media_type = mimetypes.guess_type(path.name)[0] if media_type == "application/octet-stream" else media_type
-    way_out = "Save or unpack it as plain text first (or, if it is text, give its --encoding)."
-    return UnusableFile(f"{name} is {media_type or 'binary data'}, and not text. {way_out}", "not text")
 
 
 def decoded(data: bytes) -> str:

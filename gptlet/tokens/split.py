@@ -23,6 +23,11 @@ BLOCK = 1024  # characters, on average
 LONG_LINE = 4096  # characters. A longer line counts as several, of at most PART characters
 PART = 512
 WINDOW = 16  # the characters whose checksum decides where such a part ends
+VAL_FRACTION = 0.05
+SHORT_TEXT = 200_000  # bytes. In less, chance alone may hold out nothing, or far too much
+MAX_VAL = 10_000_000  # bytes
+SHORT_LINE = 20  # bytes. A shorter line recurs by nature, and is no leak
+Reader = Callable[[], Iterator["Block"]]  # each call reads a text from its start
 
 
 class Block:
@@ -100,13 +105,6 @@ def cut_long_line(line: str) -> Iterator[str]:
     yield line[start:]
 
 
-VAL_FRACTION = 0.05
-SHORT_TEXT = 200_000  # bytes. In less, chance alone may hold out nothing, or far too much
-MAX_VAL = 10_000_000  # bytes
-SHORT_LINE = 20  # bytes. A shorter line recurs by nature, and is no leak
-Reader = Callable[[], Iterator[Block]]  # each call reads a text from its start
-
-
 class Split:
     """Read `training_blocks` as far as you like. `validation_blocks` then has those of the text that was read."""
 
@@ -134,34 +132,25 @@ class Split:
                 self.left_out += block.size
             else:
                 yield block
-        require(
-            self.left_out <= 0.99 * self.text_size,
-            "the validation text holds all of the training text. Name another --val, or add --allow-overlap.",
-        )
+        has_text_left = self.left_out <= 0.99 * self.text_size
+        require(has_text_left, "--val holds all of the training text. Name another, or add --allow-overlap.")
 
     def _holding_out(self) -> Iterator[Block]:
-        blocks, head = self.read(), []
-        while self.text_size < SHORT_TEXT and (block := next(blocks, None)):
-            head.append(block)
-            self.text_size += block.size
-        # A block that ranks below this is a candidate. In a short text every block is.
-        limit = self.fraction if self.text_size >= SHORT_TEXT else 1.0
-        self.candidates = [block for block in head if block.rank < limit]
-        yield from (block for block in head if block.rank >= limit)
-
-        candidates_size = total_size(self.candidates)
-        for block in blocks:
+        limit = 1.0  # a block that ranks below this is a candidate. While the text is short, every block is
+        candidates_size = 0
+        for block in self.read():
             self.text_size += block.size
             if block.rank >= limit:
                 yield block
                 continue
             self.candidates.append(block)
             candidates_size += block.size
-            if candidates_size > 3 * MAX_VAL:  # far more than can be used, so half of them go to training
-                limit /= 2
+            has_too_many = limit == 1 or candidates_size > 3 * MAX_VAL
+            if has_too_many and self.text_size >= SHORT_TEXT:  # so some of them go to training
+                limit = min(self.fraction, limit / 2)
                 released = [each for each in self.candidates if each.rank >= limit]
                 self.candidates = [each for each in self.candidates if each.rank < limit]
-                candidates_size = total_size(self.candidates)
+                candidates_size = sum(each.size for each in self.candidates)
                 yield from released
 
         held_out = {block.rank for block in self.validation_blocks()}
@@ -184,10 +173,6 @@ def choose(candidates: list[Block], fraction: float, text_size: int) -> list[Blo
             chosen.add(rank)
             chosen_size += block.size
     return [block for rank, block in distinct.items() if rank in chosen]
-
-
-def total_size(blocks: Iterable[Block]) -> int:
-    return sum(block.size for block in blocks)
 
 
 class SharedLines:

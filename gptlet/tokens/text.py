@@ -41,7 +41,9 @@ def find_text(texts: tuple[str, ...], vals: tuple[str, ...]) -> Text:
     path, val = (find_file(names[0]) if names else None for names in (texts, vals))
     require(not (val and is_prepared(val)), "--val cannot be a prepared folder. Give --val to gptlet prepare.")
     versions = {each: file_version(each) for each in (path, val) if each}
-    name = BUILT_IN if not path else slug(path.resolve().name if path.is_dir() else unpacked_name(path).stem) or "text"
+    name = BUILT_IN
+    if path:
+        name = slug(path.resolve().name if path.is_dir() else unpacked_name(path).stem) or "text"
     return Text(name, path, val, content_hash(path), content_hash(val) if val else "", versions)
 
 
@@ -85,7 +87,8 @@ def tokenize(text: Text, request: Request, folder: Path) -> tuple[Tokenizer, Man
     def read(path: Path | None) -> Iterator[Block]:
         return cut_blocks(read_file(path, settings.encoding, notes) if path else [built_in_text()])
 
-    fraction = 0 if text.val_path else VAL_FRACTION if settings.val_fraction is None else settings.val_fraction
+    asked_for = VAL_FRACTION if settings.val_fraction is None else settings.val_fraction
+    fraction = 0 if text.val_path else asked_for
     read_val = partial(read, text.val_path) if text.val_path else None
     split = Split(partial(read, text.path), fraction, read_val, settings.allow_overlap)
     manifest: Manifest = {"text": [absolute(name) for name in settings.text], "val_fraction": fraction}

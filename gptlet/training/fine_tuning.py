@@ -79,17 +79,8 @@ def gentle_recipe(settings: S, base: Base, tokens: float, text_tokens: int) -> S
             settings = fill(settings, beta1=0.6, position_lr=rounded(settings.lr / 5))
     elif settings.lr is None and is_short:  # too few to move the embeddings, which cost a fifth of a step
         settings = fill(settings, freeze_embeddings=True)
-    return fill(
-        settings,
-        optimizer="adamw",
-        lr=lr,
-        muon_lr=5 * lr,
-        muon_momentum=0.95,
-        beta1=0.9,
-        beta2=0.99,
-        weight_decay=0.01,
-        dropout=0.1 if tokens > 2 * text_tokens else 0.0,
-    )
+    settings = fill(settings, optimizer="adamw", lr=lr, beta1=0.9, beta2=0.99, muon_lr=5 * lr, muon_momentum=0.95)
+    return fill(settings, weight_decay=0.01, dropout=0.1 if tokens > 2 * text_tokens else 0.0)
 
 
 def rounded(value: float) -> float:

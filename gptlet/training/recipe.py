@@ -25,6 +25,7 @@ SHAPES = [  # (n_layer, n_embd, context)
     (10, 640, 512),
     (12, 768, 1024),
 ]
+MUON = [(600, 0.03, 0.85), (1500, 0.02, 0.9), (4000, 0.012, 0.9), (math.inf, 0.012, 0.95)]  # (steps, lr, momentum)
 MIN_TOKENS = 32
 MAX_EPOCHS = 40  # past this, more passes over the same text no longer make a better model
 MIN_VAL_TOKENS = 100  # fewer are too noisy a judge to choose a model
@@ -32,7 +33,7 @@ MIN_VAL_TOKENS = 100  # fewer are too noisy a judge to choose a model
 
 @dataclass(frozen=True)
 class Speed:
-    """What speed.py measures, for a budget in minutes."""
+    """What sizing.py measures, for a budget in minutes."""
 
     flops: float = 0  # a second, of all processes, on a very wide model. `efficiency` gives the share of a narrow one
     # However little a GPU has to compute, a step lasts until the host has launched its kernels:
@@ -144,11 +145,9 @@ def resolve(settings: S, corpus: Corpus, base: Base | None, speed: Speed) -> S:
 
 def _choose_shape(settings: S, text_tokens: int, vocab_size: int, speed: Speed) -> S:
     """The largest that gets enough tokens for its weights, and has enough text for them."""
-    candidates = [
-        with_shape(settings, n_layer, n_embd, min(context, text_tokens // 8)) for n_layer, n_embd, context in SHAPES
-    ]
-    chosen = candidates[0]
-    for shaped in candidates:
+    shapes = [with_shape(settings, layers, width, min(context, text_tokens // 8)) for layers, width, context in SHAPES]
+    chosen = shapes[0]
+    for shaped in shapes:
         weights = 12 * shaped.n_layer * shaped.n_embd**2
         tokens_per_weight = min(3 * (weights / 4e5) ** 0.35, 20)
         enough = min(tokens_per_weight * weights, 8 * text_tokens)
@@ -209,13 +208,7 @@ def _from_scratch(settings: S, tokens: float, text_tokens: int) -> S:
     if muon and settings.weight_decay is None:
         max_decay = min(3, 2 * epochs / steps / (settings.lr or 1))  # so that an embedding lasts half an epoch
         settings = fill(settings, embedding_decay=max(weight_decay, rounded(min(max_decay, 0.14 * (epochs - 1)))))
-    return fill(
-        settings,
-        optimizer="muon",
-        muon_lr=0.03 if steps < 600 else 0.02 if steps < 1500 else 0.012,
-        muon_momentum=0.85 if steps < 600 else 0.9 if short else 0.95,
-        beta1=0.7 if short and muon else 0.9,
-        beta2=0.99 if short else 0.95,
-        weight_decay=weight_decay,
-        dropout=rounded(min(epochs, 40) / 300) if epochs > 10 else 0.0,
-    )
+    settings = fill(settings, weight_decay=weight_decay, dropout=rounded(min(epochs, 40) / 300) if epochs > 10 else 0.0)
+    _, muon_lr, momentum = next(row for row in MUON if steps < row[0])
+    settings = fill(settings, optimizer="muon", muon_lr=muon_lr, muon_momentum=momentum)
+    return fill(settings, beta1=0.7 if short and muon else 0.9, beta2=0.99 if short else 0.95)
