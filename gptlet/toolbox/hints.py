@@ -1,15 +1,11 @@
-"""What to say of a flag or a setting that gptlet does not have: nanoGPT's, or a slip of the finger."""
+"""What to use in place of nanoGPT's flags."""
 
-import difflib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from gptlet.errors import Error
-from gptlet.flags import Arguments, UnknownSettings, field_types, read_flags
-from gptlet.settings import flag
+from gptlet.flags import UnknownSettings
 
-# What people bring from nanoGPT, and what to use instead. The nearest spelling is often another thing.
 INSTEAD = {
     "dataset": "the text itself, as TEXT",
     "block_size": "--context",
@@ -34,20 +30,11 @@ INSTEAD = {
 
 
 @contextmanager
-def with_hints(kind: type) -> Iterator[None]:
-    """Around the reading of settings of this kind."""
+def with_hints() -> Iterator[None]:
+    """Around the reading of flags or of a config."""
     try:
         yield
     except UnknownSettings as error:
-        names = {spelt: spelt.lstrip("-").replace("-", "_") for spelt in error.names}
-        answers = [f"For {spelt} use {INSTEAD[name]}." for spelt, name in names.items() if name in INSTEAD]
-        known = list(types := field_types(kind))
-        if error.names[0].startswith("-"):
-            known = [*map(flag, types), *(flag(f"no_{name}") for name in types if types[name] is bool)]
-        close = [f"Did you mean {name}?" for name in difflib.get_close_matches(error.names[0], known, n=1)]
-        raise Error(f"{error}\n{' '.join(answers or close) or '--help lists them.'}") from None
-
-
-def read_with_hints(kind: type, arguments: Arguments, command: str, words: str) -> dict[str, Any]:
-    with with_hints(kind):
-        return read_flags(kind, arguments, command, words)
+        names = [spelt.lstrip("-").replace("-", "_") for spelt in error.names]
+        answers = [f"For --{name} use {INSTEAD[name]}." for name in names if name in INSTEAD]
+        raise Error(f"{error}\n{' '.join(answers) or '--help lists them.'}") from None

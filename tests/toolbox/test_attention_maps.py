@@ -9,11 +9,9 @@ import torch
 PROMPT = "the $x_{ 🙂\x1b [b]$"
 
 
-@pytest.mark.parametrize("columns", ["200", "20"])
-def test_the_table_shows_any_prompt_as_text_at_any_width(cli, trained, monkeypatch, columns):
-    monkeypatch.setenv("COLUMNS", columns)
+def test_the_table_shows_any_prompt_as_text(cli, trained):
     status, out, _ = cli("attention", PROMPT, "--model", trained)
-    assert status == 0 and "1.00" in out and "\x1b" not in out and ("Strongest" in out) == (columns == "20")
+    assert status == 0 and "1.00" in out and "\x1b" not in out
 
 
 def test_a_picture_is_drawn_of_any_prompt(cli, trained):

@@ -56,15 +56,6 @@ def test_runs_that_differ_only_in_their_seed_get_a_mean_and_a_spread(cli):
     assert [found[run.name]["seeds"] for run in others] == [None] * 3 and "(extended at step 6)" in table
 
 
-@pytest.mark.parametrize("width", [60, 80, 200])
-def test_the_table_fits_the_terminal_with_nothing_lost(cli, trained, monkeypatch, width):
-    monkeypatch.setenv("COLUMNS", str(width))
-    other = train(out="a-long-name-" * 5 + "end", lr=0.001, n_layer=1, weight_decay=0.5, schedule="cosine")
-    table = cli("runs", trained, other)[1]
-    assert max(map(len, table.splitlines())) <= width
-    assert all(word in table for word in ("-end ", "lr=0.001", "n_layer=1", "schedule=cosine", "schedule=wsd"))
-
-
 @pytest.mark.parametrize(
     ("name", "content"),
     [
@@ -74,7 +65,6 @@ def test_the_table_fits_the_terminal_with_nothing_lost(cli, trained, monkeypatch
         ("run.toml", b"steps = 'many'\n[run]\nformat_version = 1"),
         ("state.safetensors", b"cut"),
         ("model.safetensors", b""),
-        ("config.json", b"[]"),
     ],
 )
 def test_a_damaged_folder_does_not_stop_the_rest(cli, trained, name, content):
@@ -90,7 +80,7 @@ def test_a_damaged_folder_does_not_stop_the_rest(cli, trained, name, content):
 def test_a_released_run_with_a_hostile_name_is_listed_as_text(cli, formats):
     shutil.copytree(formats / "1" / "unfinished" / "muon", "runs/_$x_{ $\x1b[31m")
     status, out, _ = cli("runs", "--plot=plots/runs.svg")
-    assert status == 0 and "5 (unfinished)" in out and "Code ? is not known" in out and "\x1b" not in out
+    assert status == 0 and "5 (unfinished)" in out and "\x1b" not in out
     assert "_$x_{ $" in Path("plots/runs.svg").read_text("utf-8")
 
 

@@ -32,8 +32,8 @@ def test_it_agrees_with_a_plain_substring_search(seed):
     samples = ["".join(excerpt() for _ in range(count)) for count in (0, 1, 2, 3, 4)] + [text[:50], text[-50:]]
     size = draw.choice([7, 101, 10_000])
     found = find_copies(samples, (text[at : at + size] for at in range(0, len(text), size)))
-    assert [(each.share, each.longest) for each in found] == [by_plain_search(sample, text) for sample in samples]
-    assert ["".join(part for part, _ in each.parts()) for each in found] == samples
+    for sample, (places, longest) in zip(samples, found, strict=True):
+        assert (len(places) / max(1, len(sample)), longest) == by_plain_search(sample, text)
 
 
 def test_memory_does_not_grow_with_the_text():

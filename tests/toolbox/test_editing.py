@@ -70,7 +70,7 @@ def test_the_experiments_of_the_guide_are_compared_with_their_baseline(clone, nu
 
 def test_attention_maps_never_show_weights_that_the_model_does_not_use(clone):
     fit(clone.edit("model/attention.py", "is_causal=True)", "is_causal=True, scale=3.0)"), steps=1)
-    assert "would not be the model's weights" in clone.gptlet("attention", "a few words", status=2).err
+    assert "attention_weights differ" in clone.gptlet("attention", "a few words", status=2).err
 
 
 def test_an_edited_model_is_exported_as_what_it_is_in_any_precision(clone):

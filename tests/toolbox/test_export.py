@@ -53,7 +53,7 @@ def test_an_export_holds_nothing_private(exported):
 def test_the_card_has_the_runs_figures(exported):
     best = min(row["val_bits_per_byte"] for row in rows(exported) if "val_loss" in row)
     card = Path("out/README.md").read_text("utf-8")
-    assert all(fact in card for fact in (f"{best:.3f}", "0.00123", "| Layers | 2 |"))
+    assert all(fact in card for fact in (f"{best:.3f}", "0.00123", "| n_layer | 2 |"))
 
 
 def test_tokenizer_json_alone_gives_our_ids(trained):
@@ -234,8 +234,8 @@ def test_save_writes_over_nothing_else(trained):
 @pytest.mark.parametrize("precision", [None, "float32"])
 def test_a_gguf_file_reads_back(precision, cli):
     run = train((), documents=PAIRS, context=32, exact_gelu=True)
-    status, _, err = cli("export", run, "--out=a/b.gguf", *[f"--precision={precision}"] * bool(precision))
-    assert status == 0 and "tanh form" in err
+    status, _, _ = cli("export", run, "--out=a/b.gguf", *[f"--precision={precision}"] * bool(precision))
+    assert status == 0
     reader, lm = gguf.GGUFReader("a/b.gguf"), gptlet.load(run)
     fields = {name: field.contents() for name, field in reader.fields.items()}
     assert [fields[f"gpt2.{key}"] for key in ("block_count", "context_length", "attention.head_count")] == [2, 256, 2]
@@ -251,7 +251,7 @@ def test_a_gguf_file_reads_back(precision, cli):
 def test_sampling_a_gguf_file_names_the_way_out(trained, cli):
     assert cli("export", trained, "--out=a.gguf")[0] == 0
     status, _, err = cli("sample", "a", "--model=a.gguf")
-    assert status == 2 and "is for llama.cpp" in err
+    assert status == 2 and "a.gguf is a file" in err
 
 
 @pytest.mark.skipif(not shutil.which("llama-completion"), reason="llama.cpp is absent: put its programs on the PATH")

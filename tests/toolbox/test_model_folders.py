@@ -108,7 +108,6 @@ def test_half_precision_files_with_a_stored_head_and_masks(copy, trained):
         (lambda f: cut(f / "config.json"), "damaged"),
         (lambda f: cut(f / "tokenizer.json"), "damaged"),
         (lambda f: ((f / "tokenizer.json").unlink(), cut(f / "vocab.json")), "damaged"),
-        (lambda f: ((f / "tokenizer.json").unlink(), cut(f / "merges.txt")), "damaged"),
         (lambda f: (f / "model.safetensors").rename(f / "pytorch_model.bin"), "pytorch_model.bin"),
         (lambda f: ((f / "tokenizer.json").unlink(), (f / "merges.txt").unlink()), "has no tokenizer"),
         (lambda f: (f / "config.json").unlink(), "has no config.json"),

@@ -1,7 +1,6 @@
 """--add-token, and tokens that another tool has added."""
 
 import random
-import re
 import shutil
 
 import pytest
@@ -26,10 +25,9 @@ def probability(run, token):
 
 
 @pytest.mark.parametrize("recipe", [{}, {"lora": 2}, {"lr": 1e-4, "freeze_embeddings": True}])
-def test_an_added_token_is_one_token_and_is_learned_whatever_is_frozen(trained, recipe, capsys):
+def test_an_added_token_is_one_token_and_is_learned_whatever_is_frozen(trained, recipe):
     run = train(marked_text("<mark>"), init=trained, add_token=["<mark>", "<unused>"], steps=50, **recipe)
     assert probability(run, "<mark>") > 0.5
-    assert re.findall("never had (.*),", capsys.readouterr().err) == ["'<unused>'"]
     text = "a function<mark> and <unused>"
     assert transformers.AutoTokenizer.from_pretrained(run).encode(text) == gptlet.load(run).tokenizer.encode(text)
     before, after = (load_file(each / "model.safetensors")["transformer.wte.weight"] for each in (trained, run))

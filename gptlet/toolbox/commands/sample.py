@@ -9,13 +9,14 @@ from pathlib import Path
 import numpy as np
 
 from gptlet.errors import Error
+from gptlet.flags import read_flags
 from gptlet.sampling.sampler import read_prompts
 from gptlet.terminal import note, show
 from gptlet.tokens.corpus import Corpus
 from gptlet.toolbox.chat.examples import examples_in
 from gptlet.toolbox.chat.history import reply
 from gptlet.toolbox.chat.template import Turn, question_in
-from gptlet.toolbox.hints import read_with_hints
+from gptlet.toolbox.hints import with_hints
 from gptlet.toolbox.sampling.copying import print_with_copies
 from gptlet.toolbox.sampling.language_model import LanguageModel, load_language_model
 from gptlet.toolbox.settings import DrawFlags, SampleFlags
@@ -23,7 +24,8 @@ from gptlet.toolbox.settings import DrawFlags, SampleFlags
 
 def main(arguments: list[str], print_samples: Callable[..., None]) -> None:
     """`print_samples` is sample.py's."""
-    given = read_with_hints(SampleFlags, arguments, "sample", words="prompt")
+    with with_hints():
+        given = read_flags(SampleFlags, arguments, "sample", words="prompt")
     flags = SampleFlags(**given)
     prompts = read_prompts(flags)
     lm = load_language_model(flags.model, flags.device, flags.precision, flags.compile, flags.tokenizer)
@@ -43,19 +45,17 @@ def main(arguments: list[str], print_samples: Callable[..., None]) -> None:
     elif lm.tokenizer.has_turns and not (flags.raw or flags.json or flags.copied) and flags.num_samples == 1:
         chat(lm, flags)
     else:
-        for prompt in ask_for_prompts(is_chat=False):
-            try:
+        for prompt in ask_for("some text for the model to continue"):
+            with suppress(KeyboardInterrupt):  # it stops this sample alone
                 write([prompt])
-            except KeyboardInterrupt:  # it stops this sample alone
-                show("")
+            show("")
 
 
 def chat(lm: LanguageModel, flags: SampleFlags) -> None:
     history: list[Turn] = []
-    for question in ask_for_prompts(is_chat=True):
+    for question in ask_for("a message, or an empty line for a new chat"):
         if not question.strip():
             history.clear()
-            note("This is a new chat.")
             continue
         try:
             answer, pieces = reply(lm.sampler(), lm.tokenizer, [*history, Turn("user", question)], flags)
@@ -63,8 +63,6 @@ def chat(lm: LanguageModel, flags: SampleFlags) -> None:
                 show(piece, end="")
             history += [Turn("user", question), Turn("assistant", answer.sample().text)]
         except Error as error:  # as for a question that is too long, which need not end a chat
-            if not history:
-                raise
             note(f"error: {error}")
             continue
         except KeyboardInterrupt:  # it stops this answer alone
@@ -72,10 +70,9 @@ def chat(lm: LanguageModel, flags: SampleFlags) -> None:
         show("")
 
 
-def ask_for_prompts(is_chat: bool) -> Iterator[str]:
+def ask_for(what: str) -> Iterator[str]:
     with suppress(ImportError):
         import readline  # noqa: F401 (gives input() its history and line editing)
-    what = "a message, or an empty line for a new chat" if is_chat else "some text for the model to continue"
     note(f"Type {what}; \\n is a newline. Ctrl-C stops a sample, Ctrl-D leaves.")
     with suppress(EOFError):
         while True:
@@ -94,14 +91,8 @@ def show_answers(folder: Path, corpus: Corpus) -> None:
     note("\nValidation questions:" if len(val.rows) else "\nQuestions that it was trained on:")
     chosen = [examples.first_exchange(number) for number in np.unique(np.arange(4) * len(examples.rows) // 4)]
     answers = lm.generate([prompt for prompt, _, _ in chosen], raw=True, max_new_tokens=100, temperature=0)
-    shown = []
     for (prompt, true, _), answer in zip(chosen, answers, strict=True):
         question = question_in(prompt.replace(lm.tokenizer.end_token, "\n"), lm.tokenizer.system)
-        shown.append(
-            f"Question  {question:.400}\n"
-            f"Model     {answer.text.removeprefix(' ')}\n"
-            f"True      {true.removeprefix(' '):.400}"
-        )
-    show("\n\n".join(shown))
-    if lm.tokenizer.has_turns:
-        note(f"\nTo chat, and with --system TEXT to give a system prompt: gptlet sample --model {folder}")
+        show(f"Question  {question:.400}")
+        show(f"Model     {answer.text.removeprefix(' ')}")
+        show(f"True      {true.removeprefix(' '):.400}\n")

@@ -1,6 +1,5 @@
 """gptlet train, for any text and any model. It takes the steps of train.py's `main`, with its own in between."""
 
-import hashlib
 import os
 import shutil
 from collections.abc import Callable, Iterator
@@ -9,14 +8,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from gptlet.edits import Code, code_in, trainer_code
+from gptlet.edits import code_in, trainer_code
 from gptlet.errors import Error, NotOnTheList, require
-from gptlet.files import PACKAGE, file_digest, replacing
+from gptlet.files import PACKAGE, replacing
 from gptlet.flags import Arguments, read_config, read_flags, with_config
 from gptlet.handover import is_one_plain_text, require_own_inputs
-from gptlet.hub import is_local
-from gptlet.run.claim import IN_USE, claim_folder, settings_for
-from gptlet.run.folder import RunFolder, in_sweep, is_run, kept_figures, with_stored_text, write_run
+from gptlet.run.claim import claim_folder, settings_for
+from gptlet.run.folder import RunFolder, is_run, with_stored_text, write_run
 from gptlet.run.huggingface import StoredModel
 from gptlet.run.plan import (
     Plan,
@@ -28,38 +26,27 @@ from gptlet.run.plan import (
     with_known_settings,
 )
 from gptlet.run.run import open_run
-from gptlet.runtime import Runtime, start_processes
+from gptlet.runtime import start_processes
 from gptlet.settings import fill
 from gptlet.terminal import note
 from gptlet.tokens.corpus import Corpus
-from gptlet.toolbox.chat.examples import Examples, examples_in, too_long, with_counts, within
+from gptlet.toolbox.chat.examples import examples_in, too_long, with_counts, within
 from gptlet.toolbox.chat.recipe import resolve_for_examples
 from gptlet.toolbox.commands.sample import show_answers
 from gptlet.toolbox.corpus.in_memory import DOCUMENTS, as_file, is_from_memory
 from gptlet.toolbox.corpus.loading import RECORD_OPTIONS, load_any_corpus
-from gptlet.toolbox.export.to_wandb import log_finished_run, require_a_project
+from gptlet.toolbox.export.to_wandb import log_finished_run, require_a_project, take_finished_run
 from gptlet.toolbox.hints import with_hints
-from gptlet.toolbox.models.generation import Generation, load_generation
-from gptlet.toolbox.models.huggingface import open_any_model, weight_files
-from gptlet.toolbox.models.starting import inherited_from_any, note_unused_tokens, starting_model
-from gptlet.toolbox.models.tokenizer import FullTokenizer, load_any_tokenizer
+from gptlet.toolbox.models.starting import inherited_from_any, model_hashes, starting_model, tokenizer_to_save
 from gptlet.toolbox.settings import TrainFlags
 from gptlet.toolbox.sources.identity import Texts, find_texts, tokenizer_of
 from gptlet.toolbox.sources.remote import command_without_secrets
 from gptlet.toolbox.sources.sources import exists, name_for, stored_name
-from gptlet.toolbox.upgrade.formats import (
-    is_split_by_position,
-    read_any_run,
-    read_any_state,
-    store_wandb_projects,
-    upgraded_config,
-)
+from gptlet.toolbox.upgrade.formats import is_split_by_position, read_any_run, store_wandb_projects, upgraded_config
 from gptlet.toolbox.upgrade.resuming import upgraded_claim
 from gptlet.training.fine_tuning import rounded
 from gptlet.training.recipe import Speed, max_vocab
 from gptlet.training.sizing import TrainStep, measure_speed, require_time_for_a_step
-
-OWN_FLAGS = {*RECORD_OPTIONS, "add_token", "new_token_lr"}  # with any of these the toolbox makes tokens or the model
 
 
 def main(arguments: Arguments, script: str, train: Callable[..., None], train_step: TrainStep) -> Path:
@@ -71,21 +58,25 @@ def main(arguments: Arguments, script: str, train: Callable[..., None], train_st
         closing(RunFolder()) as folder,
     ):
         uploads_model = given.pop("wandb_model", None)  # which may differ when a run resumes, so it is no setting
-        if runtime.on_rank0(lambda: is_only_to_be_logged(given, uploads_model, folder)):
-            runtime.on_rank0(lambda: log_finished_run(folder, given.get("wandb"), bool(uploads_model)))
+        is_to_be_logged = "wandb" in given or uploads_model
+        if is_to_be_logged and runtime.on_rank0(lambda: take_finished_run(given, folder)):
+            runtime.on_rank0(lambda: log_finished_run(folder, given.get("wandb"), uploads_model))
             return Path(given["out"])
-        code = trainer_code(script)
-        plan = runtime.on_rank0(lambda: plan_run(given, uploads_model, folder, code, train_step, runtime.world_size))
+        plan = runtime.on_rank0(lambda: plan_run(given, uploads_model, folder, script, train_step, runtime.world_size))
         if plan.is_finished:
-            if "wandb" in given or uploads_model:
-                runtime.on_rank0(lambda: log_finished_run(folder, given.get("wandb"), bool(uploads_model)))
+            if is_to_be_logged:
+                runtime.on_rank0(lambda: log_finished_run(folder, given.get("wandb"), uploads_model))
             return plan.folder.path
         plan, runtime = fit_to_device(plan, runtime, given)
         if plan.settings.dry_run:
             print_plan(plan, runtime)
             return plan.folder.path
 
-        train_any(plan, runtime, train)
+        for examples in examples_in(plan.corpus):
+            examples.has_few_widths = runtime.device.type != "cpu"
+        with open_run(plan, runtime) as run:
+            runtime.on_rank0(lambda: write_own_files(plan))
+            train(run, starting_model(plan))
         if plan.claim.metadata.get("wandb_model"):
             runtime.on_rank0(lambda: log_finished_run(folder, plan.settings.wandb, uploads_model=True))
         if plan.corpus.manifest["form"] == "pairs" and isinstance(arguments, list) and runtime.rank == 0:
@@ -93,32 +84,16 @@ def main(arguments: Arguments, script: str, train: Callable[..., None], train_st
         return plan.folder.path
 
 
-def train_any(plan: Plan, runtime: Runtime, train: Callable[..., None]) -> None:
-    assert isinstance(plan.settings, TrainFlags)
-    for examples in examples_in(plan.corpus):
-        examples.has_few_widths = runtime.device.type != "cpu"
-    with open_run(plan, runtime) as run:
-        runtime.on_rank0(lambda: write_own_files(plan))
-        train(run, starting_model(plan, plan.settings, tokenizer_of(plan.corpus)))
-
-
 def plan_run(
-    given: dict[str, Any],
-    uploads_model: bool | None,
-    folder: RunFolder,
-    code: Code,
-    train_step: TrainStep,
-    world_size: int,
+    given: dict[str, Any], uploads_model: bool | None, folder: RunFolder, script: str, step: TrainStep, world_size: int
 ) -> Plan:
     texts = texts_for(given)
-    makes_tokens_or_model = is_needed_for(given)
-    toolbox_code = code_in(PACKAGE / "toolbox", "gptlet/toolbox")
-    name, hashes = name_for(given.get("text", ())), hashes_of(given, texts)
-    claim = claim_folder(
-        folder, TrainFlags, given, name, hashes, code | toolbox_code if makes_tokens_or_model else code
-    )
+    hashes = {"text": texts.train.hash, "val": texts.val.hash} | model_hashes(given)
+    is_needed, toolbox_code = is_needed_for(given), code_in(PACKAGE / "toolbox", "gptlet/toolbox")
+    code = trainer_code(script) | (toolbox_code if is_needed else {})
+    claim = claim_folder(folder, TrainFlags, given, name_for(given.get("text", ())), hashes, code)
     claim = upgraded_claim(claim, texts)
-    if makes_tokens_or_model or claim.metadata.get("toolbox"):
+    if is_needed or claim.metadata.get("toolbox"):
         claim.code |= toolbox_code
         claim.metadata["toolbox"] = True
     if revisions := texts.revisions():
@@ -131,7 +106,7 @@ def plan_run(
         claim.metadata.pop("wandb_model", None)
     base, tokenizer = inherited_from_any(flags, claim)
 
-    speed = measure_speed(flags, train_step, world_size)
+    speed = measure_speed(flags, step, world_size)
     is_text = flags.form in ("auto", "text") and all(source.kind == "text" for source in texts.train.sources)
     require_time_for_a_step(flags if is_text else replace(flags, context=2), given, speed)  # examples may be short
     corpus = load_any_corpus(texts, flags, tokenizer, max_vocab(flags, speed), is_split_by_position(claim.metadata))
@@ -151,11 +126,8 @@ def plan_run(
 @contextmanager
 def given_flags(arguments: Arguments) -> Iterator[dict[str, Any]]:
     """What was given by flag or by --config. `documents` are in a file for as long as this is open."""
-    documents = None
-    if isinstance(arguments, dict):
-        arguments = dict(arguments)
-        documents = arguments.pop("documents", None)
-    with with_hints(TrainFlags):
+    documents = arguments.pop("documents", None) if isinstance(arguments, dict) else None
+    with with_hints():
         given = read_flags(TrainFlags, arguments, "train", words="text")
         if "config" in given:
             given = with_config(TrainFlags, given, upgraded_config(read_config(given["config"])))
@@ -165,15 +137,10 @@ def given_flags(arguments: Arguments) -> Iterator[dict[str, Any]]:
             require(not flags.text, "give a text or documents, not both.")
             given["text"] = (str(cleanup.enter_context(as_file(documents, flags))),)
         given = with_stored_text(given, exists)
-        yield without_idle_flags(given)
-
-
-def without_idle_flags(given: dict[str, Any]) -> dict[str, Any]:
-    """A flag that asks for what would happen anyway must not make it another run."""
-    idle = {"form": "auto", "field": (), "add_token": (), "text": (), "val": ()}
-    if given.get("form") == "text" and is_one_plain_text(given.get("text", ())):
-        idle["form"] = "text"
-    return {name: value for name, value in given.items() if name not in idle or value != idle[name]}
+        # A flag that asks for what would happen anyway must not make it another run.
+        if flags.form == "auto" or (flags.form == "text" and is_one_plain_text(given.get("text", ()))):
+            given.pop("form", None)
+        yield {name: value for name, value in given.items() if value != ()}
 
 
 def is_needed_for(given: dict[str, Any]) -> bool:
@@ -182,20 +149,7 @@ def is_needed_for(given: dict[str, Any]) -> bool:
         require_own_inputs(given)
     except NotOnTheList:
         return True
-    return any(given.get(name) for name in OWN_FLAGS)
-
-
-def is_only_to_be_logged(given: dict[str, Any], uploads_model: bool | None, folder: RunFolder) -> bool:
-    """A finished run is logged without its text and its code. If this is one, its folder is taken."""
-    if given.keys() - {"text", "val", "wandb"} != {"out"} or not ("wandb" in given or uploads_model):
-        return False
-    path = Path(given["out"])
-    stored = with_stored_text({"out": given["out"]}, exists) if not in_sweep() else {}
-    if not is_run(path) or any(given.get(name) != stored.get(name) for name in ("text", "val")):
-        return False
-    require(folder.take(path), IN_USE.format(path))
-    state = read_any_state(path)
-    return bool(state and state.finished and kept_figures(path))
+    return any(given.get(name) for name in (*RECORD_OPTIONS, "add_token", "new_token_lr"))
 
 
 def texts_for(given: dict[str, Any]) -> Texts:
@@ -208,32 +162,7 @@ def texts_for(given: dict[str, Any]) -> Texts:
     except Error as error:
         if not is_stored:
             raise
-        way_out = "If its text has moved, or its URL had a password or a query, give it again."
-        raise Error(f"{error}\nThat is needed to resume {given['out']}. {way_out}") from error
-
-
-def hashes_of(given: dict[str, Any], texts: Texts) -> dict[str, str]:
-    """As `content_hashes` in the trainer's run/claim.py."""
-    hashes = {"text": texts.train.hash, "val": texts.val.hash}
-    if "init" in given and is_local(given["init"]):
-        digests = map(file_digest, weight_files(open_any_model(given["init"])))
-        hashes["init"] = hashlib.sha256(b"".join(digests)).hexdigest()[:16]
-    if given.get("tokenizer", "auto") not in ("auto", "bytes") and is_local(given["tokenizer"]):
-        hashes["tokenizer"] = load_any_tokenizer(given["tokenizer"]).hash
-    return hashes
-
-
-def tokenizer_to_save(given: FullTokenizer | None, corpus: Corpus, base: StoredModel | None) -> FullTokenizer:
-    """Cached tokens may have come with the same tokenizer under other names for its special tokens."""
-    own = tokenizer_of(corpus)
-    tokenizer = given or own
-    generation = Generation()
-    if base:
-        generation = load_generation(base, tokenizer.eot).after_training(tokenizer.eot, tokenizer.vocab_size)
-    has_turns = isinstance(corpus.train, Examples) and corpus.train.has_several_turns()
-    return replace(
-        tokenizer, form=corpus.manifest["form"], system=own.system, has_turns=has_turns, generation=generation
-    )
+        raise Error(f"{error}\nThat is needed to resume {given['out']}, so give it again.") from error
 
 
 def resolve_any(
@@ -247,7 +176,6 @@ def resolve_any(
     else:
         flags = resolve_settings(flags, given, corpus, base, speed)
     if base and tokenizer_of(corpus).new_tokens:
-        note_unused_tokens(flags.add_token, corpus)
         flags = fill(flags, new_token_lr=rounded(2 / flags.n_embd))
     return flags
 

@@ -1,17 +1,16 @@
 """A GPT-2 as one GGUF file, for llama.cpp and ollama. (llama.cpp's own converter refuses any learned tokenizer.)"""
 
+from contextlib import closing
 from pathlib import Path
 
 import gguf
 import torch
-from torch import Tensor
 
 from gptlet.errors import require
 from gptlet.model.gpt import GPT
 from gptlet.run.weights import gpt2_activation, named_weights
 from gptlet.terminal import note
 from gptlet.toolbox.chat.template import chat_template
-from gptlet.toolbox.models.generation import Generation
 from gptlet.toolbox.models.tokenizer import FullTokenizer
 
 CONTEXT_STEP = 256  # llama.cpp rounds every context up to a multiple of this, and reads that many positions
@@ -19,12 +18,11 @@ CONTEXT_STEP = 256  # llama.cpp rounds every context up to a multiple of this, a
 
 def write_gguf(model: GPT, tokenizer: FullTokenizer, path: Path, half: bool) -> None:
     config = model.config
-    activation = gpt2_activation(model, named_weights(model))
-    require(activation, "this is an edited model, and llama.cpp would run it as GPT-2. Export it to a folder instead.")
-    if activation == "gelu":
-        note("This model has the exact GELU, and llama.cpp computes the tanh form, so its logits will differ slightly.")
     weights = named_weights(model)
-    weights["wpe.weight"] = _padded(weights["wpe.weight"])
+    activation = gpt2_activation(model, weights)
+    require(activation, "this is an edited model, and llama.cpp would run it as GPT-2. Export it to a folder instead.")
+    wpe = weights["wpe.weight"]  # The positions past the context are the last one again.
+    weights["wpe.weight"] = torch.cat([wpe, wpe[-1:].expand(-len(wpe) % CONTEXT_STEP, -1)])
     context = len(weights["wpe.weight"])
     if context > config.context:
         note(f"llama.cpp can go on to {context:,} tokens, but its text is worse past the model's {config.context:,}.")
@@ -37,27 +35,20 @@ def write_gguf(model: GPT, tokenizer: FullTokenizer, path: Path, half: bool) -> 
     writer.add_head_count(config.n_head)
     writer.add_layer_norm_eps(1e-5)
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16 if half else gguf.LlamaFileType.ALL_F32)
-    _add_tokenizer(writer, tokenizer, tokenizer.generation, config.vocab_size)
+    _add_tokenizer(writer, tokenizer, config.vocab_size)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.GPT2, config.n_layer)
     for key, weight in weights.items():
         name = names.get_name(f"transformer.{key}", try_suffixes=(".weight", ".bias"))
         assert name
         is_half = half and weight.ndim == 2 and key != "wpe.weight"  # llama.cpp wants the rest in float32
         writer.add_tensor(name, (weight.half() if is_half else weight.float()).numpy())
-    try:
+    with closing(writer):
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
-    finally:
-        writer.close()
 
 
-def _padded(wpe: Tensor) -> Tensor:
-    """The positions past the context are the last one again."""
-    return torch.cat([wpe, wpe[-1:].expand(-len(wpe) % CONTEXT_STEP, -1)])
-
-
-def _add_tokenizer(writer: gguf.GGUFWriter, tokenizer: FullTokenizer, generation: Generation, vocab_size: int) -> None:
+def _add_tokenizer(writer: gguf.GGUFWriter, tokenizer: FullTokenizer, vocab_size: int) -> None:
     def kind(token: str) -> gguf.TokenType:
         if token in tokenizer.added:
             return gguf.TokenType.CONTROL if tokenizer.added[token].get("special") else gguf.TokenType.USER_DEFINED
@@ -72,10 +63,8 @@ def _add_tokenizer(writer: gguf.GGUFWriter, tokenizer: FullTokenizer, generation
     # llama.cpp insists on one merge at least. This one can never apply.
     writer.add_token_merges([" ".join(pair) for pair in tokenizer.merges] or ["<none> <none>"])
 
-    stops = [stop for stop in generation.stops or () if 0 <= stop < vocab_size] or [tokenizer.eot]
-    writer.add_bos_token_id(
-        tokenizer.before[0] if tokenizer.before else generation.token_ids(tokenizer.eot)["bos_token_id"]
-    )
+    stops = [stop for stop in tokenizer.end_ids() if 0 <= stop < vocab_size] or [tokenizer.eot]
+    writer.add_bos_token_id(tokenizer.start_ids()[0])
     writer.add_eos_token_id(stops[0])
     if len(stops) > 1:
         writer.add_eot_token_id(stops[1])
@@ -84,12 +73,6 @@ def _add_tokenizer(writer: gguf.GGUFWriter, tokenizer: FullTokenizer, generation
     if tokenizer.form == "pairs":
         writer.add_chat_template(chat_template(tokenizer.system))
 
-    unsupported = {
-        "add_prefix_space": tokenizer.add_prefix_space,
-        "several start tokens": len(tokenizer.before) > 1,
-        "a third end token": len(stops) > 2,
-    }
-    for name in ("lstrip", "rstrip", "single_word"):
-        unsupported[name] = any(options.get(name) for options in tokenizer.added.values())
-    found = ", ".join(name for name, is_used in unsupported.items() if is_used)
-    require(not found, f"GGUF has no place for this tokenizer's {found}. Export the model to a folder instead.")
+    strips = any(token[name] for token in tokenizer.added.values() for name in ("lstrip", "rstrip", "single_word"))
+    fits = not (strips or tokenizer.add_prefix_space) and len(tokenizer.before) <= 1 and len(stops) <= 2
+    require(fits, "GGUF cannot add or strip spaces, or hold this many start or end tokens. Export to a folder instead.")

@@ -26,29 +26,13 @@ class Generation:
     stops: tuple[int, ...] | None = None  # None: the end token
     settings: dict[str, Any] = field(default_factory=dict)  # the others that change the result, by transformers' names
 
-    def token_ids(self, eot: int) -> dict[str, Any]:
-        """As config.json and generation_config.json have them."""
-        stops = [eot] if self.stops is None else list(self.stops)
-        return {
-            "bos_token_id": eot if self.start is None else self.start,
-            "eos_token_id": stops[0] if len(stops) == 1 else stops or None,
-        }
-
     def defaults(self) -> dict[str, Any]:
         """As options of `gptlet sample`."""
         ours = {name: value for name, value in self.settings.items() if name in ALWAYS | IF_SAMPLING}
         return {name.replace("stop_strings", "stop"): value for name, value in ours.items()}
 
-    def lacking(self) -> list[str]:
-        return [name for name in self.settings if name in LACKING]
 
-    def after_training(self, eot: int, vocab_size: int) -> "Generation":
-        """Training teaches a model to end with the end token, and makes its old defaults stale."""
-        others = [stop for stop in self.stops or () if stop != eot and 0 <= stop < vocab_size]
-        return Generation(self.start, (eot, *others) if others else None)
-
-
-def load_generation(stored: StoredModel, eot: int) -> Generation:
+def load_generation(stored: StoredModel) -> Generation:
     """generation_config.json wins over config.json as a whole, as in transformers."""
     path = stored.path / "generation_config.json"
     values = read_json(path) if path.is_file() else {"bos_token_id": 50256, "eos_token_id": 50256} | stored.values
@@ -58,7 +42,7 @@ def load_generation(stored: StoredModel, eot: int) -> Generation:
         settings |= {key: values.get(key, default) for key, default in IF_SAMPLING.items()}
 
     start = values.get("bos_token_id")
-    has_start = isinstance(start, int) and 0 <= start < stored.config.vocab_size and start != eot
+    has_start = isinstance(start, int) and 0 <= start < stored.config.vocab_size
     listed = values.get("eos_token_id")
     stops = tuple(stop for stop in (listed if isinstance(listed, list) else [listed]) if isinstance(stop, int))
-    return Generation(start if has_start else None, None if stops == (eot,) else stops, settings)
+    return Generation(start if has_start else None, stops, settings)

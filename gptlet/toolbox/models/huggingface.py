@@ -18,14 +18,14 @@ from gptlet.run.folder import kept_figures, open_tensors
 from gptlet.run.huggingface import MASKS, StoredModel, describe_model, flip, load_model
 from gptlet.run.weights import Weights, count_parameters, outline_of
 from gptlet.settings import MODEL_OPTIONS
-from gptlet.terminal import note, some
 from gptlet.toolbox.models.pickles import nanogpt_config, nanogpt_file, nanogpt_weights, pickled_weights
-from gptlet.toolbox.models.tokenizer import FullTokenizer, NoTokenizer, any_model_folder, load_any_tokenizer
+from gptlet.toolbox.models.tokenizer import FullTokenizer, NoTokenizer, load_any_tokenizer
 
 # Their name for each part of the shape, and its value where config.json leaves it out.
 SHAPE = {"vocab_size": 50257, "n_positions": 1024, "n_layer": 12, "n_head": 12, "n_embd": 768}
 ALIASES = {"hidden_size": "n_embd", "max_position_embeddings": "n_positions"}  # which win over those
 ALIASES |= {"num_attention_heads": "n_head", "num_hidden_layers": "n_layer"}
+PREFIXES = re.compile(r"^(_orig_mod\.|module\.|transformer\.)+")  # of torch.compile, DDP and transformers
 
 
 def open_any_model(name: str) -> StoredModel:
@@ -33,21 +33,14 @@ def open_any_model(name: str) -> StoredModel:
     if path := nanogpt_file(name):
         values = nanogpt_config(path)
     else:
-        path = any_model_folder(name, ["config.json"])
-        file = path / "config.json"
-        require(
-            not (path / "adapter_config.json").exists(),
-            f"{name} is a PEFT adapter, which gptlet cannot apply. Merge it into its base with peft's "
-            "merge_and_unload(), and save that to a folder of its own.",
-        )
-        if not file.is_file():
-            require(not (path / "run.toml").exists(), f"{name} has no config.json, since it has not yet saved a model.")
-            raise Error(f"{name} has no config.json. Name a run folder or a Hugging Face GPT-2 folder.")
-        values = read_json(file)
+        path = model_folder(name, ["config.json"])
+        is_adapter = (path / "adapter_config.json").exists()
+        require(not is_adapter, f"{name} is a PEFT adapter. Merge it into its base, with peft's merge_and_unload().")
+        require((path / "config.json").is_file(), f"{name} has no config.json. Name a folder that holds a model.")
+        values = read_json(path / "config.json")
     for alias, key in ALIASES.items():
         if alias in values and alias not in MODEL_OPTIONS:
             values[key] = values[alias]
-
     return describe_model(name, path, SHAPE | {"model_type": "gpt2" if "n_embd" in values else "unknown"} | values)
 
 
@@ -64,10 +57,7 @@ def weight_files(stored: StoredModel) -> list[Path]:
         if (folder / name).is_file():
             return [folder / name]
         if (folder / index).is_file():
-            shards = read_json(folder / index).get("weight_map")
-            if not isinstance(shards, dict) or not shards:
-                raise Error(f"{folder / index} names no files. Restore it from a copy.")
-            files = sorted({Path(str(file)).name for file in shards.values()})
+            files = sorted({Path(file).name for file in read_json(folder / index).get("weight_map", {}).values()})
             return [model_folder(stored.name, [file]) / file for file in files]
     raise Error(f"{stored.name} has no model.safetensors or pytorch_model.bin. Name a folder that has the weights.")
 
@@ -83,15 +73,9 @@ def tokenizer_of_model(stored: StoredModel, other: str | None) -> FullTokenizer:
             tokenizer = own
     # People add a padding token and leave the model as it is.
     without_rows = {token for token, index in tokenizer.vocab.items() if index >= rows}
-    require(
-        without_rows <= tokenizer.added.keys() and tokenizer.eot < rows,
-        f"the tokenizer of {other or name} has {tokenizer.vocab_size:,} tokens, but its weights only "
-        f"{rows:,}. Use the tokenizer that it was trained with.",
-    )
+    fits = without_rows <= tokenizer.added.keys() and tokenizer.eot < rows
+    require(fits, f"{name} has {tokenizer.vocab_size:,} tokens, but its weights only {rows:,}. Use its own tokenizer.")
     return tokenizer
-
-
-PREFIXES = re.compile(r"^(_orig_mod\.|module\.|transformer\.)+")  # of torch.compile, DDP and transformers
 
 
 def load_any_model(stored: StoredModel, vocab_size: int) -> GPT:
@@ -126,21 +110,14 @@ def _read_file(stored: StoredModel, path: Path) -> Weights:
 
 def _gpt2s_own(weights: Weights, stored: StoredModel) -> Weights:
     """Without the masks, the copy of the tied head and the heads for other tasks that files may hold."""
-    weights = {name: weight for name, weight in weights.items() if not name.endswith(MASKS)}
     head = weights.pop("lm_head.weight", None)
     if head is None:
         is_tied = stored.values.get("tie_word_embeddings", True)
     else:
-        wte = weights.setdefault("wte.weight", head)
-        is_tied = head.shape == wte.shape and head.equal(wte)
-    require(
-        is_tied,
-        f"{stored.name} is a variant of GPT-2 whose head is not tied (tie_word_embeddings). Run it with transformers.",
-    )
-    if other_heads := [name for name in weights if name.partition(".")[0] not in ("wte", "wpe", "h", "ln_f")]:
-        note(f"{stored.name} also has weights for another task, which are left out: {some(other_heads, 3)}.")
-        weights = {name: weight for name, weight in weights.items() if name not in other_heads}
-    return weights
+        is_tied = head.equal(weights.setdefault("wte.weight", head).to(head.dtype))
+    require(is_tied, f"{stored.name} is a variant of GPT-2 whose head is not tied. Run it with transformers.")
+    names = [name for name in weights if name.startswith(("wte.", "wpe.", "h.", "ln_f.")) and not name.endswith(MASKS)]
+    return {name: weights[name] for name in names}
 
 
 def _resized(wte: Tensor, stored: StoredModel, vocab_size: int) -> Tensor:

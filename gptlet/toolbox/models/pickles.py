@@ -21,61 +21,40 @@ def _load(path: Path) -> Any:
         with warnings.catch_warnings(action="ignore"):
             return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except pickle.UnpicklingError:
-        raise Error(
-            f"{path} holds more than tensors and plain values, and loading it could run code, so gptlet does not.\n"
-            "If you trust it, load it with the code that made it, and save only its state dict."
-        ) from None
+        cause = f"{path} holds more than tensors and plain values, and loading it could run code."
+        raise Error(f"{cause} If you trust it, load it with the code that made it, and save its state dict.") from None
     except Exception as error:  # a damaged pickle can fail in any way
         raise Error(f"{path} is cut short or damaged ({brief(error)}). Copy or download it again.") from error
 
 
-def _tensors(weights: Any, path: Path) -> dict[str, Tensor]:
-    is_plain = isinstance(weights, dict) and all(
-        isinstance(k, str) and isinstance(w, Tensor) for k, w in weights.items()
-    )
-    require(is_plain, f"{path} does not hold a model's weights by name. Save the model's state dict.")
-    require(
-        not any(weight.is_meta for weight in weights.values()),
-        f"{path} has meta tensors, which are shapes with no values. Save the model again, with its weights loaded.",
-    )
-    require(
-        all(weight.layout == torch.strided and not weight.is_quantized for weight in weights.values()),
-        f"{path} has sparse or quantised tensors. Save the model again, with plain ones.",
-    )
-    return {key: weight.detach() for key, weight in weights.items()}
-
-
-def pickled_weights(path: Path) -> dict[str, Tensor]:
-    return _tensors(_load(path), path)
-
-
-def _nanogpt(path: Path) -> dict[str, Any]:
-    checkpoint = _load(path)
-    require(
-        isinstance(checkpoint, dict) and isinstance(checkpoint.get("model_args"), dict) and "model" in checkpoint,
-        f"{path} is not a checkpoint of nanoGPT, which has model and model_args. Name the folder that holds a model.",
-    )
-    return checkpoint
+def pickled_weights(path: Path, key: str | None = None) -> dict[str, Tensor]:
+    """All of the file, or what it has under `key`."""
+    weights = _load(path)[key] if key else _load(path)
+    is_named = isinstance(weights, dict) and all(isinstance(weight, Tensor) for weight in weights.values())
+    require(is_named, f"{path} does not hold a model's weights by name. Save the model's state dict.")
+    is_odd = any(weight.is_meta or weight.is_quantized or weight.layout != torch.strided for weight in weights.values())
+    require(not is_odd, f"{path} has meta tensors, or sparse or quantised ones. Save it again, with plain weights.")
+    return {str(name): weight.detach() for name, weight in weights.items()}
 
 
 def nanogpt_config(path: Path) -> dict[str, Any]:
     """As a config.json would have it. nanoGPT's model has the exact GELU."""
-    arguments = _nanogpt(path)["model_args"]
-    shape = {name: arguments.get(name) for name in ("vocab_size", "n_layer", "n_head", "n_embd")}
+    checkpoint = _load(path)
+    is_theirs = isinstance(checkpoint, dict) and {"model", "model_args"} <= checkpoint.keys()
+    require(is_theirs, f"{path} is not a checkpoint of nanoGPT. Name the folder that holds a model.")
+    values = checkpoint["model_args"]
+    shape = {name: values.get(name) for name in ("vocab_size", "n_layer", "n_head", "n_embd")}
     rows = shape["vocab_size"]
     if isinstance(rows, int) and rows not in GPT2_VOCABS:
-        if rows < 1000:
-            cause = f"is a character-level model (of {rows} tokens), whose characters are not in it"
-        else:
-            cause = f"has {rows:,} tokens, so its tokenizer is not GPT-2's, and it does not say which it is"
-        raise Error(f"{path} {cause}.\nTrain again on its text, which takes minutes: gptlet train input.txt")
-    return {"model_type": "gpt2", "n_positions": arguments.get("block_size"), "activation_function": "gelu", **shape}
+        cause = "it is a character-level model" if rows < 1000 else "its tokenizer is not GPT-2's"
+        raise Error(f"{path} has {rows:,} tokens, so {cause}. Train again on its text: gptlet train input.txt")
+    return {"model_type": "gpt2", "n_positions": values.get("block_size"), "activation_function": "gelu", **shape}
 
 
 def nanogpt_weights(path: Path) -> dict[str, Tensor]:
     """Laid out as in transformers' files, whose blocks have (in, out) matrices. Absent biases are zeros."""
     weights = {}
-    for key, weight in _tensors(_nanogpt(path)["model"], path).items():
+    for key, weight in pickled_weights(path, "model").items():
         weights[key] = weight.T if ".h." in key and weight.ndim == 2 else weight
         if key.endswith(".weight") and weight.ndim and (".h." in key or "ln_f" in key):
             weights.setdefault(key.removesuffix("weight") + "bias", weight.new_zeros(len(weight)))

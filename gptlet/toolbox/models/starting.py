@@ -4,26 +4,43 @@ Their embeddings have much further to go than the rest, which may even be frozen
 trained beside the embeddings, at its own learning rate, and added in on saving.
 """
 
+import hashlib
 from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from gptlet.errors import require
+from gptlet.files import file_digest
 from gptlet.hashing import hashed
+from gptlet.hub import is_local
 from gptlet.model.gpt import GPT
 from gptlet.run.claim import Claim
 from gptlet.run.huggingface import StoredModel, load_to_fine_tune
 from gptlet.run.plan import Plan, names_to_inherit
 from gptlet.run.weights import empty_model
 from gptlet.settings import flag
-from gptlet.terminal import note
 from gptlet.tokens.corpus import Corpus
+from gptlet.toolbox.chat.examples import Examples
+from gptlet.toolbox.models.generation import Generation, load_generation
 from gptlet.toolbox.models.huggingface import open_any_model, read_any_weights, tokenizer_of_model, weight_files
 from gptlet.toolbox.models.tokenizer import FullTokenizer, load_any_tokenizer
 from gptlet.toolbox.settings import TrainFlags
+from gptlet.toolbox.sources.identity import tokenizer_of
+
+
+def model_hashes(given: dict[str, Any]) -> dict[str, str]:
+    """As `content_hashes` in the trainer's run/claim.py."""
+    hashes = {}
+    if "init" in given and is_local(given["init"]):
+        digests = map(file_digest, weight_files(open_any_model(given["init"])))
+        hashes["init"] = hashlib.sha256(b"".join(digests)).hexdigest()[:16]
+    if given.get("tokenizer", "auto") not in ("auto", "bytes") and is_local(given["tokenizer"]):
+        hashes["tokenizer"] = load_any_tokenizer(given["tokenizer"]).hash
+    return hashes
 
 
 def inherited_from_any(flags: TrainFlags, claim: Claim) -> tuple[StoredModel | None, FullTokenizer | None]:
@@ -39,8 +56,22 @@ def inherited_from_any(flags: TrainFlags, claim: Claim) -> tuple[StoredModel | N
     return base, load_any_tokenizer(tokenizer_name) if tokenizer_name else None
 
 
-def starting_model(plan: Plan, flags: TrainFlags, tokenizer: FullTokenizer) -> GPT | None:
+def tokenizer_to_save(given: FullTokenizer | None, corpus: Corpus, base: StoredModel | None) -> FullTokenizer:
+    """Cached tokens may have come with the same tokenizer under other names for its special tokens."""
+    own = tokenizer_of(corpus)
+    tokenizer = replace(given or own, form=corpus.manifest["form"], system=own.system)
+    tokenizer.has_turns = isinstance(corpus.train, Examples) and corpus.train.has_several_turns()
+    # Training teaches a model to end with the end token, and makes its old defaults for sampling stale.
+    before = load_generation(base) if base else Generation()
+    stops = [stop for stop in before.stops or () if stop != tokenizer.eot and 0 <= stop < tokenizer.vocab_size]
+    tokenizer.generation = Generation(before.start, (tokenizer.eot, *stops))
+    return tokenizer
+
+
+def starting_model(plan: Plan) -> GPT | None:
     """None where train.py can make the model itself."""
+    flags, tokenizer = plan.settings, tokenizer_of(plan.corpus)
+    assert isinstance(flags, TrainFlags)
     new_ids = list(tokenizer.new_tokens.values()) if flags.new_token_lr else []
     if not flags.init or not (new_ids or flags.add_token or plan.claim.metadata.get("toolbox")):
         return None
@@ -51,8 +82,9 @@ def starting_model(plan: Plan, flags: TrainFlags, tokenizer: FullTokenizer) -> G
         torch.default_generator.manual_seed(hashed("weights", flags.seed))  # for any that an edit has added
         base = open_any_model(flags.init)
         model = load_to_fine_tune(base, read_any_weights(base, plan.config.vocab_size), plan.config, kind)
-        if flags.add_token:
-            start_at_the_mean(model, [tokenizer.vocab[token] for token in flags.add_token])
+        if added := [tokenizer.vocab[token] for token in flags.add_token]:
+            # A new token's logit starts as the mean of all the others, which leaves their probabilities nearly alone.
+            model.wte.weight.data[added] = model.wte.weight.data[: min(added)].mean(dim=0)
     if isinstance(model, GPTWithNewTokens):
         model.train_apart(new_ids, flags.new_token_lr)
     return model
@@ -102,19 +134,3 @@ class GPTWithNewTokens(GPT):
 
     def _head_with_change(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return self.new_tokens.add_to_logits(x, self.product(x, weight, bias))
-
-
-@torch.no_grad()
-def start_at_the_mean(model: GPT, ids: list[int]) -> None:
-    """Its logit is then the mean of all the others, so that a new token leaves their probabilities nearly alone."""
-    wte = model.wte.weight
-    wte[ids] = wte[: min(ids)].mean(dim=0)
-
-
-def note_unused_tokens(added: tuple[str, ...], corpus: Corpus) -> None:
-    tokens = corpus.train
-    first_million = tokens.windows(np.array([0]), min(len(tokens), 2**20))
-    for token in added:
-        if corpus.tokenizer.vocab[token] not in first_million:
-            where = "The text" if len(tokens) <= 2**20 else "The text's first million tokens"
-            note(f"{where} never had {token!r}, so the model may not learn it. Check its spelling.")

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import tokenizers
+from tokenizers.processors import TemplateProcessing
 
 from gptlet.errors import Error, brief, require
 from gptlet.files import read_json
@@ -18,15 +19,7 @@ from gptlet.hub import SHORT_NAMES, is_local, model_folder
 from gptlet.model.gpt import GPT
 from gptlet.settings import DrawSettings
 from gptlet.tokens.continuation import Continuation
-from gptlet.tokens.tokenizer import (
-    BYTE_OF,
-    END_OF_TEXT,
-    Tokenizer,
-    byte_level,
-    hash_tokenizer,
-    load_tokenizer,
-    without_surrogates,
-)
+from gptlet.tokens.tokenizer import BYTE_OF, END_OF_TEXT, Tokenizer, hash_tokenizer, load_tokenizer, without_surrogates
 from gptlet.toolbox.chat.template import Answer, answer_settings, ask, chat_template
 from gptlet.toolbox.models.generation import Generation
 from gptlet.toolbox.models.pickles import nanogpt_file
@@ -111,10 +104,8 @@ class FullTokenizer(Tokenizer):
     def with_tokens(self, tokens: Sequence[str]) -> "FullTokenizer":
         for token in tokens:
             require(token.strip() and token.isprintable(), f"--add-token takes printable characters, not {token!r}.")
-            require(
-                token not in self.vocab and len(self.encode_array(token, continues=True)) > 1,
-                f"{token!r} is a token already. Leave --add-token out for it.",
-            )
+            is_new = token not in self.vocab and len(self.encode_array(token, continues=True)) > 1
+            require(is_new, f"{token!r} is a token already. Leave --add-token out for it.")
         backend = tokenizers.Tokenizer.from_str(self.backend.to_str())
         backend.add_tokens([tokenizers.AddedToken(token, normalized=False) for token in tokens])
         return replace(self, backend=backend)
@@ -130,8 +121,13 @@ class FullTokenizer(Tokenizer):
         return False
 
     def start_and_end_ids(self) -> dict[str, Any]:
-        ids = self.generation.token_ids(self.eot)
-        return ids | {"bos_token_id": self.eot} if self.form == "lines" else ids
+        start = self.eot if self.generation.start is None or self.form == "lines" else self.generation.start
+        stops = list(self.end_ids())
+        return {"bos_token_id": start, "eos_token_id": stops[0] if len(stops) == 1 else stops or None}
+
+    def start_ids(self) -> list[int]:
+        """What the model's texts begin with."""
+        return self.before or [self.start_and_end_ids()["bos_token_id"]]
 
     def end_ids(self) -> tuple[int, ...]:
         return (self.eot,) if self.generation.stops is None else self.generation.stops
@@ -146,8 +142,7 @@ class FullTokenizer(Tokenizer):
         ids = self.encode(prompt) if self.form == "text" else self.encode_array(prompt).tolist()
         if self.form == "lines" and ids[:1] != [self.eot]:  # every item began so
             ids.insert(0, self.eot)
-        ids = ids or [self.start_and_end_ids()["bos_token_id"]]
-        return Continuation(prompt, ids, settings, self.token_bytes, self.end_ids())
+        return Continuation(prompt, ids or self.start_ids(), settings, self.token_bytes, self.end_ids())
 
     def json_files(self) -> dict[str, Any]:
         merges = [" ".join(pair) for pair in self.merges]  # as every version of every reader knows them
@@ -163,9 +158,11 @@ class FullTokenizer(Tokenizer):
         if self.form == "pairs":
             config |= {"chat_template": chat_template(self.system), "gptlet_system": self.system}
             config["gptlet_turns"] = self.has_turns
-        elif self.form == "lines":
-            definition["post_processor"] = _end_token_first(self)
-            config |= {"bos_token": self.end_token, "add_bos_token": True}
+        elif self.form == "lines":  # Every item that the model has seen began so, and other tools must begin so too.
+            end = self.end_token
+            template = TemplateProcessing([end, "$A"], [end, "$A", end, "$B:0"], [(end, self.eot)])
+            definition["post_processor"] = json.loads(template.__getstate__())
+            config |= {"bos_token": end, "add_bos_token": True}
         return {"vocab.json": self.vocab, "tokenizer.json": definition, "tokenizer_config.json": config}
 
 
@@ -176,33 +173,16 @@ def _unspell(token: str) -> bytes:
         return token.encode()
 
 
-def from_merges(merges: Sequence[tuple[str, str]]) -> FullTokenizer:
-    """Number the tokens as OpenAI did: the 256 bytes, then each merge, then end-of-text."""
-    tokens = dict.fromkeys([*BYTE_OF, *(left + right for left, right in merges), END_OF_TEXT])
-    backend = byte_level(tokenizers.models.BPE({token: index for index, token in enumerate(tokens)}, list(merges)))
-    backend.add_special_tokens([END_OF_TEXT])
+def from_merges(merges: Iterable[Iterable[str]]) -> FullTokenizer:
+    """The same as the trainer's own tokenizer of these merges."""
+    backend = tokenizers.Tokenizer.from_str(json.dumps(Tokenizer(merges).json_files()["tokenizer.json"]))
     return FullTokenizer(backend, dict.fromkeys(("bos_token", "eos_token", "unk_token"), END_OF_TEXT))
-
-
-def _end_token_first(tokenizer: FullTokenizer) -> dict[str, Any]:
-    """Every item that a model of lines has seen began so, and other tools must begin so too."""
-    end = tokenizer.end_token
-    start = {"SpecialToken": {"id": end, "type_id": 0}}
-    first, second = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
-    return {
-        "type": "TemplateProcessing",
-        "single": [start, first],
-        "pair": [start, first, start, second],
-        "special_tokens": {end: {"id": end, "ids": [tokenizer.eot], "tokens": [end]}},
-    }
 
 
 def require_embeddings(model: GPT, tokenizer: Tokenizer, ids: Iterable[int]) -> None:
     """A token can be added to a tokenizer and not to its model."""
     if (largest := max(ids, default=0)) >= model.config.vocab_size:
-        raise Error(
-            f"the text holds {tokenizer.decode([largest])}, a token that the model has no embedding for. Take it out."
-        )
+        raise Error(f"the text holds {tokenizer.decode([largest])}, a token that the model has no embedding for.")
 
 
 class NoTokenizer(Error):
@@ -215,28 +195,26 @@ def load_any_tokenizer(model: str) -> FullTokenizer:
         return from_merges([])
     if nanogpt_file(model):
         model = "gpt2"
-    folder = any_model_folder(model, ["tokenizer.json", "vocab.json"])
+    folder = model_folder(model, ["tokenizer.json", "vocab.json"])
     if SHORT_NAMES.get(model, model) in SHORT_NAMES.values() and not is_local(model):
         return from_merges(load_tokenizer(model).merges)
     if not any((folder / name).exists() for name in ("tokenizer.json", "merges.txt")):
         raise NoTokenizer(f"{model} has no tokenizer files. Add them, or name a model that has: --tokenizer gpt2.")
     try:
         backend, config = _open_ours(folder) or _open_foreign(folder)
-        _require_gpt2s_kind(json.loads(backend.to_str()), model)
-        named = {key: value for key, value in config.items() if key.endswith(("_token", "_special_tokens")) and value}
-        named.pop("add_bos_token", None)  # the backend has it
-        named["eos_token"] = _end_token(backend.get_vocab(), named.get("eos_token"), folder, model)
-        if config.get("gptlet_form") == "lines":
-            backend.post_processor = tokenizers.processors.ByteLevel()  # a model that is trained on from it needs none
-            return FullTokenizer(backend, named, "lines")
-        system = config.get("gptlet_system") or ""
-        if config.get("chat_template") == chat_template(system):
-            return FullTokenizer(backend, named, "pairs", system, bool(config.get("gptlet_turns")))
-        return FullTokenizer(backend, named)
-    except Error:
-        raise
     except Exception as error:  # the tokenizers library raises nothing more particular
         raise Error(f"the tokenizer files of {model} are damaged ({brief(error)}). Restore them.") from error
+    require(_is_gpt2s_kind(backend), f"the tokenizer of {model} is not GPT-2's kind of BPE. Choose another model.")
+    named = {key: value for key, value in config.items() if key.endswith(("_token", "_special_tokens")) and value}
+    named.pop("add_bos_token", None)  # the backend has it
+    named["eos_token"] = _end_token(backend.get_vocab(), named.get("eos_token"), folder, model)
+    if config.get("gptlet_form") == "lines":
+        backend.post_processor = tokenizers.processors.ByteLevel()  # a model that is trained on from it needs none
+        return FullTokenizer(backend, named, "lines")
+    system = config.get("gptlet_system") or ""
+    if config.get("chat_template") == chat_template(system):
+        return FullTokenizer(backend, named, "pairs", system, bool(config.get("gptlet_turns")))
+    return FullTokenizer(backend, named)
 
 
 def _open_ours(folder: Path) -> tuple[tokenizers.Tokenizer, dict[str, Any]] | None:
@@ -265,27 +243,17 @@ def _open_foreign(folder: Path) -> tuple[tokenizers.Tokenizer, dict[str, Any]]:
     }
 
 
-def _require_gpt2s_kind(definition: dict[str, Any], name: str) -> None:
+def _is_gpt2s_kind(backend: tokenizers.Tokenizer) -> bool:
     """tiktoken does the encoding, and knows no other."""
+    definition = json.loads(backend.to_str())
     model, normalizer, words = definition["model"], definition["normalizer"], definition["pre_tokenizer"] or {}
     if len(words.get("pretokenizers", ())) == 1:
         [words] = words["pretokenizers"]
-    faults = {
-        "its model is not BPE": model["type"] != "BPE" or model["dropout"],
-        "it has a normalizer": normalizer and normalizer.get("normalizers") != [],
-        "it cuts words by another rule": words.get("type") != "ByteLevel" or not words.get("use_regex", True),
-        "it marks parts of words": model.get("continuing_subword_prefix") or model.get("end_of_word_suffix"),
-        "it has no token for some bytes": not all(byte in model["vocab"] for byte in BYTE_OF),
-    }
-    for fault, found in faults.items():
-        require(not found, f"the tokenizer of {name} is not GPT-2's kind: {fault}. Choose another model.")
-
-    # A token that two others would make, but that no merge does, shows that merges.txt is cut short.
-    made = {*BYTE_OF, *(left + right for left, right in model["merges"])}
-    for token in model["vocab"].keys() - made - {added["content"] for added in definition["added_tokens"]}:
-        looks_special = re.fullmatch(r"<.+>|\[.+]", token)
-        if not looks_special and any(token[:cut] in made and token[cut:] in made for cut in range(len(token))):
-            raise ValueError(f"no merge makes {token!r}")
+    is_byte_bpe = model["type"] == "BPE" and all(byte in model["vocab"] for byte in BYTE_OF)
+    has_options = any(model.get(key) for key in ("dropout", "continuing_subword_prefix", "end_of_word_suffix"))
+    has_normalizer = normalizer and normalizer.get("normalizers") != []
+    cuts_words_alike = words.get("type") == "ByteLevel" and words.get("use_regex", True)
+    return is_byte_bpe and cuts_words_alike and not has_options and not has_normalizer
 
 
 def _end_token(vocab: dict[str, int], eos_token: str | None, folder: Path, name: str) -> str:
@@ -296,11 +264,3 @@ def _end_token(vocab: dict[str, int], eos_token: str | None, folder: Path, name:
     candidates = [token for token in (eos_token, *by_config, END_OF_TEXT, "</s>") if token and token in vocab]
     require(candidates, f"the tokenizer of {name} has no end token. Set eos_token in its tokenizer_config.json.")
     return next((token for token in candidates if vocab[token] < rows), candidates[0])
-
-
-def any_model_folder(model: str, wanted: list[str]) -> Path:
-    require(
-        not (model.endswith(".gguf") and Path(model).is_file()),
-        f"{model} is for llama.cpp and ollama. Here, name the model that it was exported from.",
-    )
-    return model_folder(model, wanted)

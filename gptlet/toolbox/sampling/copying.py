@@ -5,8 +5,8 @@ import json
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass
-from itertools import islice
+from dataclasses import asdict
+from itertools import groupby, islice
 
 import numpy as np
 
@@ -20,33 +20,8 @@ MIN_SPAN = 50  # characters
 HALF_SPAN = MIN_SPAN // 2  # cut a text into blocks of this length, and any such span holds a whole one
 PIECE = 2**16  # tokens
 BETWEEN = "\ud800"  # half a surrogate pair, which no decoded text holds
-
-
-@dataclass(frozen=True)
-class Copies:
-    text: str
-    spans: list[tuple[int, int]]  # the starts and ends of those that lie in no longer one, in order. They may overlap
-
-    def parts(self) -> Iterator[tuple[str, bool]]:
-        """All of the text, each part with whether it is copied."""
-        done = 0
-        for start, end in self.spans:
-            yield self.text[done:start], False
-            yield self.text[max(start, done) : end], True
-            done = end
-        yield self.text[done:], False
-
-    @property
-    def length(self) -> int:
-        return sum(len(part) for part, is_copied in self.parts() if is_copied)
-
-    @property
-    def share(self) -> float:
-        return self.length / max(1, len(self.text))
-
-    @property
-    def longest(self) -> str:
-        return max((self.text[start:end] for start, end in self.spans), key=len, default="")
+AT_ONCE = 256  # samples, for each pass over the training text
+Copies = tuple[set[int], str]  # the places in a sample that lie in a copied span, and the longest such span
 
 
 def training_text(corpus: Corpus) -> Iterator[str]:
@@ -76,7 +51,7 @@ def find_copies(samples: list[str], pieces: Iterable[str]) -> list[Copies]:
                 hits[number].append(start)
         for number, starts in hits.items():
             _lengthen(ends[number], samples[number], BETWEEN.join(_passages_around(starts, text)))
-    return [Copies(sample, _outermost(its_ends)) for sample, its_ends in zip(samples, ends, strict=True)]
+    return list(map(_copies, samples, ends))
 
 
 def _passages_around(starts: list[int], text: str) -> set[str]:
@@ -96,25 +71,9 @@ def _lengthen(ends: list[int], sample: str, passages: str) -> None:
             end += 1
 
 
-def _outermost(ends: list[int]) -> list[tuple[int, int]]:
-    spans: list[tuple[int, int]] = []
-    for start, end in enumerate(ends):
-        if end > (spans[-1][1] if spans else 0):
-            spans.append((start, end))
-    return spans
-
-
-def describe(copies: list[Copies]) -> str:
-    share = sum(each.length for each in copies) / max(1, sum(len(each.text) for each in copies))
-    if all(len(each.text) < MIN_SPAN for each in copies):
-        return f"too little was written to tell: only a span of {MIN_SPAN} characters counts as copied"
-    if not share:
-        return f"no span of {MIN_SPAN} characters is verbatim from the training text"
-    longest = max(len(each.longest) for each in copies)
-    return f"{max(share, 0.01):.0%} is verbatim from the training text, in spans of up to {longest:,} characters"
-
-
-AT_ONCE = 256  # samples, for each pass over the training text
+def _copies(sample: str, ends: list[int]) -> Copies:
+    places = {place for start, end in enumerate(ends) for place in range(start, end)}
+    return places, max((sample[start:end] for start, end in enumerate(ends)), key=len, default="")
 
 
 def print_with_copies(lm: LanguageModel, prompts: list[str], flags: SampleFlags, echo: bool) -> None:
@@ -122,20 +81,17 @@ def print_with_copies(lm: LanguageModel, prompts: list[str], flags: SampleFlags,
     samples = lm.sampler().samples(prompts, flags)
     while group := list(islice(samples, AT_ONCE)):
         found = find_copies([sample.text for sample in group], training_text(corpus))
-        for sample, copies in zip(group, found, strict=True):
+        for sample, (places, longest) in zip(group, found, strict=True):
+            share = len(places) / max(1, len(sample.text))
             if flags.json:
-                show(json.dumps(asdict(sample) | {"copied": copies.share, "longest_copy": copies.longest}))
-            else:
-                _show_marked(sample.prompt if echo else "", copies)
-                show(f"--- Of this sample, {describe([copies])}.")
-
-
-def _show_marked(prompt: str, copies: Copies) -> None:
-    from rich.console import Console
-    from rich.text import Text
-
-    if not sys.stdout.isatty():
-        show(prompt + copies.text)
-        return
-    parts = [(printable(part), "reverse" if is_copied else "") for part, is_copied in copies.parts()]
-    Console().print(Text.assemble(printable(prompt), *parts), soft_wrap=True)
+                show(json.dumps(asdict(sample) | {"copied": share, "longest_copy": longest}))
+                continue
+            show(sample.prompt if echo else "", end="")
+            for is_copied, its_places in groupby(range(len(sample.text)), key=places.__contains__):
+                part = "".join(sample.text[place] for place in its_places)
+                if is_copied and sys.stdout.isatty():
+                    print(f"\x1b[7m{printable(part)}\x1b[0m", end="")  # in reverse video
+                else:
+                    show(part, end="")
+            spans = f", in spans of up to {len(longest):,} characters" if longest else ""
+            show(f"\n--- Of this sample, {share:.0%} is verbatim from the training text{spans}.")

@@ -22,9 +22,8 @@ from gptlet.sampling.sampler import Sampler, cache_works
 from gptlet.terminal import note
 from gptlet.tokens.continuation import Sample
 from gptlet.toolbox.chat.history import reply, turns_of
-from gptlet.toolbox.export.exporting import Export, export_folder, origin_of_model
-from gptlet.toolbox.hints import with_hints
-from gptlet.toolbox.models.generation import load_generation
+from gptlet.toolbox.export.exporting import export_folder, origin_of_model
+from gptlet.toolbox.models.generation import LACKING, load_generation
 from gptlet.toolbox.models.huggingface import load_any_model, open_any_model, tokenizer_of_model
 from gptlet.toolbox.models.tokenizer import FullTokenizer, require_embeddings
 from gptlet.toolbox.sampling.live_weights import LiveHalfWeights
@@ -80,13 +79,12 @@ class LanguageModel:
 
     def score(self, sentences: str | Sequence[str]) -> list[Score]:
         """The log probability of each sentence and of its tokens, and the bits of its words."""
-        start = self.tokenizer.before or [self.tokenizer.start_and_end_ids()["bos_token_id"]]
-        return score_sentences(self.model, self.tokenizer, _strings(sentences, "sentence"), start)
+        return score_sentences(self.model, self.tokenizer, _strings(sentences, "sentence"))
 
     def evaluate(self, text: Paths | None = None, **options: Any) -> dict[str, Any]:
         """The figures of `gptlet eval --json`, whose flags are the options. With no text, on a run's own split."""
         require(text not in ([], ()), "the list of texts to score is empty. Name a file.")
-        with as_errors(), with_hints(EvalFlags), own_torch_state():
+        with as_errors(), own_torch_state():
             return tasks.evaluate(self, EvalFlags(**checked(EvalFlags, {"text": text, **options})))
 
     def attention(self, prompt: str) -> Tensor:
@@ -100,8 +98,7 @@ class LanguageModel:
     def save(self, folder: str | os.PathLike[str], force: bool = False) -> Path:
         """Write the model as it now stands, and return the folder. To replace another model there takes `force`."""
         with as_errors(), own_torch_state(), self._in_float32():
-            export = Export(self.model, self.tokenizer, self.origin)
-            export_folder(export, user_path(folder), force=force)
+            export_folder(self, user_path(folder), half=False, force=force, card=False)
         return user_path(folder)
 
     def _in_float32(self) -> AbstractContextManager[None]:
@@ -117,50 +114,41 @@ class LanguageModel:
 
     def draw_flags(self, options: dict[str, Any]) -> DrawFlags:
         """Internal: the options, checked, over the model's own defaults."""
-        with with_hints(DrawFlags):
-            given = checked(DrawFlags, options)
+        given = checked(DrawFlags, options)
         if not given.get("raw"):
             generation = self.tokenizer.generation
-            lacking = ", ".join(generation.lacking())
-            require(
-                not lacking,
-                f"this model's generation config asks for {lacking}, which gptlet lacks. To sample without, add --raw.",
-            )
+            lacking = ", ".join(name for name in generation.settings if name in LACKING)
+            require(not lacking, f"this model asks for {lacking}, which gptlet lacks. To sample without, add --raw.")
             defaults = checked(DrawFlags, generation.defaults(), file="generation_config.json")
             if "min_new_tokens" in defaults:
                 max_new_tokens = given.get("max_new_tokens", DrawFlags.max_new_tokens)
                 defaults["min_new_tokens"] = min(defaults["min_new_tokens"], max_new_tokens)
             given = defaults | given
         flags = DrawFlags(**given)
-        require(
-            flags.system is None or (self.tokenizer.form == "pairs" and not flags.raw),
-            "--system is for a model that was trained on conversations, without --raw. Put the words in the prompt.",
-        )
+        has_template = self.tokenizer.form == "pairs" and not flags.raw
+        require(flags.system is None or has_template, "--system is for a model of conversations, without --raw.")
         return flags
 
 
 @own_torch_state()
 def load_language_model(
-    model: object, device: object, precision: object, compile: bool = False, tokenizer: object = None
+    model: Any, device: Any, precision: Any, compile: bool = False, tokenizer: Any = None
 ) -> LanguageModel:
     """The arguments are those of `gptlet.load`."""
     given = {"model": model, "device": device, "precision": precision, "tokenizer": tokenizer}
     flags = ModelFlags(**checked(ModelFlags, given))
-    return _load(flags.model or last_run(), choose_device(flags.device), flags, compile)
-
-
-def _load(name: str, device: torch.device, flags: ModelFlags, compile: bool) -> LanguageModel:
+    name, target = flags.model or last_run(), choose_device(flags.device)
     stored = open_any_model(name)
     tokenizer = tokenizer_of_model(stored, flags.tokenizer)
-    tokenizer.generation = load_generation(stored, tokenizer.eot)
+    tokenizer.generation = load_generation(stored)
     if defaults := tokenizer.generation.defaults():
         note(f"{name} has its own defaults for sampling: {', '.join(f'{k}={v}' for k, v in defaults.items())}.")
 
     model = load_any_model(stored, tokenizer.vocab_size)
     use_cache = bool(stored.activation) or cache_works(model)
-    if compile and device.type == "cpu":
+    if compile and target.type == "cpu":
         note("Going on without torch.compile, since a CPU decodes faster without it.")
         compile = False
-    half_weights = place_for_inference(model, device, flags.precision, LiveHalfWeights)
-    compiled = CompiledDecode() if compile and can_compile(device) else None
+    half_weights = place_for_inference(model, target, flags.precision, LiveHalfWeights)
+    compiled = CompiledDecode() if compile and can_compile(target) else None
     return LanguageModel(model, tokenizer, origin_of_model(stored), name, half_weights, compiled, use_cache)

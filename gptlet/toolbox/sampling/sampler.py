@@ -1,7 +1,6 @@
 """The trainer's sampler, with checks of a prompt and, on CUDA, a decoding step that is replayed as one graph."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -44,8 +43,7 @@ class CompiledDecode:
     def __init__(self) -> None:
         self.decode = torch.compile(decode, mode="reduce-overhead", dynamic=False)
         self.has_failed = False
-        self.caches: dict[Shape, StaticKVCache] = {}
-        self.in_use: set[Shape] = set()
+        self.caches: dict[Shape, StaticKVCache | None] = {}  # None while it is in use
 
     def step(self, model: GPT, cache: KVCache, tokens: Tensor) -> Tensor:
         """If compiling, recording or replaying fails, this step and all later ones are eager."""
@@ -59,20 +57,12 @@ class CompiledDecode:
                 cache.lengths.copy_(lengths)  # it may have come half-way
         return decode(model, cache, tokens)
 
-    def has_free_cache(self, shape: Shape) -> bool:
-        return (
-            not self.has_failed and shape not in self.in_use and (shape in self.caches or len(self.caches) < MAX_SHAPES)
-        )
-
-    @contextmanager
-    def using_cache(self, shape: Shape) -> Iterator[StaticKVCache]:
-        if shape not in self.caches:
+    def take_cache(self, shape: Shape) -> StaticKVCache | None:
+        if shape not in self.caches and len(self.caches) < MAX_SHAPES:
             self.caches[shape] = StaticKVCache(*shape)
-        self.in_use.add(shape)
-        try:
-            yield self.caches[shape]
-        finally:
-            self.in_use.remove(shape)
+        if cache := self.caches.get(shape):
+            self.caches[shape] = None
+        return cache
 
 
 @dataclass
@@ -93,11 +83,14 @@ class FullSampler(Sampler):
         self, prompts: list[list[int]], sampling: Sampling, settings: DrawSettings, randomness: Iterator[Tensor]
     ) -> Iterator[list[int]]:
         shape = (len(prompts), self.capacity(max(map(len, prompts)), settings), device_of(self.model))
-        if settings.cache and self.use_cache and self.compiled and self.compiled.has_free_cache(shape):
-            with self.compiled.using_cache(shape) as cache:
-                yield from generate(self.model, prompts, cache, sampling, randomness, self.compiled.step)
-        else:
+        compiled = self.compiled if settings.cache and self.use_cache else None
+        if not compiled or compiled.has_failed or not (cache := compiled.take_cache(shape)):
             yield from super().draw(prompts, sampling, settings, randomness)
+            return
+        try:
+            yield from generate(self.model, prompts, cache, sampling, randomness, compiled.step)
+        finally:
+            compiled.caches[shape] = cache
 
     def capacity(self, prompt_length: int, settings: DrawSettings) -> int:
         if not self.compiled:

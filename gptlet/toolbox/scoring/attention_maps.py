@@ -1,7 +1,5 @@
 """A prompt's attention weights, as a table for the terminal and as a picture."""
 
-import shutil
-from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -10,88 +8,60 @@ from torch import Tensor
 from gptlet.errors import require
 from gptlet.run.plot import drawing
 from gptlet.terminal import printable
-from gptlet.toolbox.compare.table import table
 from gptlet.toolbox.sampling.language_model import LanguageModel
 from gptlet.toolbox.scoring.sentences import token_strings
 
 MAX_WEIGHTS = 40_000_000  # GPT-2 124M reaches this at 527 tokens
-MAX_LABELS = 24
 
 
-@dataclass
-class Maps:
-    tokens: list[str]
-    layers: list[int]
-    heads: list[int]
-    weights: Tensor  # (layer, head, query, key)
-
-
-def look(lm: LanguageModel, prompt: str, layer: int | None, head: int | None) -> Maps:
+def select(lm: LanguageModel, prompt: str, layer: int | None, head: int | None) -> tuple[list[str], Tensor]:
+    """The tokens, and their (layer, head, query, key) weights."""
     config, ids = lm.model.config, lm.tokenizer.encode(prompt)
     for name, index, count in (("layer", layer, config.n_layer), ("head", head, config.n_head)):
         require((index or 0) < count, f"--{name} runs from 0 to {count - 1} in this model, not {index}.")
     max_length = min(config.context, int((MAX_WEIGHTS / config.n_layer / config.n_head) ** 0.5))
-    require(0 < len(ids) <= max_length, f"the prompt has {len(ids):,} tokens. For this model give 1 to {max_length:,}.")
-
-    layers = list(range(config.n_layer)) if layer is None else [layer]
-    heads = list(range(config.n_head)) if head is None else [head]
-    return Maps(token_strings(lm.tokenizer, ids), layers, heads, lm.attention(prompt)[layers][:, heads])
+    require(len(ids) <= max_length, f"the prompt has {len(ids):,} tokens. For this model give 1 to {max_length:,}.")
+    layers = slice(None) if layer is None else [layer]
+    heads = slice(None) if head is None else [head]
+    return token_strings(lm.tokenizer, ids), lm.attention(prompt)[layers][:, heads]
 
 
 def _label(token: str) -> str:
     """Short, on one line, and never blank."""
-    if not token:
-        return "..."  # the first bytes of a character
-    label = printable(token.strip(" ")).replace("\n", "\\n").replace("\t", "\\t")
-    return label[:14] or "_"
+    return printable(token.strip(" ")).replace("\n", "\\n").replace("\t", "\\t")[:14] or "_"
 
 
-def as_table(maps: Maps) -> str:
-    """A row for each query. Where the keys do not fit side by side, each row's strongest are listed."""
-    layers = f"layer {maps.layers[0]}" if len(maps.layers) == 1 else f"the mean of {len(maps.layers)} layers"
-    heads = f"head {maps.heads[0]}" if len(maps.heads) == 1 else f"the mean of {len(maps.heads)} heads"
-    title = f"How much each row's token attends to each earlier one ({layers}, {heads}):\n\n"
-    labels = [_label(token) for token in maps.tokens]
-    mean = maps.weights.mean(dim=(0, 1)).tolist()  # (query, key)
-
-    width = max(map(len, labels)) + sum(max(4, len(label)) + 2 for label in labels)
-    if width <= shutil.get_terminal_size((120, 0)).columns:
-        rows = [[labels[i], *(f"{weight:.2f}" for weight in row[: i + 1])] for i, row in enumerate(mean)]
-        return title + table(["", *labels], rows, justify="right")
-    rows = []
-    for i, row in enumerate(mean):
-        strongest = sorted(range(i + 1), key=lambda j: -row[j])[:4]
-        rows.append([f"{i} {labels[i]}", *(f"{row[j]:.2f} {labels[j]} ({j})" for j in strongest)])
-    return title + table(["Query", "Strongest keys", "", "", ""], rows)
+def as_table(tokens: list[str], weights: Tensor) -> str:
+    """A row for each query and a column for each key, with the mean over the layers and heads."""
+    labels = [_label(token).rjust(4) for token in tokens]
+    margin = max(map(len, labels))
+    lines = ["  ".join([" " * margin, *labels])]
+    for query, row in enumerate(weights.mean(dim=(0, 1)).tolist()):
+        cells = [f"{row[key]:{len(labels[key])}.2f}" for key in range(query + 1)]
+        lines.append("  ".join([labels[query].rjust(margin), *cells]))
+    return "\n".join(lines)
 
 
-def draw(maps: Maps, path: Path) -> None:
+def draw(tokens: list[str], weights: Tensor, first_layer: int, first_head: int, path: Path) -> None:
     """One mosaic, a row of maps for each layer: hundreds of separate axes would take a minute."""
-    rows, columns, time, _ = maps.weights.shape
-    gap = max(1, time // 12)
-    pitch = time + gap
+    rows, columns, time, _ = weights.shape
+    pitch = time + 1  # a map, and the gap after it
     future = torch.ones(time, time, dtype=torch.bool).triu(1)
-    tiles = torch.nn.functional.pad(maps.weights.masked_fill(future, torch.nan), (0, gap, 0, gap), value=torch.nan)
-    mosaic = tiles.transpose(1, 2).reshape(rows * pitch, columns * pitch)[:-gap, :-gap]
+    tiles = torch.nn.functional.pad(weights.masked_fill(future, torch.nan), (0, 1, 0, 1), value=torch.nan)
+    mosaic = tiles.transpose(1, 2).reshape(rows * pitch, columns * pitch)
 
-    labelled = time <= MAX_LABELS * (3 if rows * columns == 1 else 1)
-    inches = min(max(0.125 * pitch if labelled else 1.5, 4.5 / max(rows, columns), 0.8), 40 / max(rows, columns))
+    inches = min(max(0.125 * pitch, 0.8, 4.5 / max(rows, columns)), 40 / max(rows, columns), 10)  # of one map
+    labelled = range(0, time, 1 + int(0.1 * pitch / inches))  # as many tokens as have room
     with drawing(path, columns * inches + 2.4, rows * inches + 1.6) as figure:
         axes = figure.subplots()
-        image = axes.imshow(mosaic.numpy(), cmap="viridis", vmin=0, vmax=1, interpolation="nearest")
-        figure.colorbar(image, shrink=min(1, 4 / (rows * inches)), label="attention weight")
-        axes.spines[:].set_visible(False)
+        figure.colorbar(axes.imshow(mosaic.numpy(), vmin=0, vmax=1, interpolation="nearest"), shrink=0.5)
         axes.set(xlabel="key (attended to)", ylabel="query")
-        shown = range(time) if labelled else range(0, time, time // 4)
-        labels = [_label(maps.tokens[i]) if labelled else str(i) for i in shown]
-        for axis, titles, name, numbers, turn in (
-            (axes.xaxis, axes.secondary_xaxis("top").xaxis, "head", maps.heads, 90),
-            (axes.yaxis, axes.secondary_yaxis("right").yaxis, "layer", maps.layers, 0),
+        for axis, titles, name, first, count, turn in (
+            (axes.xaxis, axes.secondary_xaxis("top"), "head", first_head, columns, 90),
+            (axes.yaxis, axes.secondary_yaxis("right"), "layer", first_layer, rows, 0),
         ):
-            corners = [tile * pitch for tile in range(len(numbers))]
-            places = [corner + i for corner in corners for i in shown]
-            axis.set_ticks(places, labels * len(numbers), rotation=turn, fontsize=8, parse_math=False)
-            titles.set_ticks([corner + (time - 1) / 2 for corner in corners], [f"{name} {n}" for n in numbers])
-            titles.axes.spines[:].set_visible(False)
-            for each in (axis, titles):
-                each.set_tick_params(length=0)
+            places = [tile * pitch + i for tile in range(count) for i in labelled]
+            labels = [_label(tokens[i]) for i in labelled] * count
+            axis.set_ticks(places, labels, rotation=turn, fontsize=8, parse_math=False)
+            middles = [tile * pitch + (time - 1) / 2 for tile in range(count)]
+            titles.set_ticks(middles, [f"{name} {first + tile}" for tile in range(count)])

@@ -4,7 +4,8 @@ import codecs
 import math
 import re
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -22,6 +23,7 @@ from gptlet.terminal import note, plural
 from gptlet.toolbox.models.tokenizer import FullTokenizer, require_embeddings
 
 Window = tuple[list[int], int]  # token ids, and how many of the last are scored
+Scored = tuple[list[float], bool]  # their log probabilities, and whether greedy decoding would write them
 
 
 @dataclass(frozen=True)
@@ -38,24 +40,21 @@ def batch_tokens(model: GPT) -> int:
     return 1024 if device_of(model).type == "cpu" else 4096
 
 
-def score_windows(model: GPT, windows: list[Window]) -> Iterator[tuple[int, list[float], bool]]:
-    """For each, in any order: its number, its log probabilities, and whether greedy decoding would write it."""
+def score_windows(model: GPT, windows: list[Window], bar: Callable[..., None] | None = None) -> list[Scored]:
     waiting = sorted(range(len(windows)), key=lambda i: len(windows[i][0]))  # like lengths waste little padding
+    results: dict[int, Scored] = {}
     while waiting:
         width = max(3, len(windows[waiting[-1]][0]))  # a single column would be taken for decoding, in 16 bits
         width = min(width, model.config.context + 1)
         batch_size = min(len(waiting), max(1, batch_tokens(model) // width))
         numbers = [waiting.pop() for _ in range(batch_size)]
-        logprobs, is_greedy = _score_batch(model, [windows[number] for number in numbers], width)
-        at = 0
-        for number in numbers:
-            end = at + windows[number][1]
-            yield number, logprobs[at:end], all(is_greedy[at:end])
-            at = end
+        results |= dict(zip(numbers, _score_batch(model, [windows[i] for i in numbers], width), strict=True))
+        if bar:
+            bar(advance=batch_size)
+    return [results[number] for number in range(len(windows))]
 
 
-def _score_batch(model: GPT, windows: list[Window], width: int) -> tuple[list[float], list[bool]]:
-    """For every scored token, in order: its log probability, and whether it is the likeliest."""
+def _score_batch(model: GPT, windows: list[Window], width: int) -> list[Scored]:
     ids = torch.zeros(len(windows), width, dtype=torch.long, device="cpu")
     is_scored = torch.zeros_like(ids, dtype=torch.bool)
     for row, (text, count) in enumerate(windows):
@@ -64,9 +63,10 @@ def _score_batch(model: GPT, windows: list[Window], width: int) -> tuple[list[fl
     ids, is_scored = ids.to(device_of(model)), is_scored[:, 1:].to(device_of(model))
     with evaluating(model):
         logits = model(ids[:, :-1], logits_at=is_scored)  # (scored tokens, vocab)
-    targets = ids[:, 1:][is_scored]
-    logprobs = -F.cross_entropy(logits, targets, reduction="none")
-    return logprobs.tolist(), (logits.argmax(dim=-1) == targets).tolist()
+    targets, counts = ids[:, 1:][is_scored], [count for _, count in windows]
+    losses = F.cross_entropy(logits, targets, reduction="none").cpu().split(counts)
+    is_likeliest = (logits.argmax(dim=-1) == targets).cpu().split(counts)
+    return [((-loss).tolist(), bool(each.all())) for loss, each in zip(losses, is_likeliest, strict=True)]
 
 
 def _windows(start: list[int], sentence: list[int], context: int) -> Iterator[Window]:
@@ -86,34 +86,28 @@ def token_strings(tokenizer: FullTokenizer, ids: list[int]) -> list[str]:
 def _words(tokens: list[str], logprobs: list[float]) -> list[list[str | float]]:
     """White space counts toward the word after it or, at the end, toward the last. So the bits add up to the whole."""
     words = list(re.finditer(r"\S+", "".join(tokens)))
-    if not words:
-        return []
     ends = [word.end() for word in words]
-    bits = [0.0] * len(words)
+    bits: dict[int, float] = defaultdict(float)
     start = 0  # of the token, in characters
     for token, logprob in zip(tokens, logprobs, strict=True):
         word_number = min(bisect_right(ends, start), len(words) - 1)
         bits[word_number] -= logprob / math.log(2)
         start += len(token)
-    return [[word[0], its_bits] for word, its_bits in zip(words, bits, strict=True)]
+    return [[word[0], bits[number]] for number, word in enumerate(words)]
 
 
-def score_sentences(model: GPT, tokenizer: FullTokenizer, sentences: list[str], start: list[int]) -> list[Score]:
-    """`start` is what the model's texts begin with, so that a sentence's first token has a probability too."""
+def score_sentences(model: GPT, tokenizer: FullTokenizer, sentences: list[str]) -> list[Score]:
+    """What the model's texts begin with goes first, so that a sentence's first token has a probability too."""
     context = model.config.context
     encoded = [tokenizer.encode_array(sentence).tolist() for sentence in sentences]
     require_embeddings(model, tokenizer, (index for ids in encoded for index in ids))
     if too_long := sum(len(ids) > context for ids in encoded):
-        note(
-            f"{plural(too_long, 'sentence')} ran past the context of {context:,} tokens. "
-            "Each later token is scored on at least half as many before it."
-        )
-    windows = [list(_windows(start, ids, context)) for ids in encoded]
-    results = {i: logprobs for i, logprobs, _ in score_windows(model, [each for its in windows for each in its])}
-    in_order = (results[i] for i in range(len(results)))
+        note(f"{plural(too_long, 'sentence')} ran past the context of {context:,} tokens. Windows overlap by half.")
+    windows = [list(_windows(tokenizer.start_ids(), ids, context)) for ids in encoded]
+    results = iter(score_windows(model, [each for its in windows for each in its]))
     scores = []
     for sentence, ids, its_windows in zip(sentences, encoded, windows, strict=True):
-        logprobs = [logprob for _ in its_windows for logprob in next(in_order)]
+        logprobs = [logprob for _ in its_windows for logprob in next(results)[0]]
         tokens = token_strings(tokenizer, ids)
         scores.append(Score(sentence, ids, tokens, logprobs, math.fsum(logprobs), _words(tokens, logprobs)))
     return scores
@@ -127,11 +121,8 @@ def attention_weights(model: GPT, ids: Tensor) -> Tensor:
     def attend(layer: CausalSelfAttention, q: Tensor, k: Tensor, v: Tensor, positions: Tensor) -> Tensor:
         heads = type(layer).attend(layer, q, k, v, positions)
         layers.append(layer.attention_weights(q, k, positions))
-        require(
-            (layers[-1] @ v - heads).norm() <= 1e-3 * heads.norm(),
-            "attend and attention_weights in model/attention.py differ, so these would not be the model's weights.\n"
-            "Make your edit in attention_weights, and have attend call that.",
-        )
+        is_same = (layers[-1] @ v - heads).norm() <= 1e-3 * heads.norm()
+        require(is_same, "attend and attention_weights differ. Edit attention_weights, and have attend call that.")
         return heads
 
     with ExitStack() as stack:

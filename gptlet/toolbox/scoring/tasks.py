@@ -1,8 +1,8 @@
 """What `gptlet eval` measures: a text, LAMBADA or HellaSwag."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import asdict
+import sys
+from dataclasses import asdict, replace
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +19,7 @@ from gptlet.toolbox.records.documents import is_records, of_split, read_records
 from gptlet.toolbox.records.report import ReadReport
 from gptlet.toolbox.scoring.sentences import batch_tokens, score_windows
 from gptlet.toolbox.settings import EvalFlags, ReadFlags, TextFlags
-from gptlet.toolbox.sources.identity import Sources, find_texts
+from gptlet.toolbox.sources.identity import find_texts
 from gptlet.toolbox.sources.sources import find_sources
 from gptlet.training.batches import eval_batches
 from gptlet.training.evaluate import Batches, total_loss
@@ -39,12 +39,12 @@ def evaluate(lm: "LanguageModel", settings: EvalFlags) -> dict[str, Any]:
     if settings.task == "hellaswag":
         return evaluate_hellaswag(lm, read_task("hellaswag", reading, limit))
     if reading.text:
-        return score_tokens(lm, _tokens_of_text(lm, reading, limit), lm.model.config.context, limit)
+        flags = TextFlags(tokenizer=lm.name, **asdict(reading))
+        return score_tokens(lm, _tokens_of_text(lm, flags, limit), lm.model.config.context, limit)
     require(reading == ReadFlags(), "the flags for reading need a TEXT. A run's own is read as it was in training.")
     way_out = "To score another text, name it."
     corpus, run_settings = corpus_of_run(lm.name, way_out)
     require(corpus.val.epoch_tokens > 1, f"{lm.name} has nothing held out. {way_out}")
-    note(f"Scoring the validation text of {lm.name}.")
     return score_tokens(lm, corpus.val, run_settings.context, limit)
 
 
@@ -66,39 +66,27 @@ def _with_progress(lm: "LanguageModel", batches: Batches, token_count: int) -> B
             bar(advance=targets.size)
 
 
-def _how_to_read(lm: "LanguageModel", text: Sources, reading: ReadFlags, limit: int | None) -> dict[str, Any]:
-    options = asdict(reading)
-    if text.is_prepared:
-        return options
-    options["val_fraction"] = 0.0
-    if limit:
-        options["max_tokens"] = min(limit * lm.model.config.context + 1, reading.max_tokens or math.inf)
-    if any(source.kind == "hub" or source.split for source in text.sources):
-        splits = {source.split for source in text.sources}
-        options["split"] = reading.split or next((split for split in ("test", *VAL_SPLITS) if split in splits), "test")
-    # As the model was trained, where the text allows.
-    if reading.form == "auto" and lm.tokenizer.form == "lines":
-        options["form"] = "lines"
-    return options
-
-
-def _tokens_of_text(lm: "LanguageModel", reading: ReadFlags, limit: int | None) -> Tokens:
+def _tokens_of_text(lm: "LanguageModel", flags: TextFlags, limit: int | None) -> Tokens:
     """All of a text, or the validation part of a prepared folder."""
-    context = lm.model.config.context
-    texts = find_texts(reading.text)
-    settings = TextFlags(tokenizer=lm.name, **_how_to_read(lm, texts.train, reading, limit))
-    corpus = load_any_corpus(texts, settings, lm.tokenizer)
+    context, texts = lm.model.config.context, find_texts(flags.text)
+    if not texts.train.is_prepared:
+        flags = replace(flags, val_fraction=0.0)
+        if limit:
+            flags = replace(flags, max_tokens=min(limit * context + 1, flags.max_tokens or sys.maxsize))
+        if any(source.kind == "hub" or source.split for source in texts.train.sources):
+            splits = {source.split for source in texts.train.sources}
+            held_out = next((split for split in ("test", *VAL_SPLITS) if split in splits), "test")
+            flags = replace(flags, split=flags.split or held_out)
+        if flags.form == "auto" and lm.tokenizer.form == "lines":  # as the model was trained
+            flags = replace(flags, form="lines")
+    corpus = load_any_corpus(texts, flags, lm.tokenizer)
     for line in corpus.manifest["notes"]:
         note(line)
     if skipped := too_long(corpus, context):
         note(skipped)
-    require(
-        corpus.val.epoch_tokens or not texts.train.is_prepared,
-        f"{reading.text[0]} has nothing held out, and its training tokens would flatter a model. Name a text to score.",
-    )
     corpus = within(corpus, context)
     tokens = corpus.val if texts.train.is_prepared else corpus.train
-    require(tokens.epoch_tokens > 1, "there is no token to score. Give more text.")
+    require(tokens.epoch_tokens > 1, f"{flags.text[0]} has nothing held out, or no token to score. Name another text.")
     return tokens
 
 
@@ -134,30 +122,21 @@ def score_endings(lm: "LanguageModel", pairs: list[Pair]) -> list[tuple[float, i
         windows.append((text, min(len(ending), len(text) - 1)))
         cut += len(text) < len(before + ending)
     if cut:
-        note(
-            f"{plural(cut, 'text')} of {len(pairs):,} ran past the context of {lm.model.config.context:,} tokens. "
-            "Each is scored on as much of its end as fits."
-        )
-    texts = [text for text, _ in windows]
-    results = {}
-    with working("Scoring", sum(map(len, texts))) as bar:
-        for i, logprobs, greedy in score_windows(lm.model, windows):
-            results[i] = (-sum(logprobs), len(logprobs), greedy)
-            bar(advance=len(texts[i]))
-    return [results[i] for i in range(len(pairs))]
+        note(f"{plural(cut, 'text')} of {len(pairs):,} ran past the context, and lost the beginning.")
+    with working("Scoring", len(windows)) as bar:
+        return [(-sum(logprobs), len(logprobs), greedy) for logprobs, greedy in score_windows(lm.model, windows, bar)]
 
 
 def read_task(task: str, reading: ReadFlags, limit: int | None) -> list[Any]:
     dataset, split = ON_THE_HUB[task]
-
-    def examples() -> Iterator[Any]:
-        for source in of_split(find_sources(reading.text or (dataset,)), [reading.split or split]):
-            require(is_records(source), f"{source.name} does not hold records. Give {task} as a .jsonl file.")
-            yield from read_records(source, reading, [reading.split or split], ReadReport())
-
-    found = list(islice(examples(), limit))
-    require(found, f"there are no examples in {', '.join(reading.text or (dataset,))}. Check the file.")
-    return found
+    names, splits = reading.text or (dataset,), [reading.split or split]
+    examples: list[Any] = []
+    for source in of_split(find_sources(names), splits):
+        require(is_records(source), f"{source.name} does not hold records. Give {task} as a .jsonl file.")
+        records = read_records(source, reading, splits, ReadReport())
+        examples += islice(records, limit - len(examples) if limit else None)
+    require(examples, f"there are no examples in {', '.join(names)}. Check the file.")
+    return examples
 
 
 def evaluate_lambada(lm: "LanguageModel", examples: list[Any], field: str | None) -> dict[str, Any]:
@@ -179,12 +158,9 @@ def evaluate_hellaswag(lm: "LanguageModel", examples: list[Any]) -> dict[str, An
     pairs = []
     for number, example in enumerate(examples, start=1):
         endings = example.get("endings") if isinstance(example, dict) else None
-        require(
-            isinstance(endings, list)
-            and all(isinstance(text, str) for text in [example.get("ctx"), *endings])
-            and str(example.get("label")) in map(str, range(len(endings))),
-            f"example {number} is not HellaSwag's kind: it needs ctx, endings and the right one's label.",
-        )
+        has_texts = isinstance(endings, list) and all(isinstance(text, str) for text in [example.get("ctx"), *endings])
+        has_label = has_texts and str(example.get("label")) in map(str, range(len(example["endings"])))
+        require(has_label, f"example {number} is not HellaSwag's kind: it needs ctx, endings and a label.")
         context = _ids(lm, example["ctx"])
         pairs += [(context, _ids(lm, " " + ending)) for ending in example["endings"]]
     means = (loss / length for loss, length, _ in score_endings(lm, pairs))

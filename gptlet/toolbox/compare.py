@@ -1,0 +1,185 @@
+"""gptlet runs: how well each run did and what differs among them, as JSON, a table and a picture."""
+
+import math
+import re
+import statistics
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from gptlet.edits import Code, edited_files, read_copy
+from gptlet.errors import Error, brief
+from gptlet.files import RUNS, is_empty
+from gptlet.run.folder import DIVERGED, is_run, kept_figures, read_rows
+from gptlet.run.plot import drawing, read_curve
+from gptlet.settings import BUDGET, EXECUTION, WATCHING
+from gptlet.terminal import duration, printable
+from gptlet.toolbox.settings import TRAIN_DEFAULTS
+from gptlet.toolbox.sources.remote import without_secrets
+from gptlet.toolbox.upgrade.formats import read_any_run, read_any_state
+
+FIGURES = ("val_loss", "val_bits_per_byte")
+
+
+@dataclass
+class Summary:
+    """Its fields are the keys of `gptlet runs --json`."""
+
+    run: str
+    error: str | None = None  # why it could not be read
+    status: str | None = None  # finished, unfinished or diverged
+    steps: int | None = None
+    seconds: float | None = None
+    extended_at: int | None = None  # the step at which it was last given a larger budget
+    best_step: int | None = None
+    val_loss: float | None = None
+    val_bits_per_byte: float | None = None
+    code: str | None = None  # runs with the same letter have the same code
+    edited: list[str] = field(default_factory=list)  # the files in which it differs from code A
+    settings: dict[str, Any] = field(default_factory=dict)  # those that differ among the runs
+    given: list[str] = field(default_factory=list)  # the settings that its command named
+    seeds: dict[str, Any] | None = None  # the mean and spread of the runs that differ from it only in their seed
+
+
+def runs_in(folder: Path) -> list[Path]:
+    """The folder itself, unless it only holds runs. Of those, book-2 comes before book-10."""
+    if is_run(folder) or not (folder == RUNS or any(folder.glob("*/run.toml"))):
+        return [folder]
+    children = [child for child in folder.glob("[!.]*") if child.is_dir() and not is_empty(child)]
+    return sorted(children, key=lambda child: re.sub(r"\d+", lambda digits: digits[0].zfill(20), child.name))
+
+
+def compare(folders: list[Path]) -> list[Summary]:
+    runs = []
+    codes: list[Code] = []
+    for folder in folders:
+        try:
+            runs.append(_summarize(folder, codes))
+        except (Error, OSError, ValueError, TypeError, KeyError) as error:
+            runs.append(Summary(str(folder), error=brief(error)))
+    _add_seeds([run for run in runs if run.status == "finished" and run.code])
+    _keep_what_differs([run for run in runs if not run.error])
+    return runs
+
+
+def _summarize(folder: Path, codes: list[Code]) -> Summary:
+    """With all of its settings, in which a text stands as its hash and its paths. New code is added to `codes`."""
+    stored, metadata = read_any_run(folder)
+    settings = TRAIN_DEFAULTS | stored
+    settings["form"] = "text" if settings["form"] == "auto" else settings["form"]
+    settings["field"] = ",".join(settings["field"]) or None
+    for name in ("text", "val"):
+        settings[name] = (metadata.get(f"{name}_hash"), list(map(without_secrets, settings[name])))
+    run = Summary(str(folder), status="unfinished", steps=0, seconds=0.0, settings=settings)
+    run.given = list(map(str, metadata.get("given", ())))
+
+    if state := read_any_state(folder):
+        run.steps, run.seconds, run.extended_at = int(state.step), float(state.seconds), state.start_step or None
+    if state and state.finished:
+        run.status = "finished"
+    else:  # it has come further than its last save
+        for row in read_rows(folder):
+            run.steps, run.seconds = row["step"], float(row.get("seconds", 0))
+    if (folder / DIVERGED).exists():
+        run.status = "diverged"
+    kept = kept_figures(folder)
+    if all(math.isfinite(float(kept.get(key, "nan"))) for key in FIGURES):
+        run.best_step = int(kept["step"])
+        run.val_loss, run.val_bits_per_byte = (float(kept[key]) for key in FIGURES)
+
+    if code := read_copy(folder):
+        index = next((i for i, other in enumerate(codes) if not _edited(other, code)), len(codes))
+        if index == len(codes):
+            codes.append(code)
+        run.code = chr(ord("A") + index % 26) * (index // 26 + 1)
+        run.edited = _edited(codes[0], code)
+    return run
+
+
+def _edited(before: Code, after: Code) -> list[str]:
+    """Only a run that used the toolbox has a copy of it. Lacking one is no edit."""
+    edited = edited_files(before, after)
+    return [name for name in edited if not name.startswith("gptlet/toolbox/") or (name in before and name in after)]
+
+
+def _experiment(run: Summary) -> str:
+    """All that its command said but the seed. What gptlet chose for a budget in minutes varies with the machine."""
+    names = sorted({*run.given, *BUDGET, *EXECUTION} - {"seed", "text", "val", "micro_batch_size", *WATCHING})
+    said = {name: run.settings.get(name) for name in names if run.settings.get(name) != TRAIN_DEFAULTS.get(name)}
+    return repr((run.code, run.extended_at, run.settings["text"][0], run.settings["val"][0], said))
+
+
+def _add_seeds(runs: list[Summary]) -> None:
+    experiments: dict[str, dict[int, Summary]] = {}
+    for run in runs:
+        if run.val_loss is not None:
+            experiments.setdefault(_experiment(run), {}).setdefault(run.settings["seed"], run)
+    for alike in (by_seed.values() for by_seed in experiments.values() if len(by_seed) > 1):
+        seeds: dict[str, Any] = {"runs": [run.run for run in alike]}
+        for key in FIGURES:
+            values = [getattr(run, key) for run in alike]
+            seeds[key] = {"mean": statistics.mean(values), "std": statistics.stdev(values)}
+        for run in alike:
+            run.seeds = seeds
+
+
+def _keep_what_differs(runs: list[Summary]) -> None:
+    for name in dict.fromkeys(name for run in runs for name in run.settings):
+        values = compared = [run.settings.pop(name, None) for run in runs]
+        if name in ("text", "val"):  # which is the same wherever it lies, if its hash is
+            compared = [text_hash for text_hash, _ in values]
+            values = [paths for _, paths in values]
+        if len(set(map(repr, compared))) > 1:
+            for run, value in zip(runs, values, strict=True):
+                run.settings[name] = value
+
+
+def as_table(runs: list[Summary]) -> str:
+    # Runs of different budgets differ in a dozen chosen settings, which would bury the one that was typed.
+    differing = {name for run in runs for name in run.settings} - {*WATCHING, "micro_batch_size"}
+    typed = differing & {"text", "form", *BUDGET, *EXECUTION, *(name for run in runs for name in run.given)}
+    shown = differing if len(differing - typed) <= 3 else typed
+
+    rows = [["Run", "Code", "Steps", "Time", "Val loss", "Bits/byte", "Settings"]]
+    means = [["Like", "Code", "Seeds", "Val loss", "Bits/byte", "Settings"]]
+    for run in (run for run in runs if not run.error):
+        steps = f"{run.steps:,}" if run.status == "finished" else f"{run.steps:,} ({run.status})"
+        figures = ["-" if run.val_loss is None else f"{getattr(run, key):.3f}" for key in FIGURES]
+        rows.append([run.run, run.code or "?", steps, duration(run.seconds or 0), *figures, _settings(run, shown)])
+        if run.seeds and run.code and run.seeds["runs"][0] == run.run:
+            figures = ["{mean:.3f} ± {std:.3f}".format(**run.seeds[key]) for key in FIGURES]
+            means.append([run.run, run.code, str(len(run.seeds["runs"])), *figures, _settings(run, shown - {"seed"})])
+
+    notes = sorted({f"Code {run.code} differs from A in {', '.join(run.edited)}." for run in runs if run.edited})
+    notes += [f"{run.run} cannot be read: {run.error}." for run in runs if run.error]
+    if shown != differing:
+        notes.append("Settings that gptlet chose differ too. --json has them.")
+    parts = [_aligned(rows), _aligned(means) if len(means) > 1 else "", "\n".join(notes)]
+    return printable("\n\n".join(filter(None, parts)))
+
+
+def _settings(run: Summary, shown: set[str]) -> str:
+    settings = {name: value for name, value in run.settings.items() if name in shown and value is not None}
+    for name in settings.keys() & {"text", "val"}:
+        settings[name] = ",".join(Path(path).name for path in settings[name][:3])
+    words = " ".join(f"{name}={value}" for name, value in settings.items())
+    return f"{words} (extended at step {run.extended_at:,})" if run.extended_at else words
+
+
+def _aligned(rows: list[list[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def plot_runs(folders: list[Path], path: Path) -> None:
+    """Validation figures are in bits per byte, which compares across tokenizers and losses."""
+    with drawing(path, 11, 4) as figure:
+        left, right = figure.subplots(1, 2)
+        for folder in folders:
+            name = f" {printable(str(folder))}"  # matplotlib would hide a name that begins with _
+            left.plot(*read_curve(folder, "train_loss"), linewidth=1)
+            right.plot(*read_curve(folder, "val_bits_per_byte"), marker="o", markersize=4, label=name)
+        left.set(xlabel="step", ylabel="training loss")
+        right.set(xlabel="step", ylabel="validation bits per byte")
+        for text in right.legend(frameon=False, fontsize=8).get_texts():
+            text.set_parse_math(False)
