@@ -53,7 +53,9 @@ def runs_command(flags: settings.RunsFlags) -> None:
     runs = compare(list(dict.fromkeys(folders)))
     show("\n".join(json.dumps(asdict(run), default=str) for run in runs) if flags.json else as_table(runs))
     if flags.plot:
-        plot_runs([Path(run.run) for run in runs if not run.error], user_path(flags.plot))
+        readable = [Path(run.run) for run in runs if not run.error]
+        require(readable, "there is no run to draw. Name a run folder.")
+        plot_runs(readable, user_path(flags.plot))
 
 
 def eval_command(flags: settings.EvalCommandFlags) -> None:

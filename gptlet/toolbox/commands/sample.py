@@ -16,10 +16,9 @@ from gptlet.tokens.corpus import Corpus
 from gptlet.toolbox.chat.examples import examples_in
 from gptlet.toolbox.chat.history import reply
 from gptlet.toolbox.chat.template import Turn, question_in
-from gptlet.toolbox.hints import with_hints
 from gptlet.toolbox.sampling.copying import print_with_copies
 from gptlet.toolbox.sampling.language_model import LanguageModel, load_language_model
-from gptlet.toolbox.settings import DrawFlags, SampleFlags
+from gptlet.toolbox.settings import DrawFlags, SampleFlags, with_hints
 
 
 def main(arguments: list[str], print_samples: Callable[..., None]) -> None:

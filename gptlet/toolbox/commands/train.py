@@ -36,9 +36,8 @@ from gptlet.toolbox.commands.sample import show_answers
 from gptlet.toolbox.corpus.in_memory import DOCUMENTS, as_file, is_from_memory
 from gptlet.toolbox.corpus.loading import RECORD_OPTIONS, load_any_corpus
 from gptlet.toolbox.export.to_wandb import log_finished_run, require_a_project, take_finished_run
-from gptlet.toolbox.hints import with_hints
 from gptlet.toolbox.models.starting import inherited_from_any, model_hashes, starting_model, tokenizer_to_save
-from gptlet.toolbox.settings import TrainFlags
+from gptlet.toolbox.settings import TrainFlags, with_hints
 from gptlet.toolbox.sources.identity import Texts, find_texts, tokenizer_of
 from gptlet.toolbox.sources.remote import command_without_secrets
 from gptlet.toolbox.sources.sources import exists, name_for, stored_name

@@ -2,23 +2,24 @@
 
 import copy
 import os
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
 
 from gptlet.errors import Error, require
-from gptlet.files import draft_folder, is_empty, locked_beside, replacing, write_json, write_text
+from gptlet.files import draft_folder, is_empty, locked_beside, replacing, user_path, write_json, write_text
 from gptlet.flags import read_toml
-from gptlet.hub import is_local
+from gptlet.hub import HUB_ID, SHORT_NAMES, is_local
 from gptlet.model.gpt import GPT
-from gptlet.run.folder import is_run
+from gptlet.run.folder import is_run, kept_figures, run_of
 from gptlet.run.huggingface import StoredModel, save_model
-from gptlet.run.weights import named_weights
+from gptlet.run.weights import count_parameters, named_weights
 from gptlet.terminal import note, some
 from gptlet.toolbox import receipts
-from gptlet.toolbox.export.card import model_card
 from gptlet.toolbox.models.huggingface import load_any_model, open_any_model
+from gptlet.toolbox.upgrade.formats import read_any_run
 
 if TYPE_CHECKING:
     from gptlet.toolbox.sampling.language_model import LanguageModel
@@ -29,6 +30,7 @@ RIVALS = (
     *("pytorch_model.bin", "pytorch_model.bin.index.json", "model.safetensors.index.json", "adapter_config.json"),
     *("special_tokens_map.json", "added_tokens.json", "chat_template.jinja"),
 )
+RECIPE = ("optimizer", "lr", "muon_lr", "batch_size", "weight_decay", "dropout", "schedule", "warmup", "seed")
 
 
 def origin_of_model(stored: StoredModel) -> str:
@@ -45,6 +47,7 @@ def origin_of_model(stored: StoredModel) -> str:
 
 
 def export_folder(lm: "LanguageModel", folder: Path, half: bool, force: bool, card: bool = True) -> None:
+    require(not re.search("[\ud800-\udfff]", str(folder)), f"the path {folder} is not UTF-8. Choose another.")
     require(not folder.is_file(), f"{folder} is a file, and so holds something else. Choose a new or empty folder.")
     model, tokenizer = _storable(lm.model, half), lm.tokenizer
     with locked_beside(folder), draft_folder(folder.resolve()) as draft:
@@ -108,3 +111,24 @@ def _require_float16_range(model: GPT) -> None:
     for name, weight in named_weights(model).items():
         fits = not weight.is_floating_point() or weight.half().isinf().equal(weight.isinf())
         require(fits, f"{name} has values too large for float16. Add --precision float32.")
+
+
+def model_card(name: str, model: GPT, form: str, is_gpt2: bool) -> str:
+    """`name` is the MODEL that is exported. The card names no text and no local path."""
+    from huggingface_hub import ModelCard, ModelCardData
+
+    run, kept = run_of(user_path(name)), kept_figures(user_path(name))
+    settings = read_any_run(run)[0] if run else {"init": name}
+    facts = {"parameters": f"{count_parameters(model):,}"} | vars(model.config)
+    facts |= {key: settings[key] for key in RECIPE if key in settings}
+    if "step" in kept:
+        facts["step"] = kept["step"]
+    facts |= {key: f"{float(kept[key]):.3f}" for key in ("val_loss", "val_bits_per_byte") if key in kept}
+
+    library = "transformers" if is_gpt2 else None
+    data = ModelCardData(library_name=library, pipeline_tag="text-generation", tags=["gptlet"])
+    base = SHORT_NAMES.get(settings.get("init", ""), settings.get("init", ""))
+    if HUB_ID.fullmatch(base) and not Path(base).exists():
+        data.base_model = base
+    template = Path(__file__).with_name("card_template.md").read_text("utf-8")
+    return str(ModelCard.from_template(data, template_str=template, form=form, is_gpt2=is_gpt2, facts=facts))

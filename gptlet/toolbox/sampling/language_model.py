@@ -72,8 +72,7 @@ class LanguageModel:
             pass
         return row.sample()
 
-    def sampler(self) -> Sampler:
-        """Internal."""
+    def sampler(self) -> Sampler:  # internal
         inference_mode = not (self._compiled or self.model.training)
         return FullSampler(self.model, self.tokenizer, self._cache_works, inference_mode, self._compiled)
 

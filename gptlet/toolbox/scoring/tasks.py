@@ -2,7 +2,7 @@
 
 import math
 import sys
-from dataclasses import asdict, replace
+from dataclasses import replace
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
@@ -32,20 +32,19 @@ ON_THE_HUB = {"lambada": ("hf:EleutherAI/lambada_openai:en", "test"), "hellaswag
 Pair = tuple[list[int], list[int]]  # a context, and the ending that is scored after it
 
 
-def evaluate(lm: "LanguageModel", settings: EvalFlags) -> dict[str, Any]:
-    reading, limit = ReadFlags(**values_of(ReadFlags, settings)), settings.limit
-    if settings.task == "lambada":
-        return evaluate_lambada(lm, read_task("lambada", reading, limit), (reading.field or [None])[-1])
-    if settings.task == "hellaswag":
-        return evaluate_hellaswag(lm, read_task("hellaswag", reading, limit))
-    if reading.text:
-        flags = TextFlags(tokenizer=lm.name, **asdict(reading))
-        return score_tokens(lm, _tokens_of_text(lm, flags, limit), lm.model.config.context, limit)
-    require(reading == ReadFlags(), "the flags for reading need a TEXT. A run's own is read as it was in training.")
+def evaluate(lm: "LanguageModel", flags: EvalFlags) -> dict[str, Any]:
+    if flags.task == "lambada":
+        return evaluate_lambada(lm, read_task(flags), flags.field[-1] if flags.field else "text")
+    if flags.task == "hellaswag":
+        return evaluate_hellaswag(lm, read_task(flags))
+    if flags.text:
+        tokens = _tokens_of_text(lm, TextFlags(tokenizer=lm.name, **values_of(ReadFlags, flags)), flags.limit)
+        return score_tokens(lm, tokens, lm.model.config.context, flags.limit)
+    require(flags == EvalFlags(limit=flags.limit), "the flags for reading need a TEXT.")
     way_out = "To score another text, name it."
     corpus, run_settings = corpus_of_run(lm.name, way_out)
     require(corpus.val.epoch_tokens > 1, f"{lm.name} has nothing held out. {way_out}")
-    return score_tokens(lm, corpus.val, run_settings.context, limit)
+    return score_tokens(lm, corpus.val, run_settings.context, flags.limit)
 
 
 def _ids(lm: "LanguageModel", text: str) -> list[int]:
@@ -127,21 +126,21 @@ def score_endings(lm: "LanguageModel", pairs: list[Pair]) -> list[tuple[float, i
         return [(-sum(logprobs), len(logprobs), greedy) for logprobs, greedy in score_windows(lm.model, windows, bar)]
 
 
-def read_task(task: str, reading: ReadFlags, limit: int | None) -> list[Any]:
-    dataset, split = ON_THE_HUB[task]
-    names, splits = reading.text or (dataset,), [reading.split or split]
+def read_task(flags: EvalFlags) -> list[Any]:
+    dataset, split = ON_THE_HUB[flags.task]
+    names, splits = flags.text or (dataset,), [flags.split or split]
     examples: list[Any] = []
     for source in of_split(find_sources(names), splits):
-        require(is_records(source), f"{source.name} does not hold records. Give {task} as a .jsonl file.")
-        records = read_records(source, reading, splits, ReadReport())
-        examples += islice(records, limit - len(examples) if limit else None)
+        require(is_records(source), f"{source.name} does not hold records. Give {flags.task} as a .jsonl file.")
+        records = read_records(source, flags, splits, ReadReport())
+        examples += islice(records, flags.limit - len(examples) if flags.limit else None)
     require(examples, f"there are no examples in {', '.join(names)}. Check the file.")
     return examples
 
 
-def evaluate_lambada(lm: "LanguageModel", examples: list[Any], field: str | None) -> dict[str, Any]:
+def evaluate_lambada(lm: "LanguageModel", examples: list[Any], field: str) -> dict[str, Any]:
     """Predict each passage's last word. Perplexity is per word, as in lm-evaluation-harness."""
-    pairs, field = [], field or "text"
+    pairs = []
     for number, example in enumerate(examples, start=1):
         passage = example.get(field) if isinstance(example, dict) else example
         if not isinstance(passage, str) or " " not in passage.strip():
