@@ -12,8 +12,7 @@ from gptlet.model.config import GPTConfig
 from gptlet.model.gpt import GPT, initialize
 from gptlet.run.huggingface import save_model
 from gptlet.tokens.tokenizer import BYTE_OF, END_OF_TEXT, Tokenizer
-from gptlet.toolbox.records.documents import read_text
-from gptlet.toolbox.records.report import ReadReport
+from gptlet.toolbox.records.documents import Reading, read_each, read_text
 from gptlet.toolbox.settings import ReadFlags
 from gptlet.toolbox.sources.sources import find_sources
 
@@ -43,7 +42,7 @@ def print_table(title: str, header: Sequence[str], rows: Sequence[Sequence[str]]
 
 def text_of(path: Path | None) -> str:
     sources = find_sources([str(path)] if path else [])
-    return "".join(read_text(sources, ReadFlags(), [], ReadReport())).replace(END_OF_TEXT, "")
+    return "".join(read_each(Reading(sources, ReadFlags(), []), read_text)).replace(END_OF_TEXT, "")
 
 
 def gpt2_folder(scratch: Path) -> Path:

@@ -125,7 +125,7 @@ def test_a_record_with_no_question_is_skipped_and_counted():
         {"context": "c", "question": " ", "answer": "d"},
     ]
     assert len(marked(write_records("a.jsonl", records))) == 1
-    assert "Skipped 3 records with no question: record 2 of a.jsonl and 2 more" in notes("a.jsonl")
+    assert "Skipped 3 records with no question. The first is record 2 of a.jsonl" in notes("a.jsonl")
 
 
 def test_what_is_marked_as_not_to_be_learned_is_not_scored():

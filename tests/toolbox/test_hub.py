@@ -23,9 +23,9 @@ FILES = 8
 QUICKLY = """
 import sys, time
 from gptlet.commands import main
-from gptlet.toolbox.corpus import reading, tokenizing
+from gptlet.toolbox.corpus import tokenizing
 time.sleep = lambda seconds: None
-tokenizing.HUB_SAMPLE, reading.SECONDS_BETWEEN_NOTES = 10**6, 0.2
+tokenizing.HUB_SAMPLE = 10**6
 sys.exit(main(sys.argv[1:]))
 """
 
@@ -113,13 +113,14 @@ def test_after_outages_and_a_kill_the_tokens_are_those_of_an_unbroken_stream(hub
     command = ["prepare", "hf:me/it", "--tokenizer=bytes", "--allow-overlap", "--out=tokens"]
     killed = finish(process := run(*command))
     assert killed.returncode and not any(failures.values()) and "nothing is lost" in killed.stderr, killed.stderr
-    assert re.match(r"hf:me/it has [\d.]+ MB in 8 files", killed.stderr) and " of 8 files." in killed.stderr
+    assert re.match(r"hf:me/it has [\d.]+ MB", killed.stderr)
 
     hub.fault, hub.served = lambda name: None, set()
     resumed = finish(run(*command))
     assert resumed.returncode == 0 and not hub.served & {"train-1.parquet", "train-2.parquet"}, resumed.stderr
     unbroken = corpus_of(write_records("rows.jsonl", rows), val_fraction=None, allow_overlap=True).manifest
-    assert [manifest("tokens")[key] for key in ("tokens_hash", "notes")] == [unbroken["tokens_hash"], unbroken["notes"]]
+    assert manifest("tokens")["tokens_hash"] == unbroken["tokens_hash"]
+    assert [line.replace("hf:me/it", "rows.jsonl") for line in manifest("tokens")["notes"]] == unbroken["notes"]
     assert not [name for name in os.listdir() if name.endswith(".partial")]
 
 

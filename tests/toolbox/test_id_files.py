@@ -53,7 +53,7 @@ def test_ids_beside_a_meta_pkl_are_refused(large_tokenizer):
 def test_llm_c_shards_keep_their_ids(large_tokenizer):
     Path("a.bin").write_bytes(llm_c())
     corpus = corpus_of("a.bin", tokenizer=large_tokenizer)
-    assert ids_of(corpus.train) == [50256, *IDS] and "a.bin begins" in corpus.manifest["notes"][0]
+    assert ids_of(corpus.train) == [50256, *IDS]
 
 
 @pytest.mark.parametrize(

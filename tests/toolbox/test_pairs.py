@@ -100,8 +100,8 @@ def test_unusable_pairs_are_counted_by_their_fault():
 
     chats = [chat("user", "assistant"), chat("user"), chat("user", "tool", "assistant"), chat("user")]
     said = notes(write_records("a.jsonl", chats), form="pairs")
-    assert "2 records with no answer: record 2 of a.jsonl and 1 more" in said
-    assert "1 record with the unknown role 'tool': record 3" in said
+    assert "2 records with no answer. The first is record 2 of a.jsonl" in said
+    assert "1 record with the unknown role 'tool'. The first is record 3" in said
 
 
 TOO_LONG = {"question": "Too long " * 9, "answer": "b"}
@@ -109,17 +109,14 @@ TOO_LONG = {"question": "Too long " * 9, "answer": "b"}
 
 def test_a_pair_that_is_too_long_is_skipped_by_name(capsys):
     train(write_records("b.jsonl", [*made_up_pairs(20), TOO_LONG]), tokenizer="bytes", context=16, steps=1)
-    assert (
-        "1 example too long for the context of 16 tokens (up to 89). The first begins 'Q: Too"
-        in capsys.readouterr().err
-    )
+    assert "1 example too long for the context of 16 tokens. The first begins 'Q: Too" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
     ("records", "message"),
     [
         ([TOO_LONG] * 3, "no example is left"),
-        ([{"question": "a", "answer": None}], "no usable pair is left. Skipped 1 record with no answer"),
+        ([{"question": "a", "answer": None}], "Skipped 1 record with no answer"),
         ([{"a": "b", "c": "d"}], "--field QUESTION --field ANSWER"),
     ],
 )

@@ -42,7 +42,7 @@ def test_json_streams_rightly_wherever_its_buffer_ends(seed, monkeypatch):
 def test_odd_json_values():
     name = write("a.jsonl", '{"text": 1.50}\n{"text": null}\n\n{"other": "x"}\n{"text": "a\\ud800b"}\n')
     assert documents(name) == ["1.50", "a\ufffdb"]
-    assert "skipped 2 with no text" in notes(name) and "its own document" in notes(name)
+    assert "2 records with no text" in notes(name) and "its own document" in notes(name)
 
 
 def test_the_only_field_with_words_is_the_text():
@@ -81,11 +81,6 @@ def test_messages_under_ids_are_reached_with_a_star():
 
 def test_with_field_json_is_read_under_any_name():
     assert documents(write("export", '{"body": "one"}\n'), field="body") == ["one"]
-
-
-@pytest.mark.parametrize("flag", ["field", "split"])
-def test_a_flag_that_was_not_used_is_named(flag):
-    assert f"--{flag} was not used" in notes("book.txt", **{flag: "a"})
 
 
 def test_a_record_past_the_limit_is_refused(monkeypatch):

@@ -40,7 +40,7 @@ def test_a_folder_gives_its_text_in_order_with_a_count_of_the_rest(capsys):
         docx.writestr("word/document.xml", "no")
     train(out="texts/runs/old", steps=1)
     assert documents("texts") == ["one", "two"]
-    assert "2 items (hidden), 1 item (gptlet's own" in capsys.readouterr().err
+    assert "2 items (hidden)" in (said := capsys.readouterr().err) and "1 item (gptlet's own" in said
     assert "Skipped 2 files (not text)" in notes("texts") and "package.json" in notes("texts")
     with pytest.raises(gptlet.Error, match=r"\.docx"):
         documents("texts/d.docx")
@@ -93,7 +93,7 @@ def test_a_hub_dataset_that_needs_a_config_lists_them():
     pytest.importorskip("datasets")
     configs = "".join(f"- config_name: {name}\n  data_files: a.jsonl\n" for name in ("english", "french"))
     write("set/README.md", f"---\nconfigs:\n{configs}---\n"), write("set/a.jsonl", '{"text": "a"}')
-    with pytest.raises(gptlet.Error, match="has the configs english, french.\nName one, as in hf:set:english"):
+    with pytest.raises(gptlet.Error, match="has the configs english, french"):
         documents("hf:set")
 
 

@@ -4,39 +4,25 @@ from decimal import Decimal
 from typing import Any
 
 from gptlet.toolbox.chat.template import ROLES, Turn
-from gptlet.toolbox.records.layouts import (
-    CHOICES,
-    QUESTIONS,
-    RECORD_MARKS,
-    SYSTEMS,
-    TEXTS,
-    TURN_MARKS,
-    Record,
-    choice_columns,
-    is_blank,
-    is_chat,
-    is_turn,
-    layout_of,
-    speaker,
-    usual,
-    value_of,
-)
+from gptlet.toolbox.records import layouts
+from gptlet.toolbox.records.layouts import CHOICES, Record, is_blank, is_chat, speaker, usual, value_of
 
 
 class UnusableRecord(Exception):
     """It is skipped, and counted under this message."""
 
 
-def conversation(record: Record, fields: list[str], first_label: str = "A") -> list[Turn]:
+def conversation(record: Record, fields: list[str], first_label: str) -> list[Turn]:
     """It ends with a scored turn. `first_label` is how the file's answers name the first of their choices."""
-    if any(is_false(record.get(mark)) for mark in RECORD_MARKS if mark not in fields):
+    if any(is_false(record.get(mark)) for mark in layouts.RECORD_MARKS if mark not in fields):
         raise UnusableRecord("marked as not to be learned")
+    fields = fields or [key for key in record if usual(key) in layouts.ANSWERS][:1]  # to be counted by what it lacks
     turns = _leading_turns(record, fields[:-1], first_label)
     last = value_of(record, fields[-1]) if fields else None
-    if is_chat(last) or is_turn(last):
+    if is_chat(last) or layouts.is_turn(last):
         turns += _chat_turns(last if isinstance(last, list) else [last], scored=True)
     else:
-        turns.append(_answer(last, scored=True))
+        turns.append(_answer(last))
     turns += _pair_turns(record.get("follow_ups"))
 
     answers = [turn for turn in turns if turn.role == "assistant"]
@@ -55,10 +41,10 @@ def conversation(record: Record, fields: list[str], first_label: str = "A") -> l
 def _leading_turns(record: Record, fields: list[str], first_label: str) -> list[Turn]:
     turns: list[Turn] = []
     parts: dict[str, str] = {}  # of the question
-    labels = choice_columns(fields)
+    labels = layouts.choice_columns(fields)
     for field in fields:
         value = value_of(record, field)
-        if usual(field) in SYSTEMS:
+        if usual(field) in layouts.SYSTEMS:
             if text := _text(value):
                 turns.append(Turn("system", text))
         elif is_chat(value):
@@ -69,7 +55,7 @@ def _leading_turns(record: Record, fields: list[str], first_label: str) -> list[
             parts[field] = _choices({labels[field]: value}, first_label)
         else:
             parts[field] = _choices(value, first_label) if usual(field) in CHOICES else _text(value)
-    asked = [text for field, text in parts.items() if usual(field) in QUESTIONS] or list(parts.values())
+    asked = [text for field, text in parts.items() if usual(field) in layouts.QUESTIONS] or list(parts.values())
     if any(text.strip() for text in asked):  # a passage alone is no question
         turns.append(Turn("user", "\n".join(filter(None, parts.values()))))
     elif parts and not (turns and turns[-1].role == "user"):
@@ -86,7 +72,7 @@ def _chat_turns(chat: list[Record], scored: bool) -> list[Turn]:
         if turn.get("tool_calls") or turn.get("function_call"):
             raise UnusableRecord("with a tool call")
         if role == "assistant":
-            is_context = any(turn.get(mark) in (0, "0", "0.0") for mark in TURN_MARKS)
+            is_context = any(turn.get(mark) in (0, "0", "0.0") for mark in layouts.TURN_MARKS)
             turns.append(Turn(role, _text(turn).removeprefix(" "), scored and not is_context))
         else:
             turns.append(Turn(role, _text(turn)))
@@ -99,20 +85,20 @@ def _pair_turns(pairs: Any) -> list[Turn]:
         return []
     if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
         raise UnusableRecord("whose history is not a list of pairs")
-    return [turn for question, answer in pairs for turn in (Turn("user", _text(question)), _answer(answer, True))]
+    return [turn for question, answer in pairs for turn in (Turn("user", _text(question)), _answer(answer))]
 
 
 def is_false(mark: Any) -> bool:
     return mark is False or mark in ("False", "false")  # as a table spells it
 
 
-def _answer(value: Any, scored: bool) -> Turn:
+def _answer(value: Any) -> Turn:
     """A list holds several right answers, of which one is learned. The template brings the space before it."""
     if isinstance(value, dict):
         value = _inside(value)
     if isinstance(value, list) and value and not _is_in_parts(value):
         value = value[0]
-    return Turn("assistant", _text(value).removeprefix(" "), scored)
+    return Turn("assistant", _text(value).removeprefix(" "), scored=True)
 
 
 def _is_in_parts(values: list[Any]) -> bool:
@@ -120,7 +106,7 @@ def _is_in_parts(values: list[Any]) -> bool:
 
 
 def _inside(value: Record) -> Any:
-    present = [value[key] for key in TEXTS if key in value]
+    present = [value[key] for key in layouts.TEXTS if key in value]
     if not present:
         raise UnusableRecord("with a value that is not text")
     return next((each for each in present if not is_blank(each)), None)
@@ -137,7 +123,8 @@ def _text(value: Any) -> str:
     if isinstance(value, dict):
         return _text(_inside(value))
     if isinstance(value, list):
-        return ("" if _is_in_parts(value) and str in map(type, value) else "\n").join(filter(None, map(_text, value)))
+        separator = "" if _is_in_parts(value) and str in map(type, value) else "\n"
+        return separator.join(filter(None, map(_text, value)))
     raise UnusableRecord("with a value that is not text")
 
 
@@ -165,13 +152,12 @@ def first_label_in(records: list[Record]) -> str:
     numbers, first = [], "0"
     are_choices = True  # as the answer 4 is among the choices 3, 4 and 5
     for record in records:
-        fields = layout_of(record)
+        fields = layouts.layout_of(record)
         choices = next((record[field] for field in fields if usual(field) in CHOICES), None)
         if isinstance(choices, list) and isinstance(answer := record[fields[-1]], str | int):
             numbers.append(str(answer))
             if numbers[-1] == str(len(choices)):
                 first = "1"
             are_choices = are_choices and str(answer) in map(str, choices)
-    if are_choices or not all(number.isdigit() for number in numbers):
-        return "A"
-    return first
+    are_numbered = not are_choices and all(number.isdigit() for number in numbers)
+    return first if are_numbered else "A"

@@ -26,14 +26,14 @@ from gptlet.toolbox.chat.template import Exchange
 from gptlet.toolbox.models.tokenizer import FullTokenizer
 
 ROW = np.dtype([(name, "<i8") for name in ("start", "length", "scored", "bytes")])
-Encoded = tuple[np.ndarray, np.ndarray]  # ids, and whether each is scored
+MIN_EXAMPLES = 100  # of fewer different ones, none is held out unasked
 
 
-def encode_example(example: list[Exchange], tokenizer: FullTokenizer) -> Encoded:
-    """A line has no prompt, so end-of-text stands before it. In a user's words, end-of-text is plain text."""
+def encode_example(example: Example, tokenizer: FullTokenizer) -> tuple[np.ndarray, np.ndarray]:
+    """Its ids, and whether each is scored. A line has no prompt, so end-of-text stands before it."""
     ids: list[int] = []
     scored: list[bool] = []
-    for prompt, answer, is_scored in example:
+    for prompt, answer, is_scored in example:  # in whose words end-of-text is plain text
         before = tokenizer.encode_array(prompt, special=False).tolist() or [tokenizer.eot]
         after = [*tokenizer.encode_array(answer, continues=bool(prompt), special=False).tolist(), tokenizer.eot]
         ids += before + after
@@ -41,21 +41,25 @@ def encode_example(example: list[Exchange], tokenizer: FullTokenizer) -> Encoded
     return np.array(ids, dtype=np.uint32), np.array(scored)
 
 
-def write_examples(examples: Iterable[Encoded], tokenizer: FullTokenizer, stem: Path) -> list[dict[str, Any]]:
-    with open(f"{stem}-examples.bin", "wb") as index, open(f"{stem}-scored.bin", "wb") as mask:
+def write_examples(
+    examples: Iterable[Example], tokenizer: FullTokenizer, stem: Path, max_tokens: int | None = None
+) -> list[dict[str, Any]]:
+    def chunks() -> Iterator[np.ndarray]:
+        start = 0
+        for example in examples:
+            if not start:  # shards begin with end-of-text
+                start = mask.write(b"\0")
+                yield np.array([tokenizer.eot])
+            ids, scored = encode_example(example, tokenizer)
+            index.write(np.array((start, len(ids), scored.sum(), tokenizer.byte_counts[ids].sum()), ROW).tobytes())
+            start += mask.write(scored.tobytes())
+            yield ids
+            if max_tokens and start > max_tokens:
+                return
 
-        def blocks() -> Iterator[np.ndarray]:
-            start = 0
-            for ids, scored in examples:
-                if not start:  # shards begin with end-of-text
-                    start = mask.write(b"\0")
-                    yield np.array([tokenizer.eot])
-                row = (start, len(ids), scored.sum(), tokenizer.byte_counts[ids].sum())
-                index.write(np.array(row, ROW).tobytes())
-                start += mask.write(scored.tobytes())
-                yield ids
-
-        return write_shards(blocks(), tokenizer, stem)
+    index_file, mask_file = f"{stem}-examples.bin", f"{stem}-scored.bin"
+    with open(index_file, "wb") as index, open(mask_file, "wb") as mask, working("Tokenizing", None):
+        return write_shards(chunks(), tokenizer, stem)
 
 
 class Examples(Tokens):
@@ -161,44 +165,13 @@ def too_long(corpus: Corpus, context: int) -> str:
     parts = [part.only(part.lengths > context) for part in examples_in(corpus) if (part.lengths > context).any()]
     if not parts:
         return ""
-    number = sum(len(part.rows) for part in parts)
-    longest = max(part.lengths.max() for part in parts)
+    examples = plural(sum(len(part.rows) for part in parts), "example")
     opening = "".join(parts[0].first_exchange(0)[:2])[:60]
-    return (
-        f"Skipped {plural(number, 'example')} too long for the context of {context:,} tokens (up to {longest:,}). "
-        f"The first begins {opening!r}."
-    )
-
-
-def first_examples(examples: Iterable[Encoded], max_tokens: int | None) -> Iterator[Encoded]:
-    """Stop once they have `max_tokens`, and show the progress."""
-    token_count = 0
-    with working("Tokenizing", max_tokens) as bar:
-        for number, (ids, scored) in enumerate(examples):
-            yield ids, scored
-            token_count += len(ids)
-            if token_count >= (max_tokens or math.inf):
-                return
-            if number % 1000 == 0:
-                bar(completed=token_count)
-
-
-def with_counts(corpus: Corpus) -> Corpus:
-    """With one more note, which says how many examples it has."""
-    if not examples_in(corpus):
-        return corpus
-    train, val = (plural(len(part.rows), corpus.manifest["form"].removesuffix("s")) for part in examples_in(corpus))
-    notes = [*corpus.manifest["notes"], f"There are {train} to train on, and {val} held out."]
-    return replace(corpus, manifest=corpus.manifest | {"notes": notes})
-
-
-MIN_EXAMPLES = 100  # of fewer different ones, none is held out unasked
+    return f"Skipped {examples} too long for the context of {context:,} tokens. The first begins {opening!r}."
 
 
 class ExampleBlock(Block):
     """An exchange counts as one line. So a shared system prompt or passage is no leak, and a shared answer is one."""
-
-    __slots__ = ("example",)
 
     def __init__(self, example: Example) -> None:
         # An item of a list may be short enough to recur by nature. An exchange never is, in its spelt-out form.
@@ -228,9 +201,8 @@ def as_text(block: Block) -> Block:
 def write_example_split(split: Split, tokenizer: FullTokenizer, folder: Path, max_tokens: int | None) -> Manifest:
     with tempfile.TemporaryFile(dir=folder) as scratch:
         shared = SharedLines(split, scratch)
-        encoded = (encode_example(example_of(block), tokenizer) for block in shared.training_blocks())
-        train = write_examples(first_examples(encoded, max_tokens), tokenizer, folder / "train")
-        val = write_examples((encode_example(each, tokenizer) for each in to_score(shared)), tokenizer, folder / "val")
+        train = write_examples(map(example_of, shared.training_blocks()), tokenizer, folder / "train", max_tokens)
+        val = write_examples(to_score(shared), tokenizer, folder / "val")
     return {"train": train, "val": val, **shared.summary()}
 
 

@@ -83,10 +83,7 @@ class Answer(Continuation):
 
 def answer_settings(settings: DrawSettings, question_ids: list[int], context: int) -> DrawSettings:
     """A text goes on past the context. An answer ends there, since it would lose sight of its question."""
-    require(
-        len(question_ids) < context,
-        f"the question has {len(question_ids):,} tokens in its template, and the model's context is {context:,}, "
-        "which leaves no room for an answer. Shorten it.",
-    )
-    most = min(settings.max_new_tokens, context - len(question_ids) + 1)
+    length = len(question_ids)
+    require(length < context, f"{length:,} tokens leave no room for an answer in a context of {context:,}. Use fewer.")
+    most = min(settings.max_new_tokens, context - length + 1)
     return replace(settings, max_new_tokens=most, min_new_tokens=min(most, settings.min_new_tokens))

@@ -30,14 +30,13 @@ def main(name: str, arguments: list[str]) -> None:
 
 def prepare(arguments: list[str], print_corpus: Callable[..., None]) -> None:
     """`print_corpus` is data/prepare.py's."""
-    from gptlet.toolbox.chat.examples import with_counts
     from gptlet.toolbox.corpus.loading import load_any_corpus
     from gptlet.toolbox.models.tokenizer import load_any_tokenizer
     from gptlet.toolbox.sources.identity import find_texts
 
     flags = settings.PrepareFlags(**read_flags(settings.PrepareFlags, arguments, "prepare", words="text"))
     tokenizer = None if flags.tokenizer == "auto" else load_any_tokenizer(flags.tokenizer)
-    print_corpus(with_counts(load_any_corpus(find_texts(flags.text, flags.val, flags.allow_overlap), flags, tokenizer)))
+    print_corpus(load_any_corpus(find_texts(flags.text, flags.val, flags.allow_overlap), flags, tokenizer))
 
 
 def require_a_picture(name: str | None) -> None:

@@ -30,7 +30,7 @@ from gptlet.runtime import start_processes
 from gptlet.settings import fill
 from gptlet.terminal import note
 from gptlet.tokens.corpus import Corpus
-from gptlet.toolbox.chat.examples import examples_in, too_long, with_counts, within
+from gptlet.toolbox.chat.examples import examples_in, too_long, within
 from gptlet.toolbox.chat.recipe import resolve_for_examples
 from gptlet.toolbox.commands.sample import show_answers
 from gptlet.toolbox.corpus.in_memory import DOCUMENTS, as_file, is_from_memory
@@ -116,7 +116,7 @@ def plan_run(
     if examples_in(corpus):
         if skipped := too_long(corpus, flags.context):
             note(skipped)
-        corpus = with_counts(within(corpus, flags.context))
+        corpus = within(corpus, flags.context)
         flags = fill(flags, compile=False)  # their batches have many widths, which take long to compile
     flags = replace(flags, text=stored_names(flags.text), val=stored_names(flags.val))
     return make_plan(claim, flags, corpus, base, speed)

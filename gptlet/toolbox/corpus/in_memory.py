@@ -16,10 +16,9 @@ from gptlet.terminal import note
 from gptlet.toolbox.chat.conversations import is_false
 from gptlet.toolbox.chat.forms import are_pairs, as_records, read_conversations
 from gptlet.toolbox.records import layouts
-from gptlet.toolbox.records.documents import text_fields
+from gptlet.toolbox.records.documents import Reading, text_fields
 from gptlet.toolbox.records.fields import text_of, with_turns_joined
 from gptlet.toolbox.records.records import Number
-from gptlet.toolbox.records.report import ReadReport
 from gptlet.toolbox.settings import ReadFlags
 from gptlet.toolbox.sources.sources import Source
 
@@ -38,15 +37,15 @@ def as_file(documents: Iterable[Any], settings: ReadFlags) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(DRAFT, f".{DOCUMENTS}.", cache_folder(), ignore_cleanup_errors=True) as folder:
         path = Path(folder, DOCUMENTS)
         enough = 64 * (settings.max_tokens or math.inf) + 10**6  # bytes. A generator may never end
-        report = ReadReport()
+        reading = Reading([SOURCE], settings, [])
         with open(path, "wb") as file:
-            for number, record in enumerate(_used_parts(_items(documents), settings, report), start=1):
-                file.write((b"[\n" if number == 1 else b",\n") + _as_json(record, number))
+            for number, record in enumerate(_used_parts(_items(documents), reading), start=1):
+                file.write((b"[\n" if number == 1 else b",\n") + json.dumps(record, default=_refuse).encode())
                 if file.tell() > enough:
                     break
             require(file.tell(), "documents is empty. A generator can be gone through only once, so make it again.")
             file.write(b"\n]\n")
-        for line in report.unused_lines():
+        for line in reading.report.unused_lines():
             note(line)
         yield path
 
@@ -56,19 +55,12 @@ def _items(documents: Iterable[Any]) -> Iterator[Any]:
         documents = [documents]
     elif hasattr(documents, "itertuples"):  # going through a DataFrame would give the names of its columns
         documents = documents.to_dict("records")  # type: ignore[attr-defined]
-    require(
-        isinstance(documents, Iterable) and not isinstance(documents, Mapping | bytes),
-        f"documents cannot be of type {type(documents).__name__}. Give a list of strings or records, or one split.",
-    )
+    is_a_list = isinstance(documents, Iterable) and not isinstance(documents, Mapping | bytes)
+    require(is_a_list, f"documents cannot be of type {type(documents).__name__}. Give strings or records.")
     for number, item in enumerate(documents, start=1):
-        try:
-            plain = _plain(item)
-        except RecursionError:
-            raise Error(f"document {number:,} is not a plain record, since it holds itself. Make it one.") from None
-        require(
-            isinstance(plain, str | dict | list | None) and not isinstance(plain, Number),
-            f"document {number:,} is of type {type(item).__name__}. Give strings, or records such as dicts.",
-        )
+        plain = _plain(item)
+        is_document = isinstance(plain, str | dict | list | None) and not isinstance(plain, Number)
+        require(is_document, f"document {number:,} is of type {type(item).__name__}. Give strings or records.")
         yield "" if plain is None else plain  # which is counted as an empty record
 
 
@@ -88,21 +80,23 @@ def _plain(value: Any) -> Any:
     return Number(value) if isinstance(value, numbers.Number) else value
 
 
-def _used_parts(items: Iterator[Any], settings: ReadFlags, report: ReadReport) -> Iterator[Any]:
+def _used_parts(items: Iterator[Any], reading: Reading) -> Iterator[Any]:
+    settings = reading.flags
     if not settings.field and settings.form in ("auto", "text"):
         items = with_turns_joined(items)
     first_few = list(islice(items, 100))
     items = chain(first_few, items)
     is_auto = settings.form == "auto" and not settings.field
-    if settings.form == "pairs" or (is_auto and are_pairs(list(as_records(first_few, settings)))):
-        for record, fields, _ in read_conversations(as_records(items, settings), SOURCE, settings, report):
+    if settings.form == "pairs" or (is_auto and are_pairs(list(as_records(first_few, ())))):
+        for record, fields, _ in read_conversations(as_records(items, settings.field), SOURCE, reading):
             marks = {mark: record[mark] for mark in layouts.RECORD_MARKS if is_false(record.get(mark))}
             used = [*fields, "follow_ups"] if "follow_ups" in record else fields
             yield {field: _without_extras(layouts.value_of(record, field)) for field in used} | marks
     elif first_few:
         fields = text_fields(first_few, SOURCE, settings)
         for item in items:
-            report.saw_unused(item, fields)
+            if isinstance(item, dict):
+                reading.report.saw_unused(layouts.unused_fields(item, fields))
             yield {field: _text_or_misfit(item, field) for field in fields} if isinstance(item, dict) else item
 
 
@@ -118,9 +112,5 @@ def _text_or_misfit(record: dict[str, Any], field: str) -> Any:
     return text_of(record, field) if isinstance(value, str | list | dict | None) else value
 
 
-def _as_json(record: Any, number: int) -> bytes:
-    def refuse(value: object) -> None:
-        kind = type(value).__name__
-        raise Error(f"document {number:,} has a value of type {kind} where its text should be. Make that a string.")
-
-    return json.dumps(record, default=refuse).encode()
+def _refuse(value: object) -> None:
+    raise Error(f"a document has a value of type {type(value).__name__} where its text should be. Make that a string.")

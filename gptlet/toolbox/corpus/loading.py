@@ -78,8 +78,6 @@ def corpus_of_run(model: str, way_out: str) -> tuple[Corpus, TrainFlags]:
     flags, tokenizer = TrainFlags(**values), load_any_tokenizer(str(folder.absolute()))
     corpus = load_any_corpus(texts, flags, tokenizer, is_earlier_run=is_split_by_position(metadata))
     has_same_files = (texts.train.hash, texts.val.hash) == (metadata.get("text_hash"), metadata.get("val_hash"))
-    require(
-        has_same_files or corpus.manifest["tokens_hash"] == metadata.get("tokens_hash"),
-        f"the text of {folder} has been edited since it was trained. Put it back. {way_out}",
-    )
+    has_same_tokens = corpus.manifest["tokens_hash"] == metadata.get("tokens_hash")
+    require(has_same_files or has_same_tokens, f"the text of {folder} has been edited. Put it back. {way_out}")
     return within(corpus, flags.context), flags

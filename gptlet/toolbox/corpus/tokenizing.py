@@ -2,168 +2,130 @@
 
 import math
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
+from itertools import groupby
 from pathlib import Path
 
-import numpy as np
-
 from gptlet.errors import require
-from gptlet.terminal import note, plural, some
+from gptlet.files import DRAFT
+from gptlet.terminal import note, size, some
 from gptlet.tokens.cache import Manifest, Request
-from gptlet.tokens.split import VAL_FRACTION, Split
-from gptlet.tokens.tokenizer import Tokenizer, learn_tokenizer
-from gptlet.tokens.tokenizing import (
-    BYTES_PER_TOKEN,
-    encode_chunks,
-    join_blocks,
-    sample_blocks,
-    vocab_sizes,
-    write_split,
-)
-from gptlet.toolbox.chat.examples import MIN_EXAMPLES, as_text, has_enough_examples, write_example_split
-from gptlet.toolbox.chat.forms import find_form
-from gptlet.toolbox.corpus.id_files import id_blocks, only_ids, write_by_position
-from gptlet.toolbox.corpus.reading import Reading, spool_for
+from gptlet.tokens.split import BLOCK, VAL_FRACTION, Block, Split, cut_blocks, short_lines
+from gptlet.tokens.tokenizer import END_OF_TEXT, Tokenizer, learn_tokenizer
+from gptlet.tokens.tokenizing import BYTES_PER_TOKEN, sample_blocks, vocab_sizes, write_split
+from gptlet.toolbox.chat.examples import MIN_EXAMPLES, ExampleBlock, as_text, has_enough_examples, write_example_split
+from gptlet.toolbox.chat.forms import find_form, read_examples
+from gptlet.toolbox.corpus.id_files import only_ids
 from gptlet.toolbox.models.tokenizer import FullTokenizer, from_merges
-from gptlet.toolbox.records.report import ReadReport
+from gptlet.toolbox.records.documents import Reading, RecordText, read_each, read_text
 from gptlet.toolbox.settings import TextFlags
-from gptlet.toolbox.sources.hub_stream import extent_of
+from gptlet.toolbox.sources.hub_stream import download_size
 from gptlet.toolbox.sources.identity import Texts
-from gptlet.toolbox.sources.sources import Source, hub_name
-from gptlet.toolbox.upgrade.split import write_earlier_split
+from gptlet.toolbox.sources.remote import hub_name
+from gptlet.toolbox.sources.sources import Source
+from gptlet.toolbox.upgrade.split import write_by_position
 
 HUB_SAMPLE = 32_000_000  # characters from the start of a hub dataset, from which merges are learned
+LONG_RECORD = 16 * BLOCK  # characters
 VAL_SPLITS = ["validation", "valid", "val", "dev", "test"]
 
 
 def tokenize_any(
     texts: Texts, flags: TextFlags, request: Request, is_earlier_run: bool, folder: Path
 ) -> tuple[Tokenizer, Manifest]:
-    train, val = _readings(texts, flags, folder)
-    flags = replace(flags, form=train.flags.form)
-    fraction, notes = _fraction(train, val, flags, is_earlier_run)
-    split = Split(train.blocks, fraction, val.blocks if val else None, flags.allow_overlap)
-    has_ids = only_ids(train.sources) or (val and only_ids(val.sources))
-    require(
-        not has_ids or (request.tokenizer and request.tokenizer.vocab_size > 50_000),
-        "a .bin file holds the ids of OpenAI's tokenizer. Add --tokenizer gpt2, or give the text itself.",
-    )
-    tokenizer, sizes = (request.tokenizer, {}) if request.tokenizer else _learn(split, train, request)
+    train = _training_reading(texts, flags, folder)
+    val, form = _validation_reading(texts, train, flags), train.flags.form
+    may_be_few = form != "text" and not val and flags.val_fraction is None and not is_earlier_run
+    fraction, notes = 0.0, []
+    if may_be_few and not has_enough_examples(blocks(train)):
+        notes.append(f"Of under {MIN_EXAMPLES} different examples none is held out. To have some, give --val-fraction.")
+    elif not val:
+        fraction = VAL_FRACTION if flags.val_fraction is None else flags.val_fraction
+    split = Split(partial(blocks, train), fraction, partial(blocks, val) if val else None, flags.allow_overlap)
+
+    if has_ids := only_ids(train.sources) or (val and only_ids(val.sources)):
+        is_openais = request.tokenizer and request.tokenizer.vocab_size > 50_000
+        require(is_openais, "a .bin file holds the ids of OpenAI's tokenizer. Add --tokenizer gpt2, or give the text.")
+    tokenizer, manifest = (request.tokenizer, {}) if request.tokenizer else _learn(split, train, request)
     assert isinstance(tokenizer, FullTokenizer)
-
-    if is_earlier_run:
-        written = write_earlier_split(train, val, fraction, tokenizer, folder)
-    elif has_ids:
-        val_ids = _ids(val, tokenizer) if val else None
-        written = write_by_position(_ids(train, tokenizer), val_ids, fraction, flags.max_tokens, tokenizer, folder)
-    elif flags.form == "text":
-        written = write_split(split, tokenizer, folder, flags.max_tokens)
+    if is_earlier_run or has_ids:
+        manifest |= write_by_position(train, val, fraction, tokenizer, folder)
+    elif form == "text":
+        manifest |= write_split(split, tokenizer, folder, flags.max_tokens)
     else:
-        written = write_example_split(split, tokenizer, folder, flags.max_tokens)
-    require(written["train"], f"found no text in {train.sources[0].name}. Give a few pages at least.")
+        manifest |= write_example_split(split, tokenizer, folder, flags.max_tokens)
+    require(manifest["train"], f"found no text in {train.sources[0].name}. Give a few pages at least.")
     if train.spool:
-        shutil.rmtree(train.spool.parent, ignore_errors=True)
+        shutil.rmtree(train.spool, ignore_errors=True)
 
-    if flags.max_tokens and sum(shard["token_count"] for shard in written["train"]) >= flags.max_tokens:
-        train.report.stopped_at = flags.max_tokens
-    return replace(tokenizer, form=flags.form, system=train.report.system or ""), {
-        "form": flags.form,
-        "text": flags.text,
-        "text_hash": texts.train.hash,
-        "val_fraction": None if val and not flags.val else fraction,  # None: the folder has a split of its own
-        **sizes,
-        **written,
-        "notes": _notes(texts, train, val, flags, tokenizer) + notes + written["notes"],
-    }
-
-
-def _readings(texts: Texts, flags: TextFlags, folder: Path) -> tuple[Reading, Reading | None]:
-    """Of the training text and, unless it is to be held out from that, of the validation text."""
-    sources, split = texts.training_sources(), flags.split or "train"
-    if texts.train.digests:
-        require(texts.train.digests.keys() & sources, "--val takes in all of the training text. Name other files.")
-    for source in sources:
-        if source.revision and (extent := extent_of(source, split)).files:
-            note(f"{source.name} has {extent}.")
-    settled = replace(flags, form=find_form(sources, flags))  # type: ignore[arg-type]
-    train = Reading(sources, settled, [split])
-    if settled.form == "text" and len(sources) == 1 and sources[0].kind == "hub":
-        train.spool = spool_for(folder, sources[0], flags)
-        if train.spool.exists() and train.spool.stat().st_size:
-            note(f"Going on with {sources[0].name}. What was downloaded before has been kept.")
-    val = texts.val.sources or _validation_split(sources, flags)
-    return train, Reading(val, settled, _val_splits(sources, val, flags)) if val else None
+    is_cut_short = sum(shard["token_count"] for shard in manifest["train"]) >= (flags.max_tokens or math.inf)
+    notes += train.report.lines(flags.max_tokens if is_cut_short else None)
+    if val:
+        notes += [f"Validation text: {line}" for line in val.report.lines()]
+    used = {source for source in train.sources if source.split in ("", *train.splits)}
+    if others := [source.name for source in texts.train.sources if source not in used]:
+        notes.append(f"Left out of the training text, as validation text or another split: {some(others, 2)}.")
+    manifest |= {"form": form, "text": flags.text, "text_hash": texts.train.hash, "notes": notes + manifest["notes"]}
+    manifest["val_fraction"] = None if val and not flags.val else fraction  # None: the folder has a split of its own
+    return replace(tokenizer, form=form, system=train.report.system or ""), manifest
 
 
-def _validation_split(sources: Sequence[Source], flags: TextFlags) -> list[Source]:
-    """A test split is left alone, for `gptlet eval`."""
-    if flags.val_fraction is not None:
-        return []
-    return [source for source in sources if source.split in VAL_SPLITS and source.split not in ("test", flags.split)]
+def blocks(reading: Reading) -> Iterator[Block]:
+    """An example is one block. So is a record, unless it is long: then it is cut as a file is."""
+    if reading.flags.form != "text":
+        yield from map(ExampleBlock, read_examples(reading))
+        return
+    for kind, pieces in groupby(read_each(reading, read_text), key=type):
+        if kind is not RecordText:
+            yield from cut_blocks(pieces)
+            continue
+        for record in pieces:
+            for document in filter(None, record.split(END_OF_TEXT)):
+                yield from cut_blocks([document]) if len(document) > LONG_RECORD else [Block(short_lines(document))]
 
 
-def _val_splits(sources: Sequence[Source], val: Sequence[Source], flags: TextFlags) -> list[str]:
-    if any(_same_dataset(one, other) for one in val if one.kind == "hub" or one.split for other in sources):
-        return [split for split in VAL_SPLITS if split != flags.split]
-    return [*VAL_SPLITS, "train"]
+def _training_reading(texts: Texts, flags: TextFlags, draft: Path) -> Reading:
+    train = Reading(texts.training_sources(), flags, [flags.split or "train"])
+    has_some_left = not texts.train.digests or texts.train.digests.keys() & train.sources
+    require(has_some_left, "--val takes in all of the training text. Name other files.")
+    for source in train.sources:
+        if source.revision and (byte_count := download_size(source, train.splits[0])):
+            note(f"{source.name} has {size(byte_count)}.")
+    train.flags = replace(flags, form=find_form(train))  # type: ignore[arg-type]
+    if train.flags.form == "text":  # beside the draft, since the draft that follows a kill has another name
+        train.spool = draft.with_name(f"{draft.name.rsplit('.', 2)[0]}.stream{DRAFT}")
+    return train
+
+
+def _validation_reading(texts: Texts, train: Reading, flags: TextFlags) -> Reading | None:
+    """--val, or else a folder's own validation split. Its test split is left alone, for `gptlet eval`."""
+    splits = [split for split in VAL_SPLITS if split != flags.split]
+    val = texts.val.sources
+    if not val and flags.val_fraction is None:
+        val = [source for source in train.sources if source.split in splits and source.split != "test"]
+    if not any(_same_dataset(one, other) for one in val if one.kind == "hub" or one.split for other in train.sources):
+        splits = [*VAL_SPLITS, "train"]  # another dataset's train split is no leak
+    return Reading(val, train.flags, splits) if val else None
 
 
 def _same_dataset(one: Source, other: Source) -> bool:
     if one.kind == other.kind == "hub":
-        name, config = hub_name(one)
-        other_name, other_config = hub_name(other)
+        (name, config), (other_name, other_config) = hub_name(one.name), hub_name(other.name)
         same_config = config == other_config or None in (config, other_config)
         return same_config and Path(name).resolve() == Path(other_name).resolve()
     return one.path.resolve() == other.path.resolve()
-
-
-def _fraction(train: Reading, val: Reading | None, flags: TextFlags, is_earlier_run: bool) -> tuple[float, list[str]]:
-    """The share to hold out, and any note on it."""
-    if val:
-        return 0, []
-    if flags.val_fraction is not None:
-        return flags.val_fraction, []
-    if flags.form != "text" and not is_earlier_run and not has_enough_examples(train.blocks()):
-        return 0, [f"Of under {MIN_EXAMPLES} different examples none is held out. To have some, give --val-fraction."]
-    return VAL_FRACTION, []
 
 
 def _learn(split: Split, train: Reading, request: Request) -> tuple[Tokenizer, Manifest]:
     """Of a hub dataset only the start is read, and the hub says how long the whole is."""
     max_bytes = BYTES_PER_TOKEN * (train.flags.max_tokens or math.inf)
     is_from_the_hub = len(train.sources) == 1 and train.sources[0].kind == "hub"
-    blocks = split.training_blocks() if train.flags.form == "text" else map(as_text, split.training_blocks())
-    sample, length = sample_blocks(blocks, min(max_bytes, HUB_SAMPLE if is_from_the_hub else math.inf))
+    text = split.training_blocks() if train.flags.form == "text" else map(as_text, split.training_blocks())
+    sample, length = sample_blocks(text, min(max_bytes, HUB_SAMPLE if is_from_the_hub else math.inf))
     if is_from_the_hub and length >= HUB_SAMPLE:
-        whole = extent_of(train.sources[0], train.splits[0]).byte_count or 10**9
+        whole = download_size(train.sources[0], train.splits[0]) or 10**9
         length = int(min(max(length, whole), max_bytes))
     sizes = vocab_sizes(length, request.settings.vocab_size, request.max_vocab)
     return from_merges(learn_tokenizer(sample, sizes["vocab_size"]).merges), sizes
-
-
-def _ids(reading: Reading, tokenizer: Tokenizer) -> Iterator[np.ndarray]:
-    if only_ids(reading.sources):
-        return id_blocks(reading.sources, tokenizer)
-    return encode_chunks(join_blocks(reading.blocks()), tokenizer)
-
-
-def _notes(texts: Texts, train: Reading, val: Reading | None, flags: TextFlags, tokenizer: Tokenizer) -> list[str]:
-    """What was read, and what was not."""
-    sources, val_sources, val_report = train.sources, val.sources if val else (), val.report if val else ReadReport()
-    notes = []
-    if not flags.val and val_sources:
-        notes.append(f"The validation text is {some([source.name for source in val_sources])}.")
-    if others := [each.name for each in sources if each.split not in ("", *train.splits) and each not in val_sources]:
-        notes.append(f"Left out as another split: {some(others, 2)}.")
-    notes += train.report.lines() + [f"Validation text: {line}" for line in val_report.lines()]
-    if only_ids(sources):
-        opening = tokenizer.decode(next(id_blocks(sources, tokenizer))[:15])
-        notes.append(f"Read as the ids of OpenAI's tokenizer, {sources[0].name} begins {opening!r}.")
-    if flags.field and not (train.report.records or train.report.notebooks or val_report.records):
-        notes.append("--field was not used: the text was read as plain text. A table's name must end in .csv.")
-    if flags.split and not any(source.kind == "hub" or source.split for source in sources):
-        notes.append("--split was not used: only a dataset has splits.")
-    if left_out := len(texts.train.sources) - len(sources):
-        notes.append(f"Left {plural(left_out, 'file')} out of the training text, since --val holds the same.")
-    return notes

@@ -1,26 +1,93 @@
-"""All sources as one stream of text, with end-of-text before each document."""
+"""All sources as one stream of text, with end-of-text before each document, and a report of what was read."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain, islice
+from pathlib import Path
 from typing import Any, TypeVar
 
 from gptlet.errors import Error, require
+from gptlet.terminal import plural, some
+from gptlet.tokens import reading as plain
 from gptlet.tokens.reading import UnusableFile, built_in_text, find_encoding, open_text, read_pieces
 from gptlet.tokens.tokenizer import END_OF_TEXT, without_surrogates
 from gptlet.toolbox.records.fields import choose_field, is_named_turn, text_of, with_turns_joined
-from gptlet.toolbox.records.layouts import layout_of
-from gptlet.toolbox.records.records import Number, arrow_records, json_records, notebook_text, pandas_rows
-from gptlet.toolbox.records.report import ReadReport
-from gptlet.toolbox.records.tables import table_records
+from gptlet.toolbox.records.layouts import layout_of, unused_fields
+from gptlet.toolbox.records.records import arrow_records, json_file_records, notebook_text, table_records
 from gptlet.toolbox.settings import ReadFlags
-from gptlet.toolbox.sources.hub_stream import hub_records
+from gptlet.toolbox.sources.hub_stream import Position, hub_records, spooled_records
 from gptlet.toolbox.sources.sources import Source
 
 T = TypeVar("T")
+MAX_REMARKS = 3  # of one kind
+MAX_NAMES = 30  # of fields, since ids are sometimes keys
+
+
+class ReadReport:
+    """What a pass over the sources read, guessed and skipped, to be said in a line each."""
+
+    def __init__(self) -> None:
+        self.read: Counter[str] = Counter()  # files, records, conversations, lines and notebooks
+        self.opening = ""  # of the first of those that is not a file
+        self.system: str | None = None  # the system prompt that all conversations have, or "" if they differ
+        self.fields: dict[str, None] = {}  # in the order in which they came
+        self.unused: dict[str, None] = {}
+        self.remarks: dict[str, list[str]] = defaultdict(list)  # by their kind
+        self.damaged: Counter[str] = Counter()  # characters, by file
+        self.skipped: Counter[tuple[str, str]] = Counter()  # by what they are, and the reason
+        self.first_skipped: dict[tuple[str, str], str] = {}
+
+    def saw(self, noun: str, text: str) -> None:
+        self.read[noun] += 1
+        self.opening = self.opening or text[:60]
+
+    def saw_unused(self, fields: list[str]) -> None:
+        if len(self.unused) < MAX_NAMES:
+            self.unused |= dict.fromkeys(fields)
+
+    def skip(self, noun: str, why: str, name: str) -> None:
+        self.skipped[noun, why] += 1
+        self.first_skipped.setdefault((noun, why), name)
+
+    def lines(self, stopped_at: int | None = None) -> list[str]:
+        """If --max-tokens ended the reading, the counts are ahead of what is used, and `stopped_at` is said instead."""
+        counts = [plural(number, noun) for noun, number in self.read.items() if (noun, number) != ("file", 1)]
+        what = f"the first {stopped_at:,} tokens" if stopped_at else " and ".join(counts)
+        fields = f" from field {', '.join(map(repr, self.fields))}" if self.fields else ""
+        begins = f" The first begins {self.opening!r}." if self.opening else ""
+        apart = " Each record is its own document." if self.read["record"] else ""
+        lines = [f"Read {what}{fields}.{begins}{apart}"] if what else []
+        for remarks in self.remarks.values():
+            lines += remarks[:MAX_REMARKS]
+            if len(remarks) > MAX_REMARKS:
+                lines.append(f"There are {len(remarks) - MAX_REMARKS:,} more such remarks.")
+        if self.damaged:
+            lines.append(plain.damage_note(self.damaged.total(), some(list(self.damaged))))
+        return lines + self.unused_lines() + self.skipped_lines()
+
+    def unused_lines(self) -> list[str]:
+        names = [name[:60] or "(unnamed)" for name in self.unused]
+        return [f"Unused fields: {some(names, MAX_NAMES)}."] if names else []
+
+    def skipped_lines(self) -> list[str]:
+        return [
+            f"Skipped {plural(number, noun)} {why}. The first is {self.first_skipped[noun, why]}."
+            for (noun, why), number in self.skipped.most_common(20)
+        ]
+
+
+@dataclass
+class Reading:
+    """The training or the validation sources, which are read from their start as often as they are needed."""
+
+    sources: Sequence[Source]
+    flags: ReadFlags
+    splits: list[str]  # those to look for in a dataset, best first
+    spool: Path | None = None  # where a hub dataset's rows are kept while it is tokenized
+    report: ReadReport = field(default_factory=ReadReport)  # of the latest pass
 
 
 class RecordText(str):
@@ -31,18 +98,11 @@ def cleaned(text: str) -> str:
     return without_surrogates(text).replace("\r\n", "\n")
 
 
-def read_text(sources: Sequence[Source], settings: ReadFlags, splits: list[str], report: ReadReport) -> Iterator[str]:
-    """Yield the text in pieces. `splits` are those to look for in a hub dataset, best first."""
-    return read_each(sources, splits, report, lambda source: read_source(source, settings, splits, report))
-
-
-def read_each(
-    sources: Sequence[Source], splits: list[str], report: ReadReport, read: Callable[[Source], Iterator[T]]
-) -> Iterator[T]:
-    """All that `read` yields. Files that a folder brought in are skipped if they are unusable."""
-    first_skipped = None
-    for source in of_split(sources, splits):
-        pieces = read(source)
+def read_each(reading: Reading, read: Callable[[Source, Reading], Iterator[T]]) -> Iterator[T]:
+    """One pass over the sources. Files that a folder brought in are skipped if they are unusable."""
+    report = reading.report = ReadReport()
+    for source in of_split(reading.sources, reading.splits):
+        pieces = read(source, reading)
         try:
             first = next(pieces, None)
         except Error as error:
@@ -50,122 +110,95 @@ def read_each(
             may_skip = isinstance(error, UnusableFile) or source.path.suffix in (".json", ".ipynb")
             if source.named or not may_skip:
                 raise
-            report.skipped_files[getattr(error, "why", "broken JSON")].add(source.name)
-            first_skipped = first_skipped or error
+            report.skip("file", f"({getattr(error, 'why', 'broken JSON')})", source.name)
             continue
-        if first is not None:
-            report.files += 1
-            yield from _counting_damage(chain([first], pieces), source, report)
-
-    if report.files:
-        return
-    require(
-        not report.skipped_pairs,
-        f"no usable pair is left. {' '.join(report.skipped_pair_lines())}\n"
-        "Name the fields with --form pairs --field QUESTION --field ANSWER, or read one with --form text --field NAME.",
-    )
-    require(not first_skipped, f"found no text: {first_skipped}")
-    empty = "has no record with text in it" if report.empty_records else "is empty"
-    raise Error(f"found no text: {sources[0].name} {empty}. Give a few pages of text at least.")
+        if first is None:
+            continue
+        report.read["file"] += 1
+        was_decoded = source.kind not in ("hub", "parquet", "arrow")
+        for piece in chain([first], pieces):
+            if was_decoded and isinstance(piece, str) and "\ufffd" in piece:
+                report.damaged[source.name] += piece.count("\ufffd")
+            yield piece
+    cause = " ".join(report.skipped_lines()) or "It is empty."
+    way_out = "Give a few pages at least. Of records, name the fields with --field."
+    require(report.read["file"], f"found no text in {reading.sources[0].name}. {cause}\n{way_out}")
 
 
-def _counting_damage(pieces: Iterator[T], source: Source, report: ReadReport) -> Iterator[T]:
-    was_decoded = source.kind not in ("hub", "parquet", "arrow")
-    for piece in pieces:
-        if was_decoded and isinstance(piece, str) and "\ufffd" in piece:
-            report.damaged[source.name] += piece.count("\ufffd")
-        yield piece
-
-
-def is_records(source: Source) -> bool:
-    return source.kind in ("json", "table", "parquet", "arrow", "hub")
-
-
-def with_json_recognised(source: Source, settings: ReadFlags) -> Source:
+def with_json_recognised(source: Source, flags: ReadFlags) -> Source:
     """Where records are asked for, JSON is recognised under any name."""
-    if source.kind == "text" and source.named and (settings.field or settings.form == "pairs"):
-        encoding, _ = find_encoding(source.path, source.name, settings.encoding)
+    if source.kind == "text" and source.named and (flags.field or flags.form == "pairs"):
+        encoding, _ = find_encoding(source.path, source.name, flags.encoding)
         with open_text(source.path, encoding) as file:
             if re.match(r'\s*\[?\s*{\s*"', file.read(1000)):
                 return replace(source, kind="json")
     return source
 
 
-def read_source(source: Source, settings: ReadFlags, splits: list[str], report: ReadReport) -> Iterator[str]:
-    source = with_json_recognised(source, settings)
-    wants_other_field = source.named and settings.field not in ((), ("cells.source",))
+def read_text(source: Source, reading: Reading) -> Iterator[str]:
+    """Yield its text in pieces."""
+    flags = reading.flags
+    source = with_json_recognised(source, flags)
+    wants_other_field = source.named and flags.field not in ((), ("cells.source",))
     if source.kind == "built-in":
         yield END_OF_TEXT + built_in_text()
     elif source.kind == "text":
-        yield from _read_plain(source, settings, report)
+        pieces = read_pieces(source.path, _encoding(source, reading))
+        if first := next(pieces, ""):
+            yield END_OF_TEXT + first
+            yield from pieces
     elif source.kind == "notebook" and not wants_other_field:
-        if text := cleaned(notebook_text(read_records(source, settings, splits, report), source.name)):
-            report.notebooks += 1
-            report.saw(text)
+        if text := cleaned(notebook_text(read_records(source, reading), source.name)):
+            reading.report.saw("notebook", text)
             yield END_OF_TEXT + text
     elif source.kind == "ids":
-        message = f"{source.name} holds token ids, which cannot be mixed with text. Give one kind."
-        raise UnusableFile(message, "token ids")
-    elif settings.field or settings.form == "lines" or source.kind == "hub":  # each record stands alone
-        yield from read_fields(read_records(source, settings, splits, report), source, settings, report)
+        raise UnusableFile(f"{source.name} holds token ids, which cannot be mixed with text. Give one kind.", "ids")
+    elif flags.field or flags.form == "lines" or source.kind == "hub":  # each record stands alone
+        yield from _read_fields(read_records(source, reading), source, reading)
     else:
-        records = read_records(source, settings, splits, report, grouped=is_named_turn)
-        yield from read_fields(with_turns_joined(records), source, settings, report)
+        yield from _read_fields(with_turns_joined(read_records(source, reading, is_named_turn)), source, reading)
 
 
-def _read_plain(source: Source, settings: ReadFlags, report: ReadReport) -> Iterator[str]:
-    pieces = read_pieces(source.path, _encoding(source, settings, report))
-    if first := next(pieces, ""):
-        yield END_OF_TEXT + first
-        yield from pieces
-
-
-def read_fields(records: Iterator[Any], source: Source, settings: ReadFlags, report: ReadReport) -> Iterator[str]:
-    first_few = list(islice(records, 100))
+def _read_fields(records: Iterator[Any], source: Source, reading: Reading) -> Iterator[str]:
+    first_few, report = list(islice(records, 100)), reading.report
     if not first_few:
         return
-    names = text_fields(first_few, source, settings)
-    report.fields.setdefault(", ".join(names), source.name)
-    for record in chain(first_few, records):
+    names = text_fields(first_few, source, reading.flags)
+    report.fields |= dict.fromkeys(filter(None, names))
+    for number, record in enumerate(chain(first_few, records), start=1):
         parts = [text_of(record, name) for name in names]
+        if isinstance(record, dict) and len(record) > 1:
+            report.saw_unused(unused_fields(record, names))
         if text := cleaned("\n".join(filter(None, parts))):
-            report.records += 1
-            report.saw(text)
-            report.saw_unused(record, names)
+            report.saw("record", text)
             yield RecordText(END_OF_TEXT + text)
         else:
-            report.empty_records += 1
+            report.skip("record", "with no text", f"record {number} of {source.name}")
 
 
-def text_fields(records: list[Any], source: Source, settings: ReadFlags) -> list[str]:
+def text_fields(records: list[Any], source: Source, flags: ReadFlags) -> list[str]:
     """A question never goes without its answer, though that may have no words in it."""
-    if settings.field:
-        return [choose_field(records, name, source) for name in settings.field]
+    if flags.field:
+        return [choose_field(records, name, source) for name in flags.field]
     chosen = choose_field(records, None, source)
     layout = layout_of(records[0]) if isinstance(records[0], dict) else []
     return layout if chosen in layout else [chosen]
 
 
-def read_records(
-    source: Source,
-    settings: ReadFlags,
-    splits: list[str],
-    report: ReadReport,
-    grouped: Callable[[Any], bool] | None = None,
-) -> Iterator[Any]:
-    if source.kind == "hub":
-        yield from hub_records(source, splits)
+def read_records(source: Source, reading: Reading, grouped: Callable[[Any], bool] | None = None) -> Iterator[Any]:
+    if source.revision and reading.spool:
+        yield from spooled_records(source, reading.splits, reading.spool)
+    elif source.kind == "hub":
+        yield from hub_records(source, reading.splits, Position())
     elif source.kind in ("parquet", "arrow"):
         yield from arrow_records(source)
     elif source.kind == "table":
-        open_file = partial(open_text, source.path, _encoding(source, settings, report))
-        field = settings.field[-1] if settings.field else None
-        yield from table_records(open_file, source.name, field, report.remarks)
+        open_file = partial(open_text, source.path, _encoding(source, reading))
+        name = reading.flags.field[-1] if reading.flags.field else None
+        yield from table_records(open_file, source.name, name, reading.report.remarks["table"])
     else:
-        with open_text(source.path, _encoding(source, settings, report)) as file:
-            for record in pandas_rows(json_records(file, source.name, grouped)):
-                is_row = isinstance(record, list) and any(isinstance(cell, Number) for cell in record)
-                yield {str(column): cell for column, cell in enumerate(record)} if is_row else record
+        with open_text(source.path, _encoding(source, reading)) as file:
+            yield from json_file_records(file, source.name, grouped)
 
 
 def of_split(sources: Sequence[Source], splits: list[str]) -> list[Source]:
@@ -185,8 +218,8 @@ def of_split(sources: Sequence[Source], splits: list[str]) -> list[Source]:
     return [source for source in used if not source.split or source.split == chosen[source.dataset]]
 
 
-def _encoding(source: Source, settings: ReadFlags, report: ReadReport) -> str:
-    encoding, word = find_encoding(source.path, source.name, settings.encoding)
+def _encoding(source: Source, reading: Reading) -> str:
+    encoding, word = find_encoding(source.path, source.name, reading.flags.encoding)
     if word is not None:
-        report.guesses[encoding][source.name] = word
+        reading.report.remarks[encoding].append(plain.guess_note(encoding, source.name, word))
     return encoding

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from typing import Any
 
+from gptlet.terminal import some
 from gptlet.tokens.reading import UnusableFile
 from gptlet.toolbox.chat.template import ROLES
-from gptlet.toolbox.records.tables import NUMBER
+from gptlet.toolbox.records.records import NUMBER
 from gptlet.toolbox.sources.sources import Source
 
 MAX_DEPTH = 20
@@ -58,9 +59,8 @@ def named_chat(value: Any) -> str:
     if not (isinstance(value, list) and all(isinstance(turn, dict) for turn in value)):
         return ""
     turns = _names_and_words(value)
-    if not any(name and name.strip().lower() not in ROLES for name, _ in turns):
-        return ""
-    return _as_lines(turns)
+    has_people = any(name and name.strip().lower() not in ROLES for name, _ in turns)
+    return _as_lines(turns) if has_people else ""
 
 
 def _names_and_words(turns: list[Any]) -> list[tuple[str, str]]:
@@ -104,9 +104,8 @@ def _fields_of_a_turn(records: list[Any]) -> list[str]:
         return []
     used = [speakers[0], spoken[0]]
     others = [value for record in records for key, value in record.items() if key.lower() not in used]
-    if any(WORDS.search(text[:1000]) for _, text in strings_in(others)):
-        return []
-    return used
+    has_other_words = any(WORDS.search(text[:1000]) for _, text in strings_in(others))
+    return [] if has_other_words else used
 
 
 def text_of(record: Any, field: str) -> str:
@@ -140,13 +139,7 @@ def choose_field(records: list[Any], given: str | None, source: Source) -> str:
             if len(candidates) == 1:
                 return candidates[0]
 
-    listed = list(dict.fromkeys([*prose, *keys]))[:12]
-    fields = ", ".join(key[:60] or "(unnamed)" for key in listed) or "none"
-    why = f"no field {wanted!r}"
-    if len(prose) > 1:
-        why += f"; --field can choose among {', '.join(prose[:4])}"
-    raise UnusableFile(
-        f"{source.name} has no field {wanted!r}. Its fields are: {fields}. Choose one with --field.\n"
-        "For questions and answers, add --form pairs --field QUESTION --field ANSWER.",
-        why,
-    )
+    fields = some([key[:60] or "(unnamed)" for key in dict.fromkeys([*prose, *keys])], 12) or "none"
+    message = f"{source.name} has no field {wanted!r}. Its fields are: {fields}. Choose one with --field.\n"
+    message += "For questions and answers, add --form pairs --field QUESTION --field ANSWER."
+    raise UnusableFile(message, f"no field {wanted!r}; --field chooses another")

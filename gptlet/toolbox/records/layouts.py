@@ -22,14 +22,8 @@ CHOICES = ("choices", "options")
 ONE_CHOICE = re.compile(r"(?:(?:option|choice|answer|op)[_ ]?)?([a-h])|(?:option|choice)[_ ]?(\d)")  # a column for each
 ANSWERS = ("completion", "response", "answer", "output", "answers", "answerkey", "solution", "chosen")
 NESTED = ("data", "paragraphs", "qas", "instances")  # lists of records, which share their parent's other fields
-NOT_MEANT = (
-    "rejected",
-    "rejected_messages",
-    "plausible_answers",
-    "title",
-    "tools",
-    "license",
-)  # whatever sentences they hold
+# These are left out, whatever sentences they hold.
+NOT_MEANT = ("rejected", "rejected_messages", "plausible_answers", "title", "tools", "license")
 
 # Inside a turn.
 SPEAKERS = ("role", "from")

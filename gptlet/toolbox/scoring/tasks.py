@@ -15,12 +15,11 @@ from gptlet.toolbox.chat.examples import Examples, too_long, within
 from gptlet.toolbox.corpus.loading import corpus_of_run, load_any_corpus
 from gptlet.toolbox.corpus.tokenizing import VAL_SPLITS
 from gptlet.toolbox.models.tokenizer import require_embeddings
-from gptlet.toolbox.records.documents import is_records, of_split, read_records
-from gptlet.toolbox.records.report import ReadReport
+from gptlet.toolbox.records.documents import Reading, of_split, read_records
 from gptlet.toolbox.scoring.sentences import batch_tokens, score_windows
 from gptlet.toolbox.settings import EvalFlags, ReadFlags, TextFlags
 from gptlet.toolbox.sources.identity import find_texts
-from gptlet.toolbox.sources.sources import find_sources
+from gptlet.toolbox.sources.sources import find_sources, is_records
 from gptlet.training.batches import eval_batches
 from gptlet.training.evaluate import Batches, total_loss
 
@@ -132,7 +131,7 @@ def read_task(flags: EvalFlags) -> list[Any]:
     examples: list[Any] = []
     for source in of_split(find_sources(names), splits):
         require(is_records(source), f"{source.name} does not hold records. Give {flags.task} as a .jsonl file.")
-        records = read_records(source, flags, splits, ReadReport())
+        records = read_records(source, Reading([source], flags, splits))
         examples += islice(records, flags.limit - len(examples) if flags.limit else None)
     require(examples, f"there are no examples in {', '.join(names)}. Check the file.")
     return examples

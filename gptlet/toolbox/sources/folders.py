@@ -97,7 +97,7 @@ def _is_secret(path: Path) -> bool:
         return bool(PRIVATE_KEY.search(file.read(2**16)))
 
 
-def splits_among(paths: list[Path], top: Path) -> dict[Path, tuple[str, str]]:
+def splits_among(paths: list[Path], top: Path) -> dict[Path, dict[str, Any]]:
     """The split and the dataset of each file whose path is that of a train file but for that word."""
     named = {}
     for path in paths:
@@ -107,5 +107,5 @@ def splits_among(paths: list[Path], top: Path) -> dict[Path, tuple[str, str]]:
             after = f"/*{path.suffix}" if after.startswith("/") else SHARD_NUMBER.sub("", after)
             named[path] = (split, f"{top / before}{'' if before[-1:].strip('/') else '/'}*{after}")
     with_train = {dataset for split, dataset in named.values() if split == "train"}
-    with_others = {dataset for split, dataset in named.values() if split != "train"}
-    return {path: names for path, names in named.items() if names[1] in with_train & with_others}
+    kept = with_train & {dataset for split, dataset in named.values() if split != "train"}
+    return {path: {"split": split, "dataset": dataset} for path, (split, dataset) in named.items() if dataset in kept}

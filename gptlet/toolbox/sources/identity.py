@@ -13,17 +13,15 @@ from gptlet.tokens.reading import built_in_text
 from gptlet.toolbox.chat.examples import Examples
 from gptlet.toolbox.models.tokenizer import FullTokenizer, load_any_tokenizer
 from gptlet.toolbox.sources.folders import files_in
-from gptlet.toolbox.sources.sources import Source, find_sources, hub_name, is_binary
+from gptlet.toolbox.sources.remote import hub_name
+from gptlet.toolbox.sources.sources import Source, find_sources, is_binary
 from gptlet.toolbox.upgrade.formats import upgraded_manifest
 
 
 def open_any_corpus(folder: Path) -> Corpus:
     manifest = read_json(folder / MANIFEST)
     try:
-        require(
-            manifest["format_version"] <= PREPARED_FORMAT,
-            f"{folder} was prepared by a newer gptlet. Upgrade, or prepare the text again.",
-        )
+        require(manifest["format_version"] <= PREPARED_FORMAT, f"{folder} was prepared by a newer gptlet. Upgrade.")
         manifest = upgraded_manifest(manifest, folder)
         is_text = manifest["form"] == "text"
     except (KeyError, TypeError, ValueError) as error:
@@ -77,23 +75,19 @@ def find_texts(
     revisions: Mapping[str, str] | None = None,
 ) -> Texts:
     train = _identified(find_sources(text, not allow_overlap, revisions))
-    texts = Texts(
-        train, _identified(find_sources(val, not allow_overlap, revisions)) if val else Sources([], {}, "", {})
-    )
-    require(
-        not texts.val.is_prepared, "--val cannot be a prepared folder. Give --val to gptlet prepare, beside the text."
-    )
-    return texts
+    held_out = _identified(find_sources(val, not allow_overlap, revisions)) if val else Sources([], {}, "", {})
+    require(not held_out.is_prepared, "--val cannot be a prepared folder. Give --val to gptlet prepare.")
+    return Texts(train, held_out)
 
 
 def _identified(sources: list[Source]) -> Sources:
-    versions = {source.path: file_version(source.path) for source in sources if source.path.is_file()}
-    digests = {source: digest_of(source) for source in sources if source.named or not _is_stray(source)}
+    used = [source for source in sources if source.named or not _is_stray(source)]
+    versions = {source.path: file_version(source.path) for source in used if source.path.is_file()}
+    digests = {source: digest_of(source) for source in used}
     if sources[0].kind == "prepared":
         return Sources(sources, digests, open_any_corpus(sources[0].path).manifest["tokens_hash"], {})
-    used = {source.path: versions[source.path] for source in digests if source.path in versions}
     parts = [source.kind.encode() + digest for source, digest in digests.items()]
-    return Sources(sources, digests, hashlib.sha256(b"".join(parts)).hexdigest()[:16], used)
+    return Sources(sources, digests, hashlib.sha256(b"".join(parts)).hexdigest()[:16], versions)
 
 
 def _is_stray(source: Source) -> bool:
@@ -105,7 +99,7 @@ def digest_of(source: Source) -> bytes:
     if source.kind == "built-in":
         return built_in_text().encode()
     if source.kind == "hub":
-        folder = Path(hub_name(source)[0])
+        folder = Path(hub_name(source.name)[0])
         files = files_in(folder, Counter()) if folder.is_dir() else []
         return (source.name + source.revision).encode() + b"".join(map(file_digest, files))
     return file_digest(source.path / MANIFEST if source.kind == "prepared" else source.path)

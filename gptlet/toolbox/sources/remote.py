@@ -33,18 +33,13 @@ def path_in(url: str) -> str:
     return unquote(without_secrets(url).partition("://")[2].partition("/")[2])
 
 
-def _cache_of(name: str) -> Path:
-    folder = cache_folder() / "downloads"
-    folder.mkdir(exist_ok=True)
-    return folder / hashlib.sha256(name.encode(errors="replace")).hexdigest()[:20]
-
-
 def download(url: str) -> Path:
     """Fetch it every time, since it may have changed. The last copy serves only when the host does not answer."""
     import requests
 
     shown = without_secrets(url)
-    folder, name = _cache_of(url), slug("text" + "".join(Path(path_in(url)).suffixes[-2:]))
+    folder = cache_folder() / "downloads" / hashlib.sha256(url.encode(errors="replace")).hexdigest()[:20]
+    name = slug("text" + "".join(Path(path_in(url)).suffixes[-2:]))
     try:
         response = requests.get(url, stream=True, timeout=(5, 30))
     except (requests.RequestException, ValueError) as error:
@@ -53,14 +48,12 @@ def download(url: str) -> Path:
         note(f"{shown} could not be reached, so the copy from last time is used.")
         return folder / name
 
-    folder.mkdir(mode=0o700, exist_ok=True)
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     with response, draft_folder(folder / name) as draft:
         if not response.ok:
             raise _not_downloaded(shown, f"{response.status_code} {response.reason}")
-        require(
-            "html" not in response.headers.get("Content-Type", "") or ".htm" in name,
-            f"{shown} is a web page, not a text file. Use the link to the raw file.",
-        )
+        is_page = "html" in response.headers.get("Content-Type", "") and ".htm" not in name
+        require(not is_page, f"{shown} is a web page, not a text file. Use the link to the raw file.")
         length = response.headers.get("Content-Length", "")
         total = int(length) if length.isdigit() else 0
         require_room(draft, total, shown)
@@ -81,30 +74,25 @@ def _not_downloaded(url: str, cause: str) -> Error:
     return Error(f"{url} could not be downloaded ({cause}). Check the address and the network.")
 
 
+def hub_name(text: str) -> tuple[str, str | None]:
+    """The NAME and CONFIG in hf:NAME[:CONFIG]."""
+    text = text.removeprefix("hf:")
+    name, _, config = text.rpartition(":")
+    return (name, config) if name and not Path(text).is_dir() else (text, None)
+
+
 def newest_revision(dataset: str) -> str:
-    """Of a hub dataset. The one from last time serves only when the hub does not answer."""
     import huggingface_hub
 
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
-    folder = _cache_of(f"hf:{dataset}")
     try:
-        revision = huggingface_hub.dataset_info(dataset, timeout=10).sha or ""
+        return huggingface_hub.dataset_info(dataset, timeout=10).sha or ""
     except Exception as error:  # of the network or the hub
-        if getattr(error, "response", None) is not None or not (folder / "revision").exists():
-            raise unreadable_dataset(dataset, error) from error
-        note(f"The hub could not be reached, so {dataset} is taken as it was last time.")
-        return (folder / "revision").read_text("utf-8")
-    with locked_beside(folder), draft_folder(folder) as draft:
-        (draft / "revision").write_text(revision, "utf-8")
-        move_in(draft, folder, CACHE, private=True)
-    return revision
+        raise unreadable_dataset(dataset, error) from error
 
 
 def unreadable_dataset(dataset: str, error: Exception) -> Error:
-    return Error(
-        f"the dataset {dataset} could not be read ({brief(error)}).\n"
-        "Check the network and the name, which is hf:OWNER/NAME or hf:OWNER/NAME:CONFIG."
-    )
+    return Error(f"{dataset} could not be read ({brief(error)}). Check the network, and the name: hf:NAME[:CONFIG].")
 
 
 @contextmanager

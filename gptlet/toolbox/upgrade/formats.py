@@ -8,21 +8,13 @@ import tokenizers
 
 from gptlet.files import write_json
 from gptlet.flags import checked
-from gptlet.run.folder import (
-    CHECKPOINT,
-    WANDB_PROJECTS,
-    WAY_OUT,
-    State,
-    checkpoint_metadata,
-    open_tensors,
-    read_run,
-    state_from,
-)
+from gptlet.run import folder as run_files
 from gptlet.tokens.corpus import PREPARED_FORMAT, hash_tokens
 from gptlet.tokens.tokenizer import byte_level
 from gptlet.toolbox.settings import TRAIN_DEFAULTS, TrainFlags
 
 EARLIER_READING = {"ignore_other_fields": True, "allow_overlap": True}
+BY_POSITION = "by position"  # the split of a run that began in an earlier format
 
 
 def upgraded_manifest(values: dict[str, Any], folder: Path) -> dict[str, Any]:
@@ -33,9 +25,6 @@ def upgraded_manifest(values: dict[str, Any], folder: Path) -> dict[str, Any]:
     values["options"] = values["options"] | EARLIER_READING | {"field": [field] if isinstance(field, str) else field}
     values["tokens_hash"] = values.get("tokens_hash") or hash_tokens(folder, values)
     return values
-
-
-BY_POSITION = "by position"
 
 
 def upgraded_config(values: dict[str, Any]) -> dict[str, Any]:
@@ -60,7 +49,7 @@ def upgraded_config(values: dict[str, Any]) -> dict[str, Any]:
 
 def read_any_run(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     """Its settings, which may include some that an edit added and this code lacks, and its [run] table."""
-    stored, metadata = read_run(folder)
+    stored, metadata = run_files.read_run(folder)
     values = upgraded_config(stored | {"run": metadata})
     metadata = values.pop("run")
     unknown = {name: values.pop(name) for name in list(values) if name not in TRAIN_DEFAULTS}
@@ -68,14 +57,14 @@ def read_any_run(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def read_any_checkpoint_metadata(folder: Path) -> dict[str, str]:
-    metadata = checkpoint_metadata(folder)
+    metadata = run_files.checkpoint_metadata(folder)
     if not metadata or "format_version" in metadata:
         return metadata
     renamed = {"stretch_step": "start_step", "stretch_seconds": "start_seconds", "owed_row": "pending_eval"}
     metadata = {renamed.get(key, key): value for key, value in metadata.items()}
     if "rest" in metadata:
         return metadata
-    with open_tensors(folder / CHECKPOINT, WAY_OUT, "numpy") as file:
+    with run_files.open_tensors(folder / run_files.CHECKPOINT, run_files.WAY_OUT, "numpy") as file:
         tensor_names = file.keys()
     # 0.1 had two optimizers, and did not store their names. This is how checkpoint.py spells dicts and lists.
     weights: dict[str, Any] = {}
@@ -92,8 +81,8 @@ def _stored_dict(values: dict[str, Any]) -> dict[str, Any]:
     return {"dict": [{"tuple": [key, value]} for key, value in values.items()]}
 
 
-def read_any_state(folder: Path) -> State | None:
-    return state_from(read_any_checkpoint_metadata(folder), folder)
+def read_any_state(folder: Path) -> run_files.State | None:
+    return run_files.state_from(read_any_checkpoint_metadata(folder), folder)
 
 
 def is_split_by_position(metadata: dict[str, Any]) -> bool:
@@ -102,8 +91,8 @@ def is_split_by_position(metadata: dict[str, Any]) -> bool:
 
 def store_wandb_projects(folder: Path, metadata: dict[str, Any]) -> None:
     """Formats 1 and 2 had no file for them."""
-    if (projects := metadata.pop("wandb_projects", None)) and not (folder / WANDB_PROJECTS).exists():
-        write_json(folder / WANDB_PROJECTS, {"projects": projects})
+    if (projects := metadata.pop("wandb_projects", None)) and not (folder / run_files.WANDB_PROJECTS).exists():
+        write_json(folder / run_files.WANDB_PROJECTS, {"projects": projects})
 
 
 def earlier_tokenizer(folder: Path, config: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:
