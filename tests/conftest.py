@@ -34,7 +34,7 @@ def workplace(tmp_path_factory, monkeypatch, request):
     Path("book.txt").write_text(TEXT, encoding="utf-8")
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)  # only a power cut would show the difference
     if not request.node.get_closest_marker("plots"):  # drawing loss.png is half of a tiny run's time
-        monkeypatch.setattr("gptlet.run.run.plot_losses", lambda folder: None)
+        monkeypatch.setattr("gptlet.run.log.plot_losses", lambda folder: None)
     if torch.backends.mps.is_available():
         import_module("torch._dynamo")  # which fails if it is first imported after this
         monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)

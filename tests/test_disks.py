@@ -105,7 +105,10 @@ def test_a_step_to_keep_is_saved_or_said_to_be_lost(failures, monkeypatch, capsy
 
     monkeypatch.setattr(os, "replace", failing)
     train(keep_every=6)
-    is_saved, is_lost = (RUN / "checkpoints/step-6").exists(), "6 is lost" in capsys.readouterr().err
+    is_saved, is_lost = (
+        (RUN / "checkpoints/step-6").exists(),
+        "of step 6 to" in capsys.readouterr().err,
+    )
     assert (is_saved, is_lost) == (failures == 1, failures > 1)
 
 

@@ -375,13 +375,6 @@ def test_a_figure_that_train_step_or_evaluate_adds_is_logged(monkeypatch):
     assert len({row["gain"] for row in log}) == 12 and log[-1]["val_more"] == 1
 
 
-def test_a_figure_that_is_no_number_is_named(monkeypatch):
-    train_step = script().train_step
-    monkeypatch.setattr(script(), "train_step", lambda *arguments: train_step(*arguments) | {"wide": torch.ones(2)})
-    with pytest.raises(gptlet.Error, match="wide"):
-        train()
-
-
 def test_anything_else_that_is_tracked_resumes_too(clone, monkeypatch):
     average = "torch.optim.swa_utils.AveragedModel(model)"
     clone.edit(*STOPPING).edit(

@@ -17,7 +17,6 @@ from gptlet.tokens.corpus import Corpus
 from gptlet.training.recipe import step_budget
 
 BEAT = 0.1  # seconds
-MAX_SAVING_SHARE = 0.05  # of the time. A save can follow every evaluation too
 
 
 class Clock:
@@ -130,7 +129,8 @@ class Budget:
             cheap_enough = math.ceil(10 * self.eval_tokens / 3 / self.step_tokens)
             return self.steps_done % max(tenth, cheap_enough) == 0
         total_seconds = self.step_seconds / self.step_progress()
-        interval = max(min(total_seconds / 10, 600), 40 * self.evaluation_cost, self.save_seconds / MAX_SAVING_SHARE)
+        affordable = max(40 * self.evaluation_cost, 20 * self.save_seconds)  # a save can follow each evaluation
+        interval = max(min(total_seconds / 10, 600), affordable)
         seconds_left = (1 - self.progress()) * total_seconds
         return self.state.seconds - self.evaluated_at >= interval and seconds_left > interval / 2
 
@@ -139,5 +139,5 @@ class Budget:
             return True
         if self.settings.save_every and self.state.step % self.settings.save_every == 0:
             return True
-        interval = max(min(300, max(60, 50 * self.save_seconds)), self.save_seconds / MAX_SAVING_SHARE)
+        interval = max(60, 20 * self.save_seconds)  # so saving takes at most 5% of the time
         return self.state.seconds - self.saved_at >= interval

@@ -1,15 +1,12 @@
 """state.safetensors: the latest weights, the optimizer's state, and whatever else train.py tracks."""
 
 import json
-import os
 import zlib
-from collections import deque
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
@@ -18,8 +15,9 @@ from torch.optim import Optimizer
 
 from gptlet.errors import Error, brief, require
 from gptlet.files import replacing
-from gptlet.run.folder import CHECKPOINT, RUN_FORMAT, WAY_OUT, RunFolder, State, open_tensors
+from gptlet.run.folder import CHECKPOINT, RUN_FORMAT, WAY_OUT, State, open_tensors, unless_damaged
 from gptlet.run.weights import named_weights
+from gptlet.runtime import device_of
 from gptlet.terminal import note
 
 CONTAINERS: dict[str, Any] = {"list": list, "tuple": tuple, "dict": dict}
@@ -28,23 +26,23 @@ CONTAINERS: dict[str, Any] = {"list": list, "tuple": tuple, "dict": dict}
 class Checkpoint:
     """Optimizer state is stored by the name of its weight, so it survives a change in their order or grouping."""
 
-    def __init__(self, folder: RunFolder, model: nn.Module, optimizer: Optimizer, others: dict[str, Any]) -> None:
-        self.folder, self.model, self.others = folder, model, others
+    def __init__(self, model: nn.Module, optimizer: Optimizer, others: dict[str, Any]) -> None:
+        self.model, self.others = model, others
         self.optimizers: list[Optimizer] = list(getattr(optimizer, "optimizers", [optimizer]))  # a Combined has several
         self.groups = [group for each in self.optimizers for group in each.param_groups]
         self.groups_as_made = [dict(group) for group in self.groups]
 
-    @property
-    def path(self) -> Path:
-        return self.folder.path / CHECKPOINT
-
     def _owners(self) -> dict[str, tuple[Optimizer, dict[str, Any], Tensor]]:
         """Each trained weight by name, with its optimizer and its group."""
         names = {weight: name for name, weight in self.model.named_parameters()}
-        trained = [(each, group, w) for each in self.optimizers for group in each.param_groups for w in group["params"]]
-        return {names.get(entry[2], f"#{index}"): entry for index, entry in enumerate(trained)}
+        owners: dict[str, tuple[Optimizer, dict[str, Any], Tensor]] = {}
+        for optimizer in self.optimizers:
+            for group in optimizer.param_groups:
+                for weight in group["params"]:
+                    owners[names.get(weight, f"#{len(owners)}")] = (optimizer, group, weight)
+        return owners
 
-    def save(self, state: State) -> None:
+    def save(self, folder: Path, state: State) -> None:
         tensors = {f"model/{name}": weight for name, weight in named_weights(self.model).items()}
         weights: dict[str, Any] = {}  # for each, the kind of its optimizer and its state that is not a tensor
         for name, (optimizer, _, weight) in self._owners().items():
@@ -63,28 +61,27 @@ class Checkpoint:
         tensors = {key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items()}
         metadata = {"checksum": str(sum(map(_crc, tensors.values()))), "format_version": str(RUN_FORMAT)}
         metadata |= {key: json.dumps(value) for key, value in (asdict(state) | {"rest": rest}).items()}
-        save_tensors(tensors, self.path, metadata)
+        save_tensors(tensors, folder / CHECKPOINT, metadata)
 
     @torch.no_grad()
-    def restore(self, metadata: dict[str, str]) -> None:
-        weights = named_weights(self.model)
-        with open_tensors(self.path, WAY_OUT) as file:
-            shapes = {key: tuple(file.get_slice(key).get_shape()) for key in file.keys() if key.startswith("model/")}
-        if shapes != {f"model/{name}": tuple(weight.shape) for name, weight in weights.items()}:
-            raise Error(f"{self.path} has other weights than the model's code makes. Restore that, or use a new --out.")
-        device = next(iter(weights.values())).device
-        tensors, checksum = {}, 0
-        for key, tensor in self._read():
+    def restore(self, folder: Path, metadata: dict[str, str]) -> None:
+        path = folder / CHECKPOINT
+        weights = {f"model/{name}": weight for name, weight in named_weights(self.model).items()}
+        with open_tensors(path, WAY_OUT) as file:
+            keys = file.keys()
+            shapes = {key: file.get_slice(key).get_shape() for key in keys if key.startswith("model/")}
+        if shapes != {key: list(weight.shape) for key, weight in weights.items()}:
+            raise Error(f"{path} has other weights than the model's code makes. Restore that, or use a new --out.")
+        tensors, checksum, device = {}, 0, device_of(self.model)
+        for key, tensor in _read_tensors(path, keys):
             checksum += _crc(tensor)
-            if key in shapes:
-                weights[key.removeprefix("model/")].copy_(tensor)
+            if key in weights:
+                weights[key].copy_(tensor)
             else:
                 tensors[key] = tensor.to(device, copy=True)
-        require(str(checksum) == metadata.get("checksum"), f"{self.path} is damaged (its checksum is wrong). {WAY_OUT}")
-        try:
+        require(str(checksum) == metadata.get("checksum"), f"{path} is damaged (its checksum is wrong). {WAY_OUT}")
+        with unless_damaged(path, WAY_OUT):
             rest = _from_json(json.loads(metadata["rest"]), tensors)
-        except (ValueError, KeyError, TypeError) as error:
-            raise Error(f"{self.path} is damaged (its metadata cannot be read). {WAY_OUT}") from error
         self._restore_optimizers(tensors, rest)
         for name, other in self.others.items():
             if name in rest["others"]:
@@ -92,31 +89,17 @@ class Checkpoint:
             else:
                 note(f"The checkpoint has no {name}, so that starts afresh.")
 
-    def _read(self) -> Iterator[tuple[str, Tensor]]:
-        """The file is mapped anew now and then, or all that has been read would stay in memory twice."""
-        with open_tensors(self.path, WAY_OUT) as file:
-            keys = deque(file.keys())
-        while keys:
-            with open_tensors(self.path, WAY_OUT) as file:
-                mapped = 0
-                while keys and mapped < 2**25:
-                    tensor = file.get_tensor(keys[0])
-                    mapped += tensor.nbytes
-                    yield keys.popleft(), tensor
-
     def _restore_optimizers(self, tensors: dict[str, Tensor], rest: dict[str, Any]) -> None:
-        saved = {name: dict(values) for name, (_, values) in rest["weights"].items()}
-        for key in (key for key in tensors if key.startswith("optimizer/")):
-            _, name, entry = key.split("/", 2)
-            saved.setdefault(name, {})[entry] = tensors[key]
-
+        states = {name: values for name, (_, values) in rest["weights"].items()}
+        for key, tensor in tensors.items():
+            if key.startswith("optimizer/"):
+                _, name, entry = key.split("/", 2)
+                states[name][entry] = tensor
         for name, (optimizer, group, weight) in self._owners().items():
-            if not (state := saved.get(name)):
+            if not (state := states.get(name)):
                 continue
-            saved_by, ours = rest["weights"][name][0], type(optimizer).__name__
-            if saved_by != ours:
-                cause = f"{self.path} has the state of {saved_by} for {name}, and the code now trains that with {ours}."
-                raise Error(f"{cause}\nRestore that optimizer, or train on from the model with --init.")
+            theirs, ours = rest["weights"][name][0], type(optimizer).__name__
+            require(theirs == ours, f"{theirs} trained {name} so far, not {ours}. Restore that, or use --init.")
             if isinstance(state.get("step"), Tensor) and not (group.get("fused") or group.get("capturable")):
                 state["step"] = state["step"].cpu()  # as torch keeps it
             optimizer.state[weight] = state
@@ -125,6 +108,18 @@ class Checkpoint:
                 group.update(values)
             for optimizer, values in zip(self.optimizers, rest["shared"], strict=True):
                 optimizer.state.update(values)
+
+
+def _read_tensors(path: Path, keys: list[str]) -> Iterator[tuple[str, Tensor]]:
+    """The file is mapped anew now and then, or all that has been read would stay in memory twice."""
+    while keys:
+        with open_tensors(path, WAY_OUT) as file:
+            mapped = 0
+            while keys and mapped < 2**25:
+                key = keys.pop()
+                tensor = file.get_tensor(key)
+                mapped += tensor.nbytes
+                yield key, tensor
 
 
 def _crc(tensor: Tensor) -> int:
@@ -140,10 +135,7 @@ def _to_json(value: Any, tensors: dict[str, Tensor]) -> Any:
     for name, kind in CONTAINERS.items():
         if isinstance(value, kind):
             return {name: [_to_json(each, tensors) for each in (value.items() if kind is dict else value)]}
-    value = value.item() if isinstance(value, np.generic) else value
-    if not isinstance(value, int | float | str | None):
-        raise Error(f"a checkpoint cannot hold a {type(value).__name__}. Use tensors, numbers, lists and dicts.")
-    return value
+    return value.item() if hasattr(value, "item") else value  # numpy's numbers are not JSON's
 
 
 def _from_json(value: Any, tensors: dict[str, Tensor]) -> Any:
@@ -161,4 +153,4 @@ def save_tensors(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str
             save_file({k: v.detach().cpu().contiguous() for k, v in tensors.items()}, draft, metadata)
         except SafetensorError as error:
             raise OSError(f"could not be written: {brief(error)}") from error
-        os.chmod(draft, mode)  # safetensors leaves its files readable by their owner alone
+        draft.chmod(mode)  # safetensors leaves its files readable by their owner alone

@@ -8,7 +8,6 @@ import hashlib
 import os
 import re
 import secrets
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,22 +17,9 @@ from gptlet.edits import Code, edited_since
 from gptlet.errors import Error, require
 from gptlet.files import RUNS, absolute, file_digest, is_empty, numbered
 from gptlet.flags import checked, field_types
-from gptlet.hub import WEIGHTS, is_local
-from gptlet.run.folder import (
-    CHECKPOINT,
-    DIVERGED,
-    WAY_OUT,
-    RunFolder,
-    State,
-    checkpoint_metadata,
-    in_sweep,
-    is_run,
-    kept_figures,
-    read_rows,
-    read_run,
-    state_from,
-    wandb_projects,
-)
+from gptlet.hub import is_local
+from gptlet.run import folder as run_files
+from gptlet.run.folder import DIVERGED, RunFolder, State
 from gptlet.run.huggingface import weights_file
 from gptlet.settings import BUDGET, EXECUTION, NOT_STORED, S, Settings, flag, overlay
 from gptlet.tokens.text import Text
@@ -57,7 +43,7 @@ class Claim:
     @property
     def state(self) -> State | None:
         """Of the run that is resumed."""
-        return state_from(self.checkpoint, self.folder.path)
+        return run_files.state_from(self.checkpoint, self.folder.path)
 
 
 def content_hashes(given: dict[str, Any], text: Text) -> dict[str, str]:
@@ -74,30 +60,32 @@ def claim_folder(
     folder: RunFolder, kind: type[Settings], given: dict[str, Any], name: str, hashes: dict[str, str], code: Code
 ) -> Claim:
     fixed = sorted(given.keys() - {"text", *BUDGET, *EXECUTION, *NOT_STORED})
-    said = {each: given[each] for each in fixed if given[each] != getattr(kind, each)} | kind(**given).budget
-    trial = {"wandb": os.environ.get("WANDB_RUN_ID")} if in_sweep() else {}  # each is a run of its own
-    command = {each: str(value) for each, value in (said | hashes | trial).items()}
+    not_default = {each: given[each] for each in fixed if given[each] != getattr(kind, each)}
+    trial = {"wandb": os.environ.get("WANDB_RUN_ID")} if run_files.in_sweep() else {}  # each is a run of its own
+    command = {each: str(value) for each, value in (not_default | kind(**given).budget | hashes | trial).items()}
 
     path = Path(given["out"]) if "out" in given else run_started_by(command, name, code)
-    if path and is_run(path):
+    if path and run_files.is_run(path):
         folder.location = path
         require(given.get("dry_run") or folder.take(path), IN_USE.format(path))
-        (stored, metadata), checkpoint = read_run(path), checkpoint_metadata(path)
+        stored, metadata = run_files.read_run(path)
+        checkpoint = run_files.checkpoint_metadata(path)
         if (path / DIVERGED).exists():
             raise refusal(path, "its loss diverged")
-        require(checkpoint.get("step", "0") != "0" or is_free(path), f"{path / CHECKPOINT} is missing. {WAY_OUT}")
+        if checkpoint.get("step", "0") == "0" and not run_files.is_free(path):
+            raise refusal(path, "its state.safetensors is missing")
         return Claim(folder, name, hashes, code, metadata, stored, checkpoint)
 
     require(not path or is_empty(path), f"{path} holds other files, and no run.toml. Choose a new or empty --out.")
-    folder.location = path or next(filter(is_free, numbered(RUNS / name)))
+    folder.location = path or next(filter(run_files.is_free, numbered(RUNS / name)))
     metadata = {"given": fixed, "command": command, "wandb_id": os.environ.get("WANDB_RUN_ID") or secrets.token_hex(6)}
     return Claim(folder, name, hashes, code, metadata | {f"{each}_hash": value for each, value in hashes.items()})
 
 
 def run_started_by(command: dict[str, str], name: str, code: Code) -> Path | None:
     folders = [path for path in RUNS.glob(f"{name}*") if re.fullmatch(r"(-\d+)?", path.name.removeprefix(name))]
-    for folder in sorted(filter(is_run, folders), key=lambda path: (len(path.name), path.name)):
-        _, metadata = read_run(folder)
+    for folder in sorted(filter(run_files.is_run, folders), key=lambda path: (len(path.name), path.name)):
+        _, metadata = run_files.read_run(folder)
         is_same_command = metadata.get("command") == command and metadata.get("version") == __version__
         if is_same_command and not (folder / DIVERGED).exists() and not edited_since(folder, metadata, code):
             return folder
@@ -107,20 +95,10 @@ def run_started_by(command: dict[str, str], name: str, code: Code) -> Path | Non
 def take_new_folder(claim: Claim, out: str | None) -> Path:
     """Another process may have taken the folder that was free when the run was planned."""
     for path in [Path(out)] if out else numbered(RUNS / claim.name):
-        if is_free(path) and claim.folder.take(path) and is_free(path):  # again, now that nobody else can write there
+        # It is looked at again once nobody else can write there.
+        if run_files.is_free(path) and claim.folder.take(path) and run_files.is_free(path):
             return path
     raise Error(IN_USE.format(path))
-
-
-def is_free(folder: Path) -> bool:
-    """Every run saves its first step. One that never did, as when an edit crashed, holds nothing to keep."""
-    with suppress(Error, OSError):
-        if not is_run(folder) or (folder / DIVERGED).exists():
-            return is_empty(folder)
-        has_model = (folder / WEIGHTS).exists() and kept_figures(folder).get("step") not in ("0", "1")
-        has_rows = any(row["step"] > 1 for row in read_rows(folder))
-        return checkpoint_metadata(folder).get("step", "0") == "0" and not (has_model or has_rows)
-    return False
 
 
 def settings_for(kind: type[S], given: dict[str, Any], claim: Claim) -> S:
@@ -133,15 +111,15 @@ def settings_for(kind: type[S], given: dict[str, Any], claim: Claim) -> S:
     stored = checked(kind, claim.stored, file=folder / "run.toml")
     for name in sorted(given.keys() - set(MAY_DIFFER)):
         theirs, ours = stored.get(name, getattr(kind, name)), given[name]
-        is_same_name = theirs == ours or theirs == absolute(str(ours))
-        is_known_by_hash = name in claim.hashes and f"{name}_hash" in claim.metadata  # a model, which may have moved
-        if not (claim.hashes[name] == claim.metadata[f"{name}_hash"] if is_known_by_hash else is_same_name):
-            instead = "which has changed since" if is_same_name else f"not {ours}"
-            raise refusal(folder, f"its {flag(name)} is {'unset' if theirs in (None, ()) else theirs}, {instead}")
+        if name in claim.hashes and f"{name}_hash" in claim.metadata:  # a model, which may have moved
+            if claim.hashes[name] != claim.metadata[f"{name}_hash"]:
+                raise refusal(folder, f"its {flag(name)} was different, or has changed since")
+        elif theirs not in (ours, absolute(str(ours))):
+            raise refusal(folder, f"its {flag(name)} is {theirs}, not {ours}")
     for name in given.keys() & BUDGET:
         if given[name] < stored.get(name, 0):
             raise refusal(folder, f"its {flag(name)} is {stored[name]:g}, and a budget can only grow")
-    if projects := wandb_projects(folder):  # it may have been logged only once it was finished
+    if projects := run_files.wandb_projects(folder):  # it may have been logged only once it was finished
         stored["wandb"] = projects[-1]
     return kind(**overlay(stored, {name: value for name, value in given.items() if name in MAY_DIFFER}))
 

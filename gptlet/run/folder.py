@@ -6,15 +6,17 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, fields
+from itertools import product
 from pathlib import Path
 from typing import Any
 
+import psutil
 import tomli_w
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError, safe_open
 
 from gptlet.errors import Error, brief, require
-from gptlet.files import RUNS, absolute, read_json, remove_drafts, replacing, user_path, write_text
+from gptlet.files import RUNS, absolute, is_empty, read_json, remove_drafts, replacing, user_path, write_text
 from gptlet.flags import read_toml
 from gptlet.hub import WEIGHTS, is_local
 from gptlet.settings import DEFAULTS, MODEL_OPTIONS, NOT_STORED, Settings
@@ -55,8 +57,6 @@ class RunFolder:
     def path(self) -> Path:
         """Ask before every write. The folder may have been moved, and another run may have taken its name."""
         if self.lock and not self._is_our_lock(self.location / ".lock"):
-            import psutil
-
             found = [Path(file.path) for file in psutil.Process().open_files() if self._is_our_lock(Path(file.path))]
             if not found:
                 raise OSError("the run's folder has been deleted, or moved to another disk")
@@ -89,9 +89,7 @@ def read_run(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     values = read_toml(folder / "run.toml")
     metadata = values.pop("run", None)
     version = metadata.get("format_version") if isinstance(metadata, dict) else None
-    if not isinstance(version, int):
-        raise Error(f"{folder / 'run.toml'} has no format version. Restore it, or use a new --out.")
-    require(version <= RUN_FORMAT, f"{folder} was made by a newer gptlet. Upgrade to use it.")
+    require(version in range(1, RUN_FORMAT + 1), f"{folder}/run.toml is damaged, or from a newer gptlet. Upgrade.")
     return values, metadata
 
 
@@ -128,8 +126,11 @@ def relocated(stored: str, run: Path, exists: Callable[[Path], object] = Path.ex
     path, run = Path(str(stored)), run.absolute()
     if not path.is_absolute() or exists(path):
         return stored
-    moved = (folder.joinpath(*path.parts[start:]) for start in range(1, len(path.parts)) for folder in run.parents[:3])
-    return next((str(each) for each in moved if each != run and exists(each)), stored)
+    for start, folder in product(range(1, len(path.parts)), run.parents[:3]):
+        moved = folder.joinpath(*path.parts[start:])
+        if moved != run and exists(moved):
+            return str(moved)
+    return stored
 
 
 def in_sweep() -> bool:
@@ -138,6 +139,13 @@ def in_sweep() -> bool:
 
 def wandb_projects(folder: Path) -> list[str | None]:
     return read_json(folder / WANDB_PROJECTS).get("projects", []) if (folder / WANDB_PROJECTS).exists() else []
+
+
+def set_last_run(folder: Path) -> None:
+    with suppress(OSError):  # the current folder may be read-only, with --out elsewhere
+        RUNS.mkdir(exist_ok=True)
+        with replacing(LAST_RUN) as draft:
+            draft.write_bytes(os.fsencode(folder))  # a relative path is kept so, which lets the project move
 
 
 def last_run(quietly: bool = False) -> str:
@@ -172,19 +180,22 @@ def state_from(metadata: dict[str, str], folder: Path) -> State | None:
     """None for a run that has not saved a step, and so has nothing to resume."""
     if not metadata or metadata.get("step") == "0":
         return None
-    try:
+    with unless_damaged(folder / CHECKPOINT, WAY_OUT):
         return State(**{key: json.loads(metadata[key]) for key in asdict(State())})
-    except (KeyError, ValueError) as error:
-        raise Error(f"{folder / CHECKPOINT} is damaged ({brief(error)}). {WAY_OUT}") from error
+
+
+@contextmanager
+def unless_damaged(path: Path, way_out: str) -> Iterator[None]:
+    try:
+        yield
+    except (SafetensorError, KeyError, ValueError) as error:
+        raise Error(f"{path} is cut short or damaged ({brief(error)}). {way_out}") from error
 
 
 @contextmanager
 def open_tensors(path: Path, way_out: str = "Copy or download it again.", framework: str = "pt") -> Iterator[Any]:
-    try:
-        with safe_open(path, framework) as file:
-            yield file
-    except (SafetensorError, UnicodeError) as error:
-        raise Error(f"{path} is cut short or damaged ({brief(error)}). {way_out}") from error
+    with unless_damaged(path, way_out), safe_open(path, framework) as file:
+        yield file
 
 
 def _metadata(path: Path, way_out: str) -> dict[str, str]:
@@ -212,7 +223,23 @@ def read_rows(folder: Path, name: str = METRICS) -> Iterator[Row]:
                     yield row
 
 
-def truncate_rows(folder: Path, name: str, last_step: int) -> None:
-    """Drop the rows of steps that a resumed run will take again."""
-    with replacing(folder / name) as draft, open(draft, "w", encoding="utf-8", newline="\n") as file:
-        file.writelines(json.dumps(row) + "\n" for row in read_rows(folder, name) if row["step"] <= last_step)
+def is_free(folder: Path) -> bool:
+    """Every run saves its first step. One that never did, as when an edit crashed, holds nothing to keep."""
+    with suppress(Error, OSError):
+        if not is_run(folder) or (folder / DIVERGED).exists():
+            return is_empty(folder)
+        has_model = (folder / WEIGHTS).exists() and kept_figures(folder).get("step") not in ("0", "1")
+        has_rows = any(row["step"] > 1 for row in read_rows(folder))
+        return checkpoint_metadata(folder).get("step", "0") == "0" and not (has_model or has_rows)
+    return False
+
+
+def rewind(folder: Path, state: State) -> None:
+    """Drop what was written for the steps that will be taken again."""
+    if state.step == 0:
+        for name in ("config.json", WEIGHTS, CHECKPOINT, METRICS, SAMPLES):
+            (folder / name).unlink(missing_ok=True)
+    last_row = state.step - 1 if state.pending_eval else state.step
+    for name, last_step in ((METRICS, last_row), (SAMPLES, state.step)):
+        with replacing(folder / name) as draft, open(draft, "w", encoding="utf-8", newline="\n") as file:
+            file.writelines(json.dumps(row) + "\n" for row in read_rows(folder, name) if row["step"] <= last_step)

@@ -1,7 +1,6 @@
 """A model on disk is a Hugging Face folder, which claims to be GPT-2 only if it is."""
 
 import json
-import shlex
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -122,13 +121,12 @@ def load_model(stored: StoredModel, weights: Weights, metadata: dict[str, str]) 
     """In float32 on the CPU. Code that would compute something else with these weights is refused."""
     model, misfits = _filled_model(stored, weights, stored.config, GPT)
     weights.clear()  # to free their memory
-    logits, copy = metadata.get("logits", ""), shlex.quote(str(stored.path / "code"))
+    logits = metadata.get("logits", "")
     require(stored.activation or logits, f"{stored.name} has lost its edit's logits. Train on with --init.")
     if misfits or not computes_as_saved(model.eval(), stored.activation, logits):
-        origin, way_out = "was trained with an edited model", f"Make its edit in model/. A run's own code is in {copy}."
-        if stored.activation:
-            origin, way_out = "is plain GPT-2", "Undo the edit, or put it behind a field of GPTConfig."
-        raise Error(f"{stored.name} {origin}, but the code in model/ computes something else.\n{way_out}")
+        cause = f"the code in model/ computes something else than {stored.name}"
+        require(stored.activation, f"{cause}, an edited model. A run's own code is in {stored.path / 'code'}.")
+        raise Error(f"{cause}, which is plain GPT-2. Undo the edit, or put it behind a field of GPTConfig.")
     return model
 
 

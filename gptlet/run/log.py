@@ -1,19 +1,26 @@
-"""A row of metrics for every step, sent to metrics.jsonl, the terminal, loss.png and wandb."""
+"""What a run shows as it trains: a row of metrics for every step, and samples. They go to files, stderr and wandb."""
 
+import functools
 import json
 import math
-import numbers
 import os
 import sys
+import textwrap
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 from torch import Tensor
+from torch.optim import Optimizer
 
-from gptlet.errors import require
+from gptlet.errors import brief
+from gptlet.model.gpt import GPT, evaluating
 from gptlet.run.budget import Budget
-from gptlet.run.folder import METRICS, Row, RunFolder
-from gptlet.run.wandb_log import WandbLog
+from gptlet.run.folder import METRICS, SAMPLES, Row, in_sweep, read_run
+from gptlet.run.plan import Plan
+from gptlet.run.plot import plot_losses
+from gptlet.run.wandb_log import TIMEOUT, WandbLog, wandb_config
+from gptlet.sampling.sampler import Sampler, cache_works
+from gptlet.settings import DrawSettings
 from gptlet.terminal import count, duration, note, printable
 
 Figures = Mapping[str, Tensor | float]
@@ -22,45 +29,62 @@ USUAL = {"step", "seconds", "token_count", "tokens_per_second", "lr", "muon_lr",
 USUAL |= {"train_loss", "val_loss", "val_bits_per_byte"}
 
 
-def scalars(figures: Figures) -> dict[str, Tensor | float]:
-    """Copies that stay as they are now. Tensors stay on their device."""
-    for key, value in figures.items():
-        is_scalar = value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, numbers.Real)
-        require(is_scalar, f"the figure {key!r} is not a single number, so it cannot be logged. Take its mean, say.")
-    return {key: v.detach().clone() if isinstance(v, Tensor) else float(v) for key, v in figures.items()}
-
-
 class Log:
     """A step's figures stay on the device until `read_steps`, to avoid a GPU sync in every step."""
 
-    def __init__(self, folder: RunFolder, budget: Budget, bar: Callable[..., None]) -> None:
-        self.folder, self.budget, self.bar, self.state, self.runtime = folder, budget, bar, budget.state, budget.runtime
+    def __init__(self, plan: Plan, budget: Budget, model: GPT) -> None:
+        self.plan, self.budget, self.model, self.state, self.runtime = plan, budget, model, budget.state, budget.runtime
         self.steps: list[tuple[Row, Figures]] = []
         self.unwritten = b""
         self.read_at = self.told_at = self.state.seconds
         self.recent_losses: list[float] = []
-        self.validation = ""  # the latest validation figures, as they are shown
         self.wandb: WandbLog | None = None
-        ipython = sys.modules.get("IPython")  # In a Jupyter kernel, progress is one line that is written over.
-        is_notebook = ipython and hasattr(ipython.get_ipython(), "kernel")
-        self.cell = (
-            ipython.display.display({"text/plain": ""}, raw=True, display_id=True) if ipython and is_notebook else None
-        )
 
-    def new_row(self) -> Row:
+        settings, corpus = plan.settings, plan.corpus
+        tokens = corpus.val if corpus.val.epoch_tokens else corpus.train
+        self.prompts = settings.prompt or (tokens.default_prompt(is_fine_tune=bool(settings.init)),)
+        # Always the same seed, so that what changes from one sample to the next is the model.
+        self.draw = DrawSettings(max_new_tokens=60, seed=settings.seed)
+        list(Sampler(model, corpus.tokenizer).begin(settings.prompt, self.draw))  # refuse one now, not in mid-run
+        self.sampled_step, self.sampled_fifth = self.state.step, int(5 * budget.progress())
+
+    def open(self, bar: Callable[..., None]) -> None:
+        plan, self.bar, self.cell = self.plan, bar, None
+        ipython = sys.modules.get("IPython")
+        if ipython and hasattr(ipython.get_ipython(), "kernel"):  # in Jupyter, progress is a line that is written over
+            self.cell = ipython.display.display({"text/plain": ""}, raw=True, display_id=True)
+        if self.runtime.rank == 0 and (plan.settings.wandb or in_sweep()):
+            stored, metadata = read_run(plan.folder.path)
+            config = wandb_config(stored, metadata, plan.claim.code, plan.parameter_count)
+            self.wandb = WandbLog(plan.folder, plan.settings.wandb, metadata["wandb_id"], config, TIMEOUT)
+
+    def close(self, raised: type[BaseException] | None, *_: object) -> None:
+        if self.runtime.rank or raised is KeyboardInterrupt:  # after a second Ctrl-C nothing is worth waiting for
+            return
+        with suppress(OSError):
+            plot_losses(self.plan.folder.path)
+        if self.wandb:
+            self.wandb.finish(exit_code=1 if raised else 0)
+
+    def new_row(self, figures: Figures) -> Row:
         step = self.state.step
-        return {"step": step, "seconds": self.state.seconds, "token_count": step * self.budget.step_tokens}
+        row = {"step": step, "seconds": self.state.seconds, "token_count": step * self.budget.step_tokens}
+        return row | {key: float(value) for key, value in figures.items()}
+
+    def add_step(self, optimizer: Optimizer, figures: Figures) -> None:
+        rates = {"lr": optimizer.param_groups[0]["lr"]}
+        if "parts" in optimizer.param_groups[-1]:  # only Muon has parts
+            rates["muon_lr"] = optimizer.param_groups[-1]["lr"]
+        copies = {key: value.detach().clone() if isinstance(value, Tensor) else value for key, value in figures.items()}
+        self.steps.append((self.new_row(rates), copies))
 
     def is_due(self) -> bool:
         return self.state.seconds - self.read_at >= 0.5
 
     def read_steps(self) -> list[Row]:
-        """The rows since the last call, with each figure averaged over the processes."""
+        """The rows since the last call, with each figure averaged over the processes. This waits for a GPU."""
         steps, self.steps = self.steps, []
-        if not steps:
-            return []
         speed = len(steps) * self.budget.step_tokens / max(1e-9, self.state.seconds - self.read_at)
-        self.read_at = self.state.seconds
         sums = iter(self.runtime.all_reduce([float(value) for _, figures in steps for value in figures.values()]))
         rows = []
         for row, figures in steps:
@@ -79,33 +103,68 @@ class Log:
             self.flush(sync=False)
         if self.wandb:
             self.wandb.log(finite)
-        self._tell(rows)
+        self.recent_losses += [row["train_loss"] for row in rows if "train_loss" in row]
+        self._tell(rows[-1])
 
     def flush(self, sync: bool = True) -> None:
-        if self.runtime.rank == 0:
-            with open(self.folder.path / METRICS, "ab", buffering=0) as file:
-                while self.unwritten:
-                    self.unwritten = self.unwritten[file.write(self.unwritten) :]
-                if sync:
-                    os.fsync(file.fileno())
+        with open(self.plan.folder.path / METRICS, "ab", buffering=0) as file:
+            while self.unwritten:
+                written = file.write(self.unwritten)
+                self.unwritten = self.unwritten[written:]
+            if sync:
+                os.fsync(file.fileno())
 
-    def _tell(self, rows: list[Row]) -> None:
-        row, progress = rows[-1], self.budget.progress() if self.state.step else 0
-        line, pace = f"step {row['step']:,}", ""
-        self.recent_losses += [each["train_loss"] for each in rows if "train_loss" in each]
-        del self.recent_losses[: -min(20, 1 + row["step"] // 20)]  # early on, a longer mean would lag far behind
+    def _tell(self, row: Row) -> None:
+        line, pace, progress = f"step {row['step']:,}", "", self.budget.progress()
         if "train_loss" in row:
+            del self.recent_losses[: -min(20, 1 + row["step"] // 20)]  # early on, a longer mean would lag far behind
             line += f"  training loss {sum(self.recent_losses) / len(self.recent_losses):.3f}"
             left = (self.state.seconds - self.state.start_seconds) * max(0, 1 / max(progress, 1e-9) - 1)
             pace = f"  {count(row['tokens_per_second'])} tokens/s  {duration(left)} left"
         line += "".join(f"  {key} {value:.4g}" for key, value in row.items() if key not in USUAL)
-        if "val_loss" in row:
-            bits = row.get("val_bits_per_byte", math.nan)
-            self.validation = f"  validation loss {row['val_loss']:.3f} ({bits:.3f} bits/byte)"
         self.bar(completed=progress, description=printable(line + pace))
-        has_bar = sys.stderr.isatty()
+        if "val_loss" in row:
+            line += f"  validation loss {row['val_loss']:.3f} ({row.get('val_bits_per_byte', math.nan):.3f} bits/byte)"
         if self.cell:
-            self.cell.update({"text/plain": f"{min(1, progress):4.0%}  {line}{self.validation}{pace}"}, raw=True)
-        elif "val_loss" in row or (not has_bar and self.state.seconds - self.told_at >= 30):
-            note(line + (self.validation if "val_loss" in row else "") + ("" if has_bar else pace))
+            self.cell.update({"text/plain": f"{min(1, progress):4.0%}  {line}{pace}"}, raw=True)
+        elif "val_loss" in row:
+            note(line)
+        elif not sys.stderr.isatty() and self.state.seconds - self.told_at >= 30:  # a log file has no bar
+            note(line + pace)
             self.told_at = self.state.seconds
+
+    def sample_due(self) -> bool:
+        """The last step's sample is not: it is drawn when the run is over, and off its clock."""
+        settings, step = self.plan.settings, self.state.step
+        if self.budget.is_spent():
+            return False
+        if settings.sample_every:
+            return step % settings.sample_every == 0
+        is_next_fifth = int(5 * self.budget.progress()) > self.sampled_fifth
+        return is_next_fifth and (bool(settings.prompt) or step - self.sampled_step >= 50)
+
+    def write_samples(self) -> None:
+        """Drawing them changes no weight."""
+        self.sampled_step, self.sampled_fifth = self.state.step, int(5 * self.budget.progress())
+        if self.runtime.rank:
+            return
+        try:
+            with evaluating(self.model):  # once, and not for each token
+                for prompt in self.prompts:
+                    self._write_sample(prompt)
+        except Exception as error:  # of an edited model, the memory or the disk
+            note(f"Training goes on without samples, since one failed ({brief(error)}).")
+            self.prompts = ()
+
+    @functools.cached_property
+    def sampler(self) -> Sampler:
+        return Sampler(self.model, self.plan.corpus.tokenizer, cache_works(self.model), inference_mode=False)
+
+    def _write_sample(self, prompt: str) -> None:
+        [row] = self.sampler.begin([prompt], self.draw)
+        for _ in self.sampler.extend([row], self.draw, self.sampler.randomness(self.draw.seed)):
+            if self.budget.own_signal:
+                break
+        with open(self.plan.folder.path / SAMPLES, "a", encoding="utf-8", newline="\n") as file:
+            file.write(json.dumps({"step": self.state.step, "prompt": prompt, "text": row.sample().text}) + "\n")
+        note(f"step {self.state.step:,}  sample:\n" + textwrap.indent(row.with_prompt().strip("\n"), "  | "))

@@ -1,5 +1,6 @@
 """Settle a run before any of it is trained. `plan_run` in train.py calls these in turn."""
 
+import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -8,11 +9,11 @@ import torch
 
 from gptlet import __version__
 from gptlet.edits import edited_since
-from gptlet.errors import require
+from gptlet.errors import Error, require
 from gptlet.model.config import GPTConfig
 from gptlet.run.claim import Claim, refusal
 from gptlet.run.folder import RunFolder, State, kept_figures, read_rows, read_run, run_of
-from gptlet.run.huggingface import StoredModel, open_model, weights_file
+from gptlet.run.huggingface import StoredModel, load_model, open_model, read_weights, weights_file
 from gptlet.run.weights import count_parameters, has_gpt2_weights, outline_of
 from gptlet.runtime import Runtime, choose_device, choose_dtype, free_memory
 from gptlet.settings import DEFAULTS, MODEL_OPTIONS, S, Settings, fill, flag
@@ -20,9 +21,11 @@ from gptlet.terminal import count, note, plural, show, size, some
 from gptlet.tokens.corpus import Corpus
 from gptlet.tokens.tokenizer import Tokenizer, load_tokenizer
 from gptlet.training import fine_tuning, recipe
-from gptlet.training.matmul import training_dtype, uses_onednn
+from gptlet.training.matmul import training_dtype
 from gptlet.training.recipe import Speed
 from gptlet.training.sizing import memory_needs, micro_batch_for
+
+RECIPE = ["optimizer", "lr", "muon_lr", "schedule", "weight_decay", "embedding_decay", "dropout", "lora"]
 
 
 @dataclass
@@ -33,7 +36,7 @@ class Plan:
     config: GPTConfig  # of the model
     speed: Speed  # zeros if the budget is not in minutes
     is_finished: bool = False  # already, so that there is nothing to do
-    has_other_code: bool = False  # than that which has trained it so far
+    best_loss: float = math.inf  # the validation loss of the best model that a resumed run has kept
     parameter_count: int = 0  # these two are filled in by `fit_to_device`
     memory: float = 0
 
@@ -102,41 +105,62 @@ def make_plan(claim: Claim, settings: Settings, corpus: Corpus, base: StoredMode
         config = replace(config, context=base.config.context)
     plan = Plan(claim, settings, corpus, config, speed)
     if state := claim.state:
-        plan = resumed(plan, state)
+        check_same_text(plan)
+        check_budget_and_code(plan, state)
     claim.metadata |= {"text_hash": claim.hashes["text"], "val_hash": claim.hashes["val"]}
     claim.metadata["tokens_hash"] = corpus.manifest["tokens_hash"]
     return plan
 
 
-def resumed(plan: Plan, state: State) -> Plan:
-    """Check that a run can go on with this text, budget and code."""
-    claim, settings, folder, metadata = plan.claim, plan.settings, plan.folder.path, plan.claim.metadata
-    has_other_tokens = plan.corpus.manifest["tokens_hash"] != metadata.get("tokens_hash")
-    if has_other_tokens:  # which will do only if they come from its own files, that the code now reads in another way
-        for name, what in (("text", "text"), ("val", "validation text (--val)")):
-            if claim.hashes[name] != metadata.get(f"{name}_hash"):
-                raise refusal(folder, f"its {what} was different, or has been edited since")
-        if claim.stored.get("encoding") not in (None, settings.encoding):
-            raise refusal(folder, f"its --encoding is {claim.stored['encoding']}, not {settings.encoding}")
-    edited = ", ".join(edited_since(folder, metadata, claim.code))
-    if state.finished and state.budget == settings.budget and kept_figures(folder):
+def check_same_text(plan: Plan) -> None:
+    """Other tokens will do only if they come from the run's own files, which the code now reads in another way."""
+    claim, folder = plan.claim, plan.folder.path
+    if plan.corpus.manifest["tokens_hash"] == claim.metadata.get("tokens_hash"):
+        return
+    for name, what in (("text", "text"), ("val", "validation text (--val)")):
+        if claim.hashes[name] != claim.metadata.get(f"{name}_hash"):
+            raise refusal(folder, f"its {what} was different, or has been edited since")
+    if claim.stored.get("encoding") not in (None, plan.settings.encoding):
+        raise refusal(folder, f"its --encoding is {claim.stored['encoding']}")
+    if "tokens_hash" in claim.metadata:  # its earlier validation losses do not compare
+        note("The text now gives other tokens than it did. If the run goes on with these, it keeps its last model.")
+        plan.settings = replace(plan.settings, keep="last")
+
+
+def check_budget_and_code(plan: Plan, state: State) -> None:
+    claim, settings, folder = plan.claim, plan.settings, plan.folder.path
+    edited = ", ".join(edited_since(folder, claim.metadata, claim.code))
+    if state.budget != settings.budget:
+        [name] = settings.budget
+        steps = recipe.step_budget(settings, plan.corpus.train)
+        if steps and steps <= state.step:
+            raise refusal(folder, f"it has trained for {state.step:,} steps, and {flag(name)} counts those too")
+        if not steps and name not in state.budget and 60 * settings.minutes <= state.seconds:
+            raise refusal(folder, f"it has trained for {state.seconds / 60:g} minutes, and --minutes counts those too")
+    elif state.finished and kept_figures(folder):
         require(not edited, f"{folder} is finished, and the code has been edited since: {edited}. Choose a new --out.")
         note(f"{folder} is finished, and is left as it is. With --out {folder}, you can extend it or log it to wandb.")
-        return replace(plan, is_finished=not settings.dry_run)
-
-    if state.budget != settings.budget:
-        steps, [name] = recipe.step_budget(settings, plan.corpus.train), settings.budget
-        if steps <= state.step if steps else name not in state.budget and 60 * settings.minutes <= state.seconds:
-            spent = f"{state.step:,} steps" if steps else f"{state.seconds / 60:,.6g} minutes"
-            raise refusal(folder, f"it has trained for {spent} already, and {flag(name)} counts those too")
+        plan.is_finished = not settings.dry_run
     if edited:
         note(f"{folder} goes on from its checkpoint, though the code has been edited since: {edited}.")
     if edited or state.budget != settings.budget:  # no command alone would train this run again
-        metadata.pop("command", None)
-    if has_other_tokens and "tokens_hash" in metadata:  # and so its earlier validation losses do not compare
-        note("The text now gives other tokens than it did. The run goes on with these, and keeps its last model.")
-        settings = replace(settings, keep="last")
-    return replace(plan, settings=settings, has_other_code=bool(edited) or metadata.get("version") != __version__)
+        claim.metadata.pop("command", None)
+    if settings.keep == "best" and not plan.is_finished:
+        plan.best_loss = loss_to_beat(folder, bool(edited) or claim.metadata.get("version") != __version__)
+
+
+def loss_to_beat(folder: Path, has_other_code: bool) -> float:
+    kept = kept_figures(folder) if (folder / "config.json").exists() else {}
+    if "val_loss" not in kept or kept.get("step") == "0":
+        return math.inf
+    try:
+        if has_other_code:
+            stored = open_model(str(folder.absolute()))
+            load_model(stored, read_weights(stored), kept)
+    except Error:
+        note("The model now computes something else than it did, so its best validation loss so far is dropped.")
+        return math.inf
+    return float(kept["val_loss"])
 
 
 def fit_to_device(plan: Plan, runtime: Runtime, given: dict[str, Any]) -> tuple[Plan, Runtime]:
@@ -160,28 +184,28 @@ def fit_to_device(plan: Plan, runtime: Runtime, given: dict[str, Any]) -> tuple[
 def print_plan(plan: Plan, runtime: Runtime) -> None:
     settings, config, corpus, state = plan.settings, plan.config, plan.corpus, plan.claim.state
     names = some([Path(text).name or text for text in settings.text]) or "the built-in Python reference"
-    text = f"{f'up to {settings.max_tokens:,} tokens of ' if settings.max_tokens else ''}{names}: {corpus.describe()}"
-    if settings.eval_tokens < corpus.val.epoch_tokens:
-        text += f" ({count(settings.eval_tokens)} validation tokens are scored)"
-    shape = [plural(config.n_layer, "layer"), plural(config.n_head, "head"), f"width {config.n_embd}"]
-    shape += [f"context {config.context}"]
-    shape += [f"{name}={getattr(config, name)}" for name in MODEL_OPTIONS if getattr(config, name) != DEFAULTS[name]]
-    shown = ["optimizer", "muon_lr" if settings.optimizer == "muon" else "", "lr", "schedule", "min_lr", "weight_decay"]
-    shown += ["embedding_decay", "dropout", "lora", "freeze_embeddings"]
+    scored = min(settings.eval_tokens, corpus.val.epoch_tokens)
+    options = [name for name in MODEL_OPTIONS if getattr(config, name) != DEFAULTS[name]]
+    shape = listed(config, ["n_layer", "n_head", "n_embd", "context", *options])
     row_length, steps = corpus.train.row_length(settings.context), recipe.step_budget(settings, corpus.train)
     tokens = steps * settings.batch_size * row_length if steps else recipe.planned_tokens(settings, corpus, plan.speed)
     budget = f"{plural(steps, 'step')}:" if steps else f"{settings.minutes:g} min: roughly"
-    library = ", by oneDNN" if uses_onednn(settings, runtime) else ""
+    start = f", from its checkpoint at step {state.step:,}" if state else ""
     lines = [
-        f"Run      {plan.folder.path}{f', from its checkpoint at step {state.step:,}' if state else ''}",
-        f"Text     {text}",
-        f"Model    {settings.init or 'new'}, {count(plan.parameter_count)} parameters: {', '.join(shape)}",
+        f"Run      {plan.folder.path}{start}",
+        f"Text     {names}: {corpus.describe()}. {count(scored)} validation tokens are scored",
+        f"Model    {settings.init or 'new'}, {count(plan.parameter_count)} parameters: {shape}",
         f"Batch    {settings.batch_size} x {row_length:.0f} tokens, {settings.micro_batch_size} to a micro-batch",
-        f"Recipe   {', '.join(f'{name}={value}' for name in shown if (value := getattr(settings, name, None)))}",
-        f"Device   {runtime.describe()}{library}, about {size(plan.memory)} for tensors",
+        f"Recipe   {listed(settings, RECIPE)}",
+        f"Device   {runtime.describe()}, about {size(plan.memory)} for tensors",
         f"Budget   {budget} {count(tokens)} tokens, {tokens / corpus.train.epoch_tokens:,.2f} epochs",
     ]
     for line in corpus.manifest["notes"]:  # what was guessed or left out in reading the text
         note(line)
+    tell = show if settings.dry_run else note
     if runtime.rank == 0:
-        (show if settings.dry_run else note)("\n".join(lines))
+        tell("\n".join(lines))
+
+
+def listed(settings: GPTConfig, names: list[str]) -> str:
+    return ", ".join(f"{name}={getattr(settings, name)}" for name in names if getattr(settings, name))

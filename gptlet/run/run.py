@@ -1,10 +1,11 @@
 """`Run` is all that the loop in train.py sees of time, disk and terminal."""
 
-import functools
 import math
 import shlex
+import shutil
 import signal
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from itertools import takewhile
@@ -12,21 +13,21 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from gptlet.errors import Error, is_out_of_memory, require
-from gptlet.files import write_text
+from gptlet import __version__
+from gptlet.edits import write_copy
+from gptlet.errors import Error, brief, is_out_of_memory, require
+from gptlet.files import draft_folder, write_text
 from gptlet.model.gpt import GPT
+from gptlet.run import folder as run_files
 from gptlet.run.budget import Budget
 from gptlet.run.checkpoint import Checkpoint
 from gptlet.run.claim import take_new_folder
-from gptlet.run.folder import DIVERGED, Row, State, checkpoint_metadata, in_sweep, kept_figures, read_rows, read_run
-from gptlet.run.log import Figures, Log, scalars
+from gptlet.run.folder import DIVERGED, Row, State
+from gptlet.run.huggingface import save_model
+from gptlet.run.log import Figures, Log
 from gptlet.run.plan import Plan, print_plan
-from gptlet.run.plot import plot_losses
-from gptlet.run.samples import Samples
-from gptlet.run.saving import Saver, write_start
-from gptlet.run.wandb_log import TIMEOUT, WandbLog, wandb_config
 from gptlet.runtime import Runtime, own_torch_state
-from gptlet.terminal import duration, note, plural, working
+from gptlet.terminal import duration, note, note_once, plural, working
 from gptlet.training.accelerate import should_compile
 from gptlet.training.batches import eval_batches
 from gptlet.training.evaluate import Batches, evaluate
@@ -63,11 +64,12 @@ class Run:
         self.plan, self.corpus, self.runtime = plan, plan.corpus, runtime
         self.settings = replace(plan.settings, compile=should_compile(plan.settings, plan.corpus, plan.speed, runtime))
         self.state = plan.claim.state or State()
+        self.first_step = self.state.step
         self.budget = Budget(self.settings, plan.corpus, self.state, runtime)
         self.cleanup = ExitStack()
         self.is_whole = False  # whether the weights are those of a finished step, and so may be saved
-        self.is_compiling = bool(self.settings.compile)  # until the first step has been taken
-        self.saved_step, self.plotted_at = self.state.step, self.state.seconds
+        self.kept_step: int | None = None  # of the model that this process wrote last
+        self.best_loss = plan.best_loss  # infinite while the latest model is kept
 
     @property
     def step(self) -> int:
@@ -78,28 +80,22 @@ class Run:
         """Restore these if the run resumes, and save them from here on. `others` need `state_dict` and its loader."""
         self.model, self.optimizer = model, optimizer
         optimizer.register_step_pre_hook(lambda *_: setattr(self, "is_whole", False))
-        self.checkpoint = Checkpoint(self.plan.folder, model, optimizer, others)
-        self.saver = Saver(model, self.plan, self.runtime)
-        self.samples = Samples(model, self.plan, self.budget)
+        self.log = Log(self.plan, self.budget, model)
+        self.checkpoint = Checkpoint(model, optimizer, others)
         if self.plan.claim.state:
-            self.checkpoint.restore(self.plan.claim.checkpoint)
-            if self.state.loss_scale:
-                self.runtime.scaler.load_state_dict(self.state.loss_scale)
+            self.checkpoint.restore(self.plan.folder.path, self.plan.claim.checkpoint)
+        if self.state.loss_scale:
+            self.runtime.scaler.load_state_dict(self.state.loss_scale)
 
     def start(self) -> None:
         """Write the run's first files, and then start the clock."""
-        plan, runtime = self.plan, self.runtime
-        runtime.on_rank0(lambda: write_start(plan, self.state, runtime.describe()))
+        self.runtime.on_rank0(self._write_first_files)
         if self.step == 0 and not self.settings.init:  # the weights to fall back on, should the first step diverge
-            self.saver.attempt(lambda: self.checkpoint.save(self.state), required=True)
-        self.log = Log(plan.folder, self.budget, self.cleanup.enter_context(working("starting", total=1)))
-        if runtime.rank == 0 and (self.settings.wandb or in_sweep()):
-            config = wandb_config(*read_run(plan.folder.path), plan.claim.code, plan.parameter_count)
-            self.log.wandb = WandbLog(
-                plan.folder, self.settings.wandb, plan.claim.metadata["wandb_id"], config, TIMEOUT
-            )
+            self._write("the checkpoint", self._write_checkpoint)
+        bar = self.cleanup.enter_context(working("starting", total=1))
+        self.log.open(bar)
         self.cleanup.enter_context(self.budget.running())
-        self.cleanup.push(self._close_log)
+        self.cleanup.push(self.log.close)
 
     def lr_scale(self) -> float:
         """The share of the peak learning rate for the step that begins now."""
@@ -109,51 +105,52 @@ class Run:
         """Count a step, and log its figures."""
         if self.state.pending_eval:  # the loop has skipped an evaluation
             self.log.write([self.state.pending_eval])
+            self.state.pending_eval = None
+        was_compiling = self.step == self.first_step and self.settings.compile
         self.state.step += 1
-        self.budget.tick(counts=not self.is_compiling)
-        self.state.pending_eval, self.is_whole, self.is_compiling = None, True, False
-        first, last = self.optimizer.param_groups[0], self.optimizer.param_groups[-1]
-        rates = {"lr": float(first["lr"])} | ({"muon_lr": last["lr"]} if "parts" in last else {})  # only Muon has parts
-        self.log.steps.append((self.log.new_row() | rates, scalars(figures)))
+        self.is_whole = True
+        self.budget.tick(counts=not was_compiling)
+        self.log.add_step(self.optimizer, figures)
         if self.settings.keep_every and self.step % self.settings.keep_every == 0:
-            self.saver.keep_copy(self.step)
-        if self.samples.is_due():
-            self._draw_samples()
+            self._write(f"the model of step {self.step}", self._write_model_copy)
+        if self.log.sample_due():
+            self.log.write_samples()
         if self.budget.is_spent() or self.budget.evaluation_due():
-            self.state.pending_eval = self._log_steps(hold_last=True)
+            rows = self._checked(self.log.read_steps())
+            self.state.pending_eval = rows.pop()
+            self.log.write(rows)
             self.budget.tick()
         elif self.log.is_due():
-            self._log_steps()
+            self.log.write(self._checked(self.log.read_steps()))
 
     def evaluation_due(self) -> bool:
         return self.state.pending_eval is not None and not self.budget.signal
 
     def val_batches(self) -> Batches:
         """The validation text. It is cut short by Ctrl-C, and `record` then drops the result."""
-        settings, runtime = self.settings, self.runtime
-        rows = settings.pass_size(runtime.world_size)
-        batches = eval_batches(self.corpus.val, settings.context, rows, settings.eval_tokens, runtime)
+        rows = self.settings.pass_size(self.runtime.world_size)
+        batches = eval_batches(self.corpus.val, self.settings.context, rows, self.settings.eval_tokens, self.runtime)
         return takewhile(lambda _: not self.budget.own_signal, batches)
 
     def record_original(self, figures: Figures) -> None:
         """Log the figures of the model that a fine-tune starts from. That model is never the one that is kept."""
         self.budget.eval_seconds = self.budget.tick()
         if figures and not self.budget.signal:
-            self.log.write([self.log.new_row() | {key: float(value) for key, value in scalars(figures).items()}])
+            self.log.write([self.log.new_row(figures)])
 
     def record(self, figures: Figures) -> None:
         """Log an evaluation's figures, and keep the model unless an earlier one had a lower `val_loss`."""
         state, budget = self.state, self.budget
+        if not state.pending_eval:
+            raise Error("run.record needs run.evaluation_due(). To evaluate more often, use --eval-every.")
         is_last = budget.is_spent()
-        require(state.pending_eval, "run.record needs run.evaluation_due(). To evaluate more often, use --eval-every.")
         budget.eval_seconds = budget.tick()
         budget.evaluated_at = state.seconds
         if budget.signal:
             return
-        row = (state.pending_eval or {}) | {key: float(value) for key, value in scalars(figures).items()}
-        row["seconds"] = state.seconds
-        self._stop_if_diverged([row])
-        self.saver.keep_if_best(row, required=is_last)
+        [row] = self._checked([state.pending_eval | self.log.new_row(figures)])
+        if row.get("val_loss", math.inf) < self.best_loss:
+            self._keep_model(row)
         self.log.write([row])
         state.pending_eval = None
         state.finished = is_last
@@ -165,115 +162,136 @@ class Run:
         return self.state.finished or has_taken_last_step or bool(self.budget.signal)
 
     def save_due(self) -> bool:
-        return self.step != self.saved_step and self.budget.save_due()
+        return self.step > self.first_step and self.budget.save_due()
 
     def save(self) -> None:
-        """Write a checkpoint. But for the first and the last, a failure is only noted."""
+        """Write a checkpoint, and the latest model too unless a validation loss has chosen one."""
+        if self.step == 0:  # there is nothing to keep yet
+            return
         if self.is_over() and self.evaluation_due():  # the loop has skipped the last evaluation
             self.record({})
-        self._save(required=self.is_over() or self.step == 1)
+        self.log.write(self._checked(self.log.read_steps()))
+        if self.best_loss == math.inf and self.kept_step != self.step:
+            if self._has_diverged({"val_loss": self._plain_loss()}):  # no loss has vouched for these weights yet
+                raise self._give_up(self.step)
+            self._keep_model({"step": self.step})
+        self.state.loss_scale = self.runtime.scaler.state_dict()
+        self._write("the checkpoint", self._write_checkpoint)
         self.budget.save_seconds = self.budget.tick()
         self.budget.saved_at = self.state.seconds
 
     def finish(self) -> None:
-        folder, state = self.plan.folder.path, self.state
-        if not state.finished:
-            note(f"Stopped and saved at step {state.step:,} in {folder}. The same command goes on from there.")
+        folder = self.plan.folder.path
+        if not self.state.finished:
+            note(f"Stopped and saved at step {self.step:,} in {folder}. The same command goes on from there.")
             return
-        self._draw_samples()
+        self.log.write_samples()
         if not self.budget.steps and self.budget.steps_done >= self.budget.step_limit:
             note("Stopped early, since the text is used up. More text would help; more time would not.")
-        kept, original = kept_figures(folder), next(read_rows(folder), {})
-        note(f"Trained {plural(state.step, 'step')} in {duration(state.seconds)}.")
-        what = f"{folder} keeps the {self.settings.keep} model, from step {int(kept.get('step', 0)):,}"
-        loss, bits = (float(kept.get(key, "nan")) for key in ("val_loss", "val_bits_per_byte"))
-        note(f"{what}: validation loss {loss:.3f}, {bits:.3f} bits per byte." if "val_loss" in kept else f"{what}.")
-        if original.get("step") == 0 and "val_loss" in kept:
-            note(f"Validation loss was {original['val_loss']:.3f} before fine-tuning, and is {loss:.3f} after.")
-        note(f'To sample from it: gptlet sample --model {shlex.quote(str(folder))} "Your prompt"')
+        kept, first_row = run_files.kept_figures(folder), next(run_files.read_rows(folder), {})
+        note(f"Trained {plural(self.step, 'step')} in {duration(self.state.seconds)}.")
+        result = f"{folder} keeps the {self.settings.keep} model, from step {int(kept.get('step', 0)):,}"
+        if "val_loss" in kept:
+            loss, bits = float(kept["val_loss"]), float(kept.get("val_bits_per_byte", "nan"))
+            result += f": validation loss {loss:.3f}, {bits:.3f} bits per byte"
+            if first_row.get("step") == 0:
+                note(f"Validation loss was {first_row['val_loss']:.3f} before fine-tuning, and is {loss:.3f} after.")
+        note(f'{result}.\nTo sample from it: gptlet sample --model {shlex.quote(str(folder))} "Your prompt"')
 
     def out_of_memory(self) -> Error:
         """Save if the weights are whole, and return the error to raise."""
         if self.is_whole and self.runtime.world_size == 1:
             self.model.zero_grad()
             with suppress(RuntimeError, MemoryError):  # there may be no room for that either
-                self._save(required=False)
+                self.save()
         smaller = self.settings.pass_size(self.runtime.world_size) // 2
         way_out = f"--micro-batch-size {smaller}" if smaller else "--activation-checkpointing"
         cause = f"{self.runtime.device} ran out of memory after step {self.step:,}."
         return Error(f"{cause} To go on from the last checkpoint, run the same command with {way_out}.")
 
-    def _draw_samples(self) -> None:
-        if self.runtime.rank == 0:
-            self.samples.draw()
-            if self.log.wandb:
-                self.log.wandb.log_samples()
+    def _write(self, what: str, write: Callable[[], object]) -> bool:
+        """Have rank 0 `write`, and return whether that worked. Only at the start and the end is a failure an error."""
 
-    def _log_steps(self, hold_last: bool = False) -> Row | None:
-        """Check and log the steps taken since the last call. Only here does training wait for a GPU."""
-        rows = self.log.read_steps()
-        self._stop_if_diverged(rows)
-        held = rows.pop() if hold_last else None
-        self.log.write(rows)
-        return held
+        def try_twice() -> bool:
+            for wait in (0, 2):  # seconds
+                time.sleep(wait)
+                try:
+                    write()
+                    return True
+                except OSError as error:
+                    failure = f"could not save {what} to {self.plan.folder.location} ({brief(error)})."
+            require(self.step > 1 and not self.is_over(), f"{failure}\nMake room, and give the same command again.")
+            note(f"Training goes on, but it {failure} Its earlier files are intact.")
+            return False
 
-    def _save(self, required: bool) -> None:
-        if self.step == 0:  # there is nothing to keep yet
-            return
-        self._log_steps()
-        if self.saver.best_loss is None and self.saver.kept_step != self.step:  # no validation loss vouches for these
-            self._stop_if_diverged([{"step": self.step, "val_loss": self._plain_loss()}], is_logged=False)
-            self.saver.keep({"step": self.step}, required)
-        self.saved_step, self.state.loss_scale = self.step, self.runtime.scaler.state_dict()
-        self.saver.attempt(self._write_checkpoint, required)
-        if self.state.seconds - self.plotted_at >= 300:
-            self._plot()
+        return self.runtime.on_rank0(try_twice)
+
+    def _write_first_files(self) -> None:
+        plan, folder = self.plan, self.plan.folder.path
+        metadata = plan.claim.metadata | {"device": self.runtime.describe(), "version": __version__}
+        run_files.write_run(folder, plan.settings, metadata)
+        run_files.rewind(folder, self.state)
+        write_copy(plan.claim.code, folder, self.step)
+        self.corpus.tokenizer.save(folder)
+        run_files.set_last_run(folder)
+
+    def _write_model(self, row: Row) -> None:
+        metadata = {key: repr(value) for key, value in row.items() if key in ("step", "val_loss", "val_bits_per_byte")}
+        if not save_model(self.model, self.corpus.tokenizer, self.plan.folder.path, metadata):
+            note_once(f"The model of {self.plan.folder.path} is not GPT-2 any more, and only this code will run it.")
+
+    def _write_model_copy(self) -> None:
+        """For --keep-every."""
+        folder = self.plan.folder.path / "checkpoints" / f"step-{self.step}"
+        folder.parent.mkdir(exist_ok=True)
+        with draft_folder(folder) as draft:
+            (draft / "model").mkdir()
+            self.corpus.tokenizer.save(draft / "model")
+            save_model(self.model, self.corpus.tokenizer, draft / "model", {"step": str(self.step)})
+            shutil.rmtree(folder, ignore_errors=True)  # a resumed run may take this step again
+            (draft / "model").replace(folder)
 
     def _write_checkpoint(self) -> None:
         self.log.flush()  # first, so that no saved step lacks its row
-        self.checkpoint.save(self.state)
+        self.checkpoint.save(self.plan.folder.path, self.state)
 
-    def _plot(self) -> None:
-        self.plotted_at = self.state.seconds
-        with suppress(OSError):
-            if self.runtime.rank == 0:
-                plot_losses(self.plan.folder.path)
-
-    def _close_log(self, kind: type[BaseException] | None, *_: object) -> None:
-        with suppress(OSError):
-            self.log.flush()
-        if kind is not KeyboardInterrupt:  # after a second Ctrl-C nothing more is worth waiting for
-            self._plot()
-            if self.log.wandb:
-                self.log.wandb.finish(exit_code=int(kind is not None))
+    def _keep_model(self, row: Row) -> None:
+        if self._write("the model", lambda: self._write_model(row)):
+            self.kept_step = row["step"]
+            if self.settings.keep == "best":
+                self.best_loss = row.get("val_loss", math.inf)
 
     def _plain_loss(self) -> float:
         """The cross-entropy of one window of the training text."""
         batches = eval_batches(self.corpus.train, self.settings.context, 1, self.settings.context, self.runtime)
         return evaluate(self.model, batches, self.corpus.tokenizer, self.runtime).get("val_loss", 0)
 
-    def _stop_if_diverged(self, rows: list[Row], is_logged: bool = True) -> None:
-        """A loss that is five times that of guessing, or not a number. This sees every row before anything is saved."""
-        limit, scaler = 5 * math.log(self.plan.config.vocab_size), self.runtime.scaler
-        plain_loss = functools.cache(self._plain_loss)
+    def _checked(self, rows: list[Row]) -> list[Row]:
+        """Stop if the loss has diverged. Every row passes through here before anything is saved."""
         for index, row in enumerate(rows):
-            loss = row["val_loss"] if "val_loss" in row else row.get("train_loss", 0)
-            if "val_loss" not in row and not math.isfinite(row.get("grad_norm", 0)):
-                loss = 0 if scaler.is_enabled() and scaler.get_scale() >= 1 else math.nan  # float16 skips such a step
-            elif "val_loss" not in row and limit < loss < math.inf:  # an edited loss may simply be large
-                loss = plain_loss()
-            if not loss <= limit:
-                self.log.write(rows[: index + 1] if is_logged else [])
-                raise self._give_up(f"the loss diverged at step {row['step']:,} ({loss:.3g}).")
+            if self._has_diverged(row):
+                self.log.write(rows[: index + 1])
+                raise self._give_up(row["step"])
+        return rows
 
-    def _give_up(self, cause: str) -> Error:
-        folder = self.plan.folder
-        has_model = bool(self.plan.claim.state) or self.saver.kept_step is not None
-        if not has_model and not self.settings.init:
-            self.runtime.on_rank0(lambda: self.checkpoint.restore(checkpoint_metadata(folder.path)))
-            has_model = self.saver.keep({"step": 0}, required=False)
-        kept = f" {folder.location} keeps the last good model." if has_model else ""
-        rates = "--lr" if self.settings.optimizer == "adamw" else "--lr or --muon-lr"
-        message = f"{cause}{kept}\nStart a new run with a lower {rates}."
-        self.saver.attempt(lambda: write_text(folder.path / DIVERGED, message + "\n"), required=False)
+    def _has_diverged(self, row: Row) -> bool:
+        """Whether the loss is five times that of guessing, or not a number."""
+        limit, scaler = 5 * math.log(self.plan.config.vocab_size), self.runtime.scaler
+        if "val_loss" in row:
+            return not row["val_loss"] <= limit
+        if not math.isfinite(row.get("grad_norm", 0)):  # float16 skips such a step, and lowers its scale
+            return not scaler.is_enabled() or scaler.get_scale() < 1
+        loss = row.get("train_loss", 0)
+        if limit < loss < math.inf:  # an edited loss may simply be large, so the weights are judged, and only once
+            return row["step"] == self.step and not self._plain_loss() <= limit
+        return not loss <= limit
+
+    def _give_up(self, step: int) -> Error:
+        """Mark the run as diverged, and return the error to raise."""
+        folder = self.plan.folder.path
+        if self.kept_step is None and self.first_step == 0 and not self.settings.init:
+            self.runtime.on_rank0(lambda: self.checkpoint.restore(folder, run_files.checkpoint_metadata(folder)))
+            self._keep_model({"step": 0})
+        message = f"the loss of {folder} diverged at step {step:,}. Start a new run with a lower --lr."
+        self._write(DIVERGED, lambda: write_text(folder / DIVERGED, message + "\n"))
         return Error(message)

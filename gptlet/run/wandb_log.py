@@ -1,14 +1,11 @@
 """Send Weights & Biases a copy of what the run folder records. It can never cost a run: it goes offline or gives up."""
 
-import math
 import os
 import shlex
 import threading
-import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +17,6 @@ from gptlet.settings import DEFAULTS, NOT_STORED
 from gptlet.terminal import note
 
 TIMEOUT = 10  # seconds, to start and to finish, unless wandb's own settings say otherwise
-TABLE_SECONDS = 30  # the table of samples is sent whole, so no more often than this
 
 
 def wandb_config(stored: dict[str, Any], metadata: dict[str, Any], code: Code, parameter_count: int) -> dict[str, Any]:
@@ -40,22 +36,16 @@ def wandb_config(stored: dict[str, Any], metadata: dict[str, Any], code: Code, p
 class WandbLog:
     """A project that is new to the run is first sent all that the folder has recorded so far."""
 
-    run: Any = None  # wandb's
-
     def __init__(self, folder: RunFolder, project: str | None, id: str, config: dict[str, Any], wait: float) -> None:
-        self.folder, path = folder, folder.path
-        self.is_working = self.has_new_samples = False
+        self.folder, self.config = folder, config
+        self.run: Any = None  # wandb's
+        self.is_working = False
         self.is_borrowed = False  # from the calling program, which will finish it
-        self.uploads: list[threading.Thread] = []
-        self.table_sent_at = -math.inf
         with self.optional():
-            self._start(project, id, config, {"init_timeout": TIMEOUT, "finish_timeout": wait})
-            if self.is_working and project not in (projects := wandb_projects(path)):
-                self.log(read_rows(path))
-                self.has_new_samples = (path / SAMPLES).exists()
+            self._start(project, id, {"init_timeout": TIMEOUT, "finish_timeout": wait})
+            if self.is_working and project not in (projects := wandb_projects(folder.path)):
+                self.log(read_rows(folder.path))
                 write_json(folder.path / WANDB_PROJECTS, {"projects": [*projects, project]})
-            if self.is_working and self.run.settings.save_code and (path / "code").is_dir():
-                self.upload(partial(self.run.log_code, str(path / "code"), f"code-{config['code_hash']}"))
 
     @contextmanager
     def optional(self) -> Iterator[None]:
@@ -65,7 +55,7 @@ class WandbLog:
             note(f"wandb failed ({brief(error)}). The run is not affected, and metrics.jsonl has every step.")
             self.is_working = False
 
-    def _start(self, project: str | None, run_id: str, config: dict[str, Any], timeouts: dict[str, float]) -> None:
+    def _start(self, project: str | None, run_id: str, timeouts: dict[str, float]) -> None:
         import wandb
 
         theirs = wandb.setup().settings
@@ -75,13 +65,13 @@ class WandbLog:
         self.wait = timeouts["finish_timeout"] or None  # to wandb, 0 is no limit
         open_run = wandb.run or wandb.setup().most_recent_active_run
         if open_run and open_run.id == run_id:  # a sweep's trial, whose own values are locked
-            open_run.config.update({name: value for name, value in config.items() if name not in open_run.config})
+            open_run.config.update({key: value for key, value in self.config.items() if key not in open_run.config})
             self.run, self.is_borrowed = open_run, True
         else:
             options: dict[str, Any] = {
                 "name": os.environ.get("WANDB_NAME") or self.folder.path.name,
                 "dir": os.environ.get("WANDB_DIR") or self.folder.path,
-                "config": config,
+                "config": self.config,
                 "resume": "allow",  # offline too, or a second part's rows would be numbered from 0 again
                 "reinit": "create_new",  # the calling program may have a run of its own
                 "settings": {**timeouts, "finish_timeout_raises": True, "console": "off", "silent": True},
@@ -97,51 +87,33 @@ class WandbLog:
         """Every evaluation, and every step up to 1,000. Then every tenth, and from 10,000 every hundredth."""
         with self.optional():
             for row in rows if self.is_working else ():
-                every = 1 if row["step"] < 1000 else 10 if row["step"] < 10_000 else 100
-                if "val_loss" in row or row["step"] % every == 0:
+                every = 10 if row["step"] < 10_000 else 100
+                if "val_loss" in row or row["step"] < 1000 or row["step"] % every == 0:
                     self.run.log(row)
-                if "val_loss" in row:
-                    self._summarize()
 
-    def _summarize(self) -> None:
-        """Left to itself the summary has the last figures, which need not be the kept model's."""
-        kept = kept_figures(self.folder.path)
-        figures = {key: float(kept[key]) for key in ("val_loss", "val_bits_per_byte") if key in kept}
-        if "step" in kept:
-            self.run.summary.update(figures | {"best_step": int(kept["step"])})
+    def upload(self, send: Callable[[], object]) -> bool:
+        """Return whether it ended in time. Before wandb takes a file it asks the service, which may be away."""
+        thread = threading.Thread(target=self.optional()(send), daemon=True)
+        thread.start()
+        thread.join(self.wait)
+        return not thread.is_alive()
 
-    def log_samples(self, now: bool = False) -> None:
+    def _send_results(self) -> None:
         import wandb
 
-        def send() -> None:
-            columns = ["step", "prompt", "text"]
-            rows = deque(read_rows(self.folder.path, SAMPLES), 10_000)  # wandb shows no more
-            self.run.log({"samples": wandb.Table(list(columns), [[row[key] for key in columns] for row in rows])})
-
-        self.has_new_samples = True
-        if self.is_working and (now or time.monotonic() >= self.table_sent_at + TABLE_SECONDS) and self.is_idle(0):
-            self.table_sent_at, self.has_new_samples = time.monotonic(), False
-            self.upload(send)
-
-    def upload(self, send: Callable[[], object]) -> None:
-        """In the background. Before wandb takes a table, code or a model it asks the service, which may be away."""
-        self.uploads.append(threading.Thread(target=self.optional()(send), daemon=True))
-        self.uploads[-1].start()
-
-    def is_idle(self, seconds: float | None) -> bool:
-        """Whether wandb has taken every upload, after waiting this long for each."""
-        for thread in self.uploads:
-            thread.join(seconds)
-        self.uploads = [thread for thread in self.uploads if thread.is_alive()]
-        return not self.uploads
+        folder = self.folder.path
+        kept = kept_figures(folder)  # left to itself the summary has the last figures, and not the kept model's
+        self.run.summary.update({key: float(kept[key]) for key in ("val_loss", "val_bits_per_byte") if key in kept})
+        if "step" in kept:
+            self.run.summary["best_step"] = int(kept["step"])
+        if samples := deque(read_rows(folder, SAMPLES), 10_000):  # wandb shows no more
+            self.run.log({"samples": wandb.Table(list(samples[0]), [list(row.values()) for row in samples])})
+        if self.run.settings.save_code and (folder / "code").is_dir():
+            self.run.log_code(str(folder / "code"), f"code-{self.config['code_hash']}")
 
     def finish(self, exit_code: int = 0) -> None:
-        with self.optional():
-            if self.is_working:
-                self._summarize()
-                if self.is_idle(self.wait) and self.has_new_samples:
-                    self.log_samples(now=True)
-                    self.is_idle(self.wait)
+        if self.is_working:
+            self.upload(self._send_results)
         if self.run and not self.is_borrowed:
             part = shlex.quote(str(Path(self.run.dir).parent))
             with self.optional():

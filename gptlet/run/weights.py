@@ -4,7 +4,6 @@ A model that is not is stored with a few logits of its own, by which its code is
 """
 
 import json
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -47,10 +46,12 @@ def outline_of(config: GPTConfig) -> GPT:
 
 def named_weights(model: nn.Module) -> Weights:
     """Its state dict, in which a tied weight stands once, under its first name."""
-    first: dict[int, tuple[str, Tensor]] = {}
+    weights, seen = {}, set()
     for name, weight in model.state_dict(keep_vars=True).items():
-        first.setdefault(id(weight), (name.replace("_orig_mod.", ""), weight.detach()))  # as torch.compile renames it
-    return dict(first.values())
+        if id(weight) not in seen:
+            seen.add(id(weight))
+            weights[name.replace("_orig_mod.", "")] = weight.detach()  # as torch.compile renames it
+    return weights
 
 
 def adapters_in(model: nn.Module) -> dict[str, Any]:
@@ -73,9 +74,7 @@ def merged_weights(model: nn.Module) -> Weights:
 
 
 def count_parameters(model: nn.Module) -> int:
-    """Without those of adapters."""
-    in_adapters = sum(weight.numel() for adapter in adapters_in(model).values() for weight in adapter.parameters())
-    return sum(weight.numel() for weight in model.parameters()) - in_adapters
+    return sum(weight.numel() for weight in model.parameters())
 
 
 def has_gpt2_weights(model: GPT) -> bool:
@@ -115,25 +114,24 @@ def gpt2_logits(weights: Weights, n_head: int, gelu: str, ids: Tensor, positions
     return norm(x[positions], "ln_f") @ wte.T
 
 
-def gpt2_errors(model: GPT, weights: Weights, gelus: Iterable[str], length: int) -> dict[str, float]:
-    """For each kind of GELU, how far the model's logits are from those that GPT-2 computes from `weights`."""
-    positions, errors = _spread_over(length), {}
+def gpt2_error(model: GPT, weights: Weights, gelu: str, length: int) -> float:
+    """How far the model's logits are from those that GPT-2 computes from `weights`."""
+    positions = _spread_over(length)
     ids, ours = _probe(model, positions)
-    for gelu in gelus:
-        with own_torch_state(ids.device):
-            errors[gelu] = _error(ours, gpt2_logits(weights, model.config.n_head, gelu, ids, positions).cpu())
-        if errors[gelu] <= ROUNDING:
-            break
-    return errors
+    with own_torch_state(ids.device):
+        return _error(ours, gpt2_logits(weights, model.config.n_head, gelu, ids, positions).cpu())
 
 
 def gpt2_activation(model: GPT, weights: Weights) -> str | None:
     """transformers' name for the GELU with which GPT-2 computes what this model does, or None if it does not."""
     if not has_gpt2_weights(model):
         return None
-    gelus = sorted(GELUS, reverse=not getattr(model.config, "exact_gelu", False))  # the likelier first
-    error, gelu = min((error, gelu) for gelu, error in gpt2_errors(model, weights, gelus, model.config.context).items())
-    return gelu if error <= SAME_WHEN_SAVED else None
+    likelier, other = ("gelu", "gelu_new") if getattr(model.config, "exact_gelu", False) else ("gelu_new", "gelu")
+    errors = {likelier: gpt2_error(model, weights, likelier, model.config.context)}
+    if errors[likelier] > ROUNDING:
+        errors[other] = gpt2_error(model, weights, other, model.config.context)
+    closest = min(errors, key=lambda gelu: errors[gelu])
+    return closest if errors[closest] <= SAME_WHEN_SAVED else None
 
 
 def computes_as_saved(model: GPT, activation: str | None, logits: str) -> bool:
@@ -141,19 +139,18 @@ def computes_as_saved(model: GPT, activation: str | None, logits: str) -> bool:
     weights = named_weights(model)
     if activation:  # so as not to keep anyone waiting, a large model reads few tokens
         length = min(model.config.context, max(16, 2**31 // count_parameters(model)))
-        return (
-            has_gpt2_weights(model)
-            and gpt2_errors(model, weights, [activation], length)[activation] <= SAME_WHEN_LOADED
-        )
+        return has_gpt2_weights(model) and gpt2_error(model, weights, activation, length) <= SAME_WHEN_LOADED
     stored = json.loads(logits)
-    ours, theirs = (torch.tensor(each["logits"]) for each in (few_logits(model, stored["positions"]), stored))
+    theirs = torch.tensor(stored["logits"])
+    ours = torch.tensor(few_logits(model, stored["positions"])["logits"])
     is_same = ours.shape == theirs.shape and _error(ours, theirs) <= SAME_WHEN_LOADED
     return is_same and not gpt2_activation(model, weights)  # a few logits can miss a slight edit, and there is one
 
 
 def few_logits(model: GPT, positions: list[int] | None = None) -> dict[str, Any]:
     positions = positions or _spread_over(model.config.context)
-    return {"positions": positions, "logits": _probe(model, positions)[1][:, :: model.config.vocab_size // 8].tolist()}
+    _, logits = _probe(model, positions)
+    return {"positions": positions, "logits": logits[:, :: model.config.vocab_size // 8].tolist()}
 
 
 def _spread_over(length: int) -> list[int]:

@@ -48,7 +48,7 @@ def log_finished_run(folder: RunFolder, project: str | None, uploads_model: bool
     log = WandbLog(folder, project, metadata["wandb_id"], config, wait)
     if uploads_model and log.is_working:
         with log.optional():
-            if not (log.is_idle(log.wait) and _send_model(log, path)):
+            if not _send_model(log, path):
                 note(f"wandb did not take the model. To try again, give --out {path} --wandb-model.")
     log.finish()
 
@@ -64,5 +64,4 @@ def _send_model(log: WandbLog, folder: Path) -> bool:
     with tempfile.TemporaryDirectory() as scratch:
         export_folder(load_language_model(folder, "cpu", "float32"), Path(scratch, "model"), half=False, force=False)
         artifact.add_dir(f"{scratch}/model")  # which copies the files
-    log.upload(partial(log.run.log_artifact, artifact))
-    return log.is_idle(log.wait)
+    return log.upload(partial(log.run.log_artifact, artifact))
