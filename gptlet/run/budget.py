@@ -7,8 +7,7 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack
 
 from gptlet.run.folder import State
 from gptlet.runtime import Runtime
@@ -58,21 +57,17 @@ class Budget:
         self.own_signal = 0  # that this process has been sent
         self.signal = 0  # that any process had been sent by the last tick
 
-    @contextmanager
-    def running(self) -> Iterator[None]:
+    def start(self, cleanup: ExitStack) -> None:
         """Start the clock, and turn Ctrl-C, SIGTERM and a closed terminal into a request to save and stop."""
         numbers = [signal.SIGINT, signal.SIGTERM]
         if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
             numbers.append(signal.SIGHUP)
-        may_handle = threading.current_thread() is threading.main_thread()
-        handlers = {number: signal.signal(number, self._ask_to_stop) for number in numbers if may_handle}
+        if threading.current_thread() is threading.main_thread():
+            for number in numbers:
+                earlier = signal.signal(number, self._ask_to_stop)
+                cleanup.callback(signal.signal, number, earlier or signal.SIG_DFL)
         self.clock = Clock(self.state.seconds)
-        try:
-            yield
-        finally:
-            self.clock.stopped.set()
-            for number, handler in handlers.items():
-                signal.signal(number, handler or signal.SIG_DFL)
+        cleanup.callback(self.clock.stopped.set)
 
     def _ask_to_stop(self, number: int, frame: object) -> None:
         """A second Ctrl-C leaves at once. No other can insist: Slurm and torchrun may each send a SIGTERM."""

@@ -60,9 +60,10 @@ def inherited(settings: Settings, claim: Claim) -> tuple[StoredModel | None, Tok
 def names_to_inherit(settings: Settings, claim: Claim) -> tuple[str | None, str | None]:
     """A run that resumes has its own shape and tokenizer, and needs nothing of the model that it began from."""
     if not claim.state:
-        return settings.init, settings.init if settings.tokenizer == "auto" else settings.tokenizer
+        return settings.init, (settings.init if settings.tokenizer == "auto" else settings.tokenizer)
     own = str(claim.folder.path.absolute())
-    return own if settings.init and (claim.folder.path / "config.json").exists() else settings.init, own
+    base_name = own if settings.init and (claim.folder.path / "config.json").exists() else settings.init
+    return base_name, own
 
 
 def resolve_settings(settings: S, given: dict[str, Any], corpus: Corpus, base: StoredModel | None, speed: Speed) -> S:

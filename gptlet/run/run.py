@@ -92,9 +92,8 @@ class Run:
         self.runtime.on_rank0(self._write_first_files)
         if self.step == 0 and not self.settings.init:  # the weights to fall back on, should the first step diverge
             self._write("the checkpoint", self._write_checkpoint)
-        bar = self.cleanup.enter_context(working("starting", total=1))
-        self.log.open(bar)
-        self.cleanup.enter_context(self.budget.running())
+        self.log.open(bar=self.cleanup.enter_context(working("starting", total=1)))
+        self.budget.start(self.cleanup)
         self.cleanup.push(self.log.close)
 
     def lr_scale(self) -> float:

@@ -4,6 +4,7 @@ A model that is not is stored with a few logits of its own, by which its code is
 """
 
 import json
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -37,11 +38,9 @@ def empty_model(config: GPTConfig, kind: type[GPT] = GPT) -> GPT:
 
 def outline_of(config: GPTConfig) -> GPT:
     """With shapes and no values, since the model may be too large to build."""
-    try:
-        with torch.device("meta"):
-            return empty_model(config)
-    except (RuntimeError, NotImplementedError):  # an edited __init__ that reads a tensor's values
+    with suppress(RuntimeError), torch.device("meta"):  # which fails if an edited __init__ reads a tensor's values
         return empty_model(config)
+    return empty_model(config)
 
 
 def named_weights(model: nn.Module) -> Weights:
