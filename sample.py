@@ -10,9 +10,7 @@ import json
 import sys
 from dataclasses import asdict
 
-from gptlet.commands import exit_status
-from gptlet.errors import NotOnTheList
-from gptlet.handover import own_sampling_flags, toolbox_module
+from gptlet import commands, errors, handover
 from gptlet.run.folder import kept_figures, last_run
 from gptlet.run.huggingface import load_model, open_model, read_weights
 from gptlet.runtime import choose_device
@@ -46,9 +44,9 @@ def print_samples(
 
 def main(arguments: list[str]) -> None:
     try:
-        settings = own_sampling_flags(arguments)
-    except NotOnTheList as reason:  # such as a chat, or someone else's model
-        return toolbox_module("commands.sample", reason).main(arguments, print_samples)
+        settings = handover.own_sampling_flags(arguments)
+    except errors.NotOnTheList as reason:  # such as a chat, or someone else's model
+        return handover.toolbox_module("commands.sample", reason).main(arguments, print_samples)
 
     prompts = read_prompts(settings) or [""]
     device = choose_device(settings.device)
@@ -61,4 +59,4 @@ def main(arguments: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    sys.exit(exit_status(main, sys.argv[1:]))
+    sys.exit(commands.exit_status(main, sys.argv[1:]))

@@ -18,42 +18,33 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gptlet.commands import exit_status
-from gptlet.edits import trainer_code
-from gptlet.errors import NotOnTheList
-from gptlet.flags import Arguments
-from gptlet.handover import own_training_flags, toolbox_module
-from gptlet.hashing import hashed
+from gptlet import commands, edits, errors, flags, handover, hashing
 from gptlet.model.gpt import GPT, initialize  # gptlet/model is a link to model/
+from gptlet.run import huggingface, weights
 from gptlet.run.claim import claim_folder, content_hashes, settings_for
 from gptlet.run.folder import RunFolder
-from gptlet.run.huggingface import load_to_fine_tune, open_model, read_weights
 from gptlet.run.plan import Plan, fit_to_device, inherited, make_plan, print_plan, resolve_settings
 from gptlet.run.run import Run, open_run
-from gptlet.run.weights import empty_model
 from gptlet.runtime import Runtime, start_processes
 from gptlet.settings import Settings
 from gptlet.tokens.text import find_text, load_corpus
+from gptlet.training import embeddings, lora, recipe, sizing
 from gptlet.training.accelerate import accelerate
 from gptlet.training.batches import MicroBatch, get_batch
-from gptlet.training.embeddings import match_frequencies, start_from_text
 from gptlet.training.evaluate import evaluate
-from gptlet.training.lora import add_adapters
 from gptlet.training.optimizer import make_optimizer
-from gptlet.training.recipe import max_vocab
-from gptlet.training.sizing import measure_speed, require_time_for_a_step
 
 
 def plan_run(given: dict[str, Any], folder: RunFolder, world_size: int) -> Plan:
     """Find the run that these flags ask for, tokenize its text, and choose every setting that was left unset."""
     text = find_text(given.get("text", ()), given.get("val", ()))
-    claim = claim_folder(folder, Settings, given, text.name, content_hashes(given, text), trainer_code(__file__))
+    claim = claim_folder(folder, Settings, given, text.name, content_hashes(given, text), edits.trainer_code(__file__))
     settings = settings_for(Settings, given, claim)  # a resumed run brings its own
     base, tokenizer = inherited(settings, claim)  # the model to fine-tune, and a tokenizer. Either may be None
 
-    speed = measure_speed(settings, train_step, world_size)  # for a budget in minutes
-    require_time_for_a_step(settings, given, speed)
-    corpus = load_corpus(text, settings, tokenizer, max_vocab(settings, speed))  # which may learn a tokenizer
+    speed = sizing.measure_speed(settings, train_step, world_size)  # for a budget in minutes
+    sizing.require_time_for_a_step(settings, given, speed)
+    corpus = load_corpus(text, settings, tokenizer, recipe.max_vocab(settings, speed))  # which may learn a tokenizer
 
     if not claim.state:  # a new run
         settings = resolve_settings(settings, given, corpus, base, speed)
@@ -63,14 +54,14 @@ def plan_run(given: dict[str, Any], folder: RunFolder, world_size: int) -> Plan:
 def initial_model(plan: Plan) -> GPT:
     settings = plan.settings
     if plan.claim.state:  # a resumed run, whose checkpoint has the weights
-        return empty_model(plan.config, GPT)
+        return weights.empty_model(plan.config, GPT)
     if settings.init:
-        base = open_model(settings.init)
-        return load_to_fine_tune(base, read_weights(base), plan.config, GPT)
+        base = huggingface.open_model(settings.init)
+        return huggingface.load_to_fine_tune(base, huggingface.read_weights(base), plan.config, GPT)
     model = GPT(plan.config)
     initialize(model, classic=settings.initial_weights == "classic")
     if settings.initial_weights == "quick":
-        start_from_text(model, plan.corpus.train)
+        embeddings.start_from_text(model, plan.corpus.train)
     return model
 
 
@@ -113,10 +104,10 @@ def train_step(
 def train(run: Run, model: GPT | None = None) -> None:
     """The training loop. `run` looks after the clock, the run folder and the terminal."""
     settings, corpus, runtime = run.settings, run.corpus, run.runtime
-    torch.default_generator.manual_seed(hashed("weights", settings.seed))
+    torch.default_generator.manual_seed(hashing.hashed("weights", settings.seed))
     model = model or initial_model(run.plan)
     if settings.lora:
-        add_adapters(model, settings.lora)
+        lora.add_adapters(model, settings.lora)
     model.to(runtime.device)
     optimizer = make_optimizer(model, settings, runtime.dtype)  # any of torch's will do
     run.track(model=model, optimizer=optimizer)  # restored now if the run resumes, and saved from here on
@@ -126,7 +117,7 @@ def train(run: Run, model: GPT | None = None) -> None:
     if settings.init and run.step == 0:  # a fine-tune first scores the model that it starts from
         run.record_original(evaluate(model, run.val_batches(), corpus.tokenizer, runtime))
         if settings.match_frequencies:
-            match_frequencies(model, corpus.train, runtime)
+            embeddings.match_frequencies(model, corpus.train, runtime)
 
     while True:
         if run.evaluation_due():
@@ -140,12 +131,12 @@ def train(run: Run, model: GPT | None = None) -> None:
     run.save()
 
 
-def main(arguments: Arguments) -> Path:
+def main(arguments: flags.Arguments) -> Path:
     """Train or resume a run, and return its folder."""
     try:
-        given = own_training_flags(arguments)
-    except NotOnTheList as reason:  # such as a table, a chat or someone else's model
-        return toolbox_module("commands.train", reason).main(arguments, __file__, train, train_step)
+        given = handover.own_training_flags(arguments)
+    except errors.NotOnTheList as reason:  # such as a table, a chat or someone else's model
+        return handover.toolbox_module("commands.train", reason).main(arguments, __file__, train, train_step)
 
     # Under torchrun several processes run this file. The first, rank 0, makes the plan and sends it to the others.
     with start_processes() as runtime, closing(RunFolder()) as folder:
@@ -162,4 +153,4 @@ def main(arguments: Arguments) -> Path:
 
 
 if __name__ == "__main__":
-    sys.exit(exit_status(main, sys.argv[1:]))
+    sys.exit(commands.exit_status(main, sys.argv[1:]))

@@ -12,9 +12,7 @@ from pathlib import Path
 if __name__ == "__main__":
     sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # this clone's gptlet, as train.py finds it
 
-from gptlet.commands import exit_status
-from gptlet.errors import NotOnTheList
-from gptlet.handover import own_preparing_flags, toolbox_module
+from gptlet import commands, errors, handover
 from gptlet.terminal import note, show
 from gptlet.tokens.corpus import Corpus
 from gptlet.tokens.text import find_text, load_corpus
@@ -30,9 +28,9 @@ def print_corpus(corpus: Corpus) -> None:
 
 def main(arguments: list[str]) -> None:
     try:
-        settings = own_preparing_flags(arguments)
-    except NotOnTheList as reason:  # such as a table, or a hub dataset
-        return toolbox_module("commands.others", reason).prepare(arguments, print_corpus)
+        settings = handover.own_preparing_flags(arguments)
+    except errors.NotOnTheList as reason:  # such as a table, or a hub dataset
+        return handover.toolbox_module("commands.others", reason).prepare(arguments, print_corpus)
 
     text = find_text(settings.text, settings.val)
     tokenizer = None if settings.tokenizer == "auto" else load_tokenizer(settings.tokenizer)  # None: learn one
@@ -40,4 +38,4 @@ def main(arguments: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    sys.exit(exit_status(main, sys.argv[1:]))
+    sys.exit(commands.exit_status(main, sys.argv[1:]))

@@ -43,7 +43,7 @@ def parse(kind: type, arguments: list[str], command: str, words: str) -> dict[st
     types = {name: its_type for name, its_type in field_types(kind).items() if name != words}
     given: dict[str, Any] = {}
     bare: list[str] = []
-    unknown, rest = [], iter(arguments)
+    rest = iter(arguments)
     for argument in rest:
         written, equals, value = argument.partition("=")
         name = written.lstrip("-").replace("-", "_")
@@ -59,7 +59,7 @@ def parse(kind: type, arguments: list[str], command: str, words: str) -> dict[st
             is_on = value.lower() != "false"
             given[switch] = is_on if name == switch else not is_on
         elif name not in types:
-            unknown.append(written)
+            given[written] = value  # for `checked` to refuse, with any others
         else:
             value = value if equals else next(rest, written)
             require(equals or value not in (written, *map(flag, types)), f"{written} needs a value.")
@@ -69,8 +69,6 @@ def parse(kind: type, arguments: list[str], command: str, words: str) -> dict[st
             elif given.setdefault(name, value) != value:
                 note_once(f"{written} takes one value, so {value} is used, and not {given[name]}.")
                 given[name] = value
-    if unknown:
-        raise UnknownSettings(f"there is no flag {unknown[0]}.", unknown)
     require(words or not bare, f"{' '.join(bare)!r} is not a flag. --help lists them.")
     return given | {words: bare} if bare else given
 
