@@ -87,7 +87,8 @@ def decline_if(condition: object, reason: str) -> None:
 
 def require_own_inputs(given: dict[str, Any]) -> None:
     for names in (given.get("text", ()), given.get("val", ())):
-        decline_if(not is_one_plain_text(names), f"{' '.join(names):.200} is not one plain text, prepared or not.")
+        shown = " ".join("a URL" if "://" in name else name for name in names)  # which may hold a password
+        decline_if(not is_one_plain_text(names), f"{shown:.200} is not one plain text, prepared or not.")
     if "init" in given:
         require_own_model(given["init"])
     tokenizer = given.get("tokenizer", "auto")

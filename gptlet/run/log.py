@@ -45,7 +45,7 @@ class Log:
         self.prompts = settings.prompt or (tokens.default_prompt(is_fine_tune=bool(settings.init)),)
         # Always the same seed, so that what changes from one sample to the next is the model.
         self.draw = DrawSettings(max_new_tokens=60, seed=settings.seed)
-        list(Sampler(model, corpus.tokenizer).begin(settings.prompt, self.draw))  # refuse one now, not in mid-run
+        Sampler(model, corpus.tokenizer).begin(settings.prompt, self.draw)  # refuse one now, not in mid-run
         self.sampled_step, self.sampled_fifth = self.state.step, int(5 * budget.progress())
 
     def open(self, bar: Callable[..., None]) -> None:

@@ -1,6 +1,5 @@
 """Text in, text out: encode the prompts, put them in batches that fit in memory, and decode what is drawn."""
 
-import functools
 import os
 import re
 import secrets
@@ -36,31 +35,33 @@ class Sampler:
 
     def stream(self, prompt: str, settings: DrawSettings) -> Iterator[str]:
         """Yield one sample's text as it comes, in whole characters."""
-        [rows] = self._batches(self.begin([prompt], settings), settings)
+        rows = self.begin([prompt], settings)
+        self.batch_size(rows, settings)  # which refuses what does not fit
         return filter(None, self.extend(rows, settings, self.randomness(settings.seed)))
 
     def samples(self, prompts: Sequence[str], settings: DrawSettings) -> Iterator[Sample]:
         """Yield each prompt's samples in turn. No more than a batch of them is held at a time."""
-        total, done = len(prompts) * settings.num_samples, 0
+        total = len(prompts) * settings.num_samples
         require(total <= 10**6, f"{total:,} samples are past the limit of 1,000,000 at a time. Lower --num-samples.")
-        for rows in self._batches(self.begin(prompts, settings), settings):
-            randomness = self.randomness(settings.seed, slice(done, done + len(rows)), total)
-            for _ in self.extend(rows, settings, randomness):
+        begun = self.begin(prompts, settings)
+        batch_size = self.batch_size(begun, settings)
+        for start in range(0, total, batch_size):
+            stop = min(total, start + batch_size)
+            rows = [replace(begun[number // settings.num_samples]) for number in range(start, stop)]  # copies
+            for _ in self.extend(rows, settings, self.randomness(settings.seed, slice(start, stop), total)):
                 pass
             yield from (row.sample() for row in rows)
-            done += len(rows)
 
-    def begin(self, prompts: Sequence[str], settings: DrawSettings) -> Iterator[Continuation]:
-        """A row for each sample, with the ids of its prompt."""
-        context, note_once = self.model.config.context, functools.cache(note)
-        for prompt in prompts:
-            row = self.tokenizer.continuation(prompt, settings, context)
-            if len(row.prompt_ids) > context:
-                note_once(f"The prompt is too long, so the model sees only the last {context:,} tokens.")
-            if prompt.strip() and self.tokenizer.merges and self.tokenizer.decode(row.prompt_ids[-1:]).endswith(" "):
-                note_once("The prompt ends in a space, which hurts: tokens carry theirs in front. Leave it out.")
-            for _ in range(settings.num_samples):
-                yield replace(row, prompt_ids=row.prompt_ids[-context:])
+    def begin(self, prompts: Sequence[str], settings: DrawSettings) -> list[Continuation]:
+        """A row for each prompt, with its ids and nothing drawn yet."""
+        context = self.model.config.context
+        rows = [self.tokenizer.continuation(prompt, settings, context) for prompt in prompts]
+        if any(len(row.prompt_ids) > context for row in rows):
+            note(f"A prompt is too long, so the model sees only its last {context:,} tokens.")
+        last_tokens = [self.tokenizer.decode(row.prompt_ids[-1:]) for row in rows if row.prompt.strip()]
+        if self.tokenizer.merges and any(token.endswith(" ") for token in last_tokens):
+            note("A prompt ends in a space, which hurts: tokens carry theirs in front. Leave it out.")
+        return [replace(row, prompt_ids=row.prompt_ids[-context:]) for row in rows]
 
     def extend(self, rows: list[Continuation], settings: DrawSettings, randomness: Iterator[Tensor]) -> Iterator[str]:
         """Draw tokens until every row is finished, and yield the text that each token adds."""
@@ -101,33 +102,23 @@ class Sampler:
         """The tokens in a row of the KV cache."""
         return min(self.model.config.context, prompt_length + settings.max_new_tokens)
 
-    def _batches(self, rows: Iterator[Continuation], settings: DrawSettings) -> Iterator[list[Continuation]]:
-        device = device_of(self.model)
-        free = free_memory(device)
-        room = free / 2
-        if device.type == "cpu":  # which is no faster for having more than the weights to work on
-            room = min(room, max(2**27, 8 * count_parameters(self.model)))
-        batch: list[Continuation] = []
-        largest = 0
-        for row in rows:
-            needed = self._row_bytes(len(row.prompt_ids), settings)
-            require(needed < free, f"one sample needs {size(needed)}, more memory than is free. Ask for a shorter one.")
-            if batch and (len(batch) + 1) * max(largest, needed) > room:
-                yield batch
-                batch, largest = [], 0
-            batch.append(row)
-            largest = max(largest, needed)
-        if batch:
-            yield batch
-
-    def _row_bytes(self, prompt_length: int, settings: DrawSettings) -> int:
-        """An estimate: a row of the cache, the activations and cache of its prefill, and its logits."""
-        config, capacity = self.model.config, self.capacity(prompt_length, settings)
+    def batch_size(self, rows: list[Continuation], settings: DrawSettings) -> int:
+        """How many rows like the longest of these fit in memory, with their cache, their prefill and their logits."""
+        config, device = self.model.config, device_of(self.model)
+        prompt_length = max((len(row.prompt_ids) for row in rows), default=1)
+        capacity = self.capacity(prompt_length, settings)
         read = prompt_length if settings.cache and self.use_cache else capacity  # the most tokens in one pass
         if capacity == config.context:  # a full row is read again from its later half
             read = max(read, config.context // 2)
         floats = 2 * config.n_layer * config.n_embd * (capacity + read) + 20 * config.n_embd * read
-        return 4 * floats + 32 * config.vocab_size + 100 * min(settings.max_new_tokens, 10_000)
+        needed = 4 * floats + 32 * config.vocab_size + 100 * min(settings.max_new_tokens, 10_000)  # bytes
+
+        free = free_memory(device)
+        require(needed < free, f"one sample needs {size(needed)}, more memory than is free. Ask for a shorter one.")
+        room = free // 2
+        if device.type == "cpu":  # which is no faster for having more than the weights to work on
+            room = min(room, max(2**27, 8 * count_parameters(self.model)))
+        return max(1, room // needed)
 
 
 def cache_works(model: GPT) -> bool:

@@ -30,34 +30,17 @@ class UnusableFile(Error):
         self.why = why
 
 
-def read_file(path: Path, encoding: str | None, notes: list[str]) -> Iterator[str]:
+def read_file(path: Path, name: str, encoding: str | None, notes: list[str]) -> Iterator[str]:
     """Yield a file's text in pieces. What the user should know about the reading is added to `notes`."""
-    name = str(path)
-    encoding, word = find_encoding(path, name, encoding)
-    if word is not None:
-        notes.append(guess_note(encoding, name, word))
     damaged = 0
-    for piece in read_pieces(path, encoding):
-        damaged += piece.count("\ufffd")
-        yield piece
-    if damaged:
-        notes.append(damage_note(damaged, name))
-
-
-def read_pieces(path: Path, encoding: str) -> Iterator[str]:
-    with open_text(path, encoding) as file:
+    with open_text(path, find_encoding(path, name, encoding, notes)) as file:
         piece = file.read(CHUNK).lstrip("\ufeff")  # a byte-order mark is not text
         while piece:
+            damaged += piece.count("\ufffd")
             yield piece
             piece = file.read(CHUNK)
-
-
-def guess_note(encoding: str, name: str, word: str) -> str:
-    return f"Guessed the encoding {encoding} for {name}, which gives {word!r}. If that is wrong, use --encoding."
-
-
-def damage_note(count: int, name: str) -> str:
-    return f"{plural(count, 'character')} in {name} could not be read, and became U+FFFD. Check its --encoding."
+    if damaged:
+        notes.append(f"{plural(damaged, 'character')} in {name} became U+FFFD, as unreadable. Check its --encoding.")
 
 
 def built_in_text() -> str:
@@ -89,8 +72,8 @@ def open_text(path: Path, encoding: str) -> Iterator[TextIO]:
         yield io.TextIOWrapper(stream, encoding, errors="replace", newline=None)
 
 
-def find_encoding(path: Path, name: str, given: str | None) -> tuple[str, str | None]:
-    """The encoding and, if it is a guess, a word to judge it by. Messages call the file `name`."""
+def find_encoding(path: Path, name: str, given: str | None, notes: list[str]) -> str:
+    """A guess is added to `notes`. Messages call the file `name`."""
     import chardet
 
     try:
@@ -103,21 +86,23 @@ def find_encoding(path: Path, name: str, given: str | None) -> tuple[str, str | 
     found = chardet.detect(sample, compat_names=False, prefer_superset=True)
     encoding = found["encoding"]
     if encoding in WITH_MARK:
-        return encoding, None
+        return encoding
     if sample.startswith(rb"{\rtf"):  # ASCII, but nearly all of it markup
         raise UnusableFile(f"{name} is RTF, and not text. Save it as plain text.", "not text")
     if given and (wide := codecs.lookup(given).name) in ("utf-16", "utf-32"):
         raise Error(f"{name} has no byte-order mark, which {wide} needs. Give --encoding {wide}-le or {wide}-be.")
     if given and (encoding or given_is_wide):
-        return given, None
+        return given
     if encoding is None:
         kind = found["mime_type"]
         if kind in (None, "application/octet-stream"):
             kind = mimetypes.guess_type(path.name)[0] or "binary data"
         raise UnusableFile(f"{name} is {kind}, and not text. Save it as text, or give its --encoding.", "not text")
     if is_utf8 and not encoding.startswith(("utf-16", "utf-32")):  # ASCII in those is valid UTF-8 too, full of NULs
-        return "utf-8", None
-    return encoding, foreign_word(sample.decode(encoding, "replace"))
+        return "utf-8"
+    word = foreign_word(sample.decode(encoding, "replace"))
+    notes.append(f"Guessed the encoding {encoding} for {name}, which gives {word!r}. If that is wrong, use --encoding.")
+    return encoding
 
 
 @functools.lru_cache(maxsize=64)

@@ -106,13 +106,54 @@ def cut_long_line(line: str) -> Iterator[str]:
 
 
 class Split:
-    """Read `training_blocks` as far as you like. `validation_blocks` then has those of the text that was read."""
+    """Read `blocks_to_train_on` as far as you like. `blocks_to_score` then has what was held out of that."""
 
     def __init__(self, read: Reader, fraction: float, read_val: Reader | None, allow_overlap: bool) -> None:
         self.read, self.fraction, self.read_val, self.allow_overlap = read, fraction, read_val, allow_overlap
         self.candidates: list[Block] = []  # those of low rank, among which the validation text is chosen
         self.text_size = 0  # bytes that have been read
         self.left_out = 0  # bytes that are not trained on, since --val has them too
+        self.shared: set[int] = set()  # hashes of the lines that both sides have. Scoring them would flatter the model
+        self.unscored = 0  # bytes of those
+
+    def blocks_to_train_on(self, scratch: BinaryIO) -> Iterator[Block]:
+        """A hash of each of their lines waits in `scratch`, until the validation text is known."""
+        for block in self.training_blocks():
+            scratch.write(array("q", map(hash, map(str.strip, block.lines))))
+            yield block
+
+    def blocks_to_score(self, scratch: BinaryIO) -> Iterator[Block]:
+        """The validation blocks without their shared lines. A block that is mostly such lines is left out whole."""
+        self.find_shared_lines(scratch)
+        for block in self.validation_blocks():
+            unseen = Block([line for line in block.lines if not self.is_shared(line)], block.document, block.number)
+            if unseen.size >= block.size / 2:
+                self.unscored += block.size - unseen.size
+                yield unseen
+            else:
+                self.unscored += block.size
+
+    def find_shared_lines(self, scratch: BinaryIO) -> None:
+        if self.allow_overlap:
+            return
+        lines = (line.strip() for block in self.validation_blocks() for line in block.lines)
+        in_val = np.unique(np.fromiter((hash(line) for line in lines if len(line.encode()) >= SHORT_LINE), "q"))
+        scratch.seek(0)
+        while len(in_val) and len(trained := np.frombuffer(scratch.read(2**22), "q")):
+            nearest = in_val.take(in_val.searchsorted(trained), mode="clip")
+            self.shared.update(trained[nearest == trained].tolist())
+
+    def is_shared(self, line: str) -> bool:
+        return hash(line.strip()) in self.shared
+
+    def summary(self) -> dict[str, Any]:
+        """For the manifest."""
+        notes = []
+        if self.left_out:
+            notes.append(f"Left {size(self.left_out)} out of training, since the validation text has the same.")
+        if self.unscored:
+            notes.append(f"Left {size(self.unscored)} of validation text unscored, since training has the same lines.")
+        return {"unscored_bytes": self.unscored, "notes": notes}
 
     def training_blocks(self) -> Iterator[Block]:
         """Each call reads the text again."""
@@ -173,52 +214,3 @@ def choose(candidates: list[Block], fraction: float, text_size: int) -> list[Blo
             chosen.add(rank)
             chosen_size += block.size
     return [block for rank, block in distinct.items() if rank in chosen]
-
-
-class SharedLines:
-    """Finds the validation lines that the training text has too. Scoring them would flatter the model."""
-
-    def __init__(self, split: Split, scratch: BinaryIO) -> None:
-        self.split = split
-        self.scratch = scratch  # a hash of every training line waits here, until the validation text is known
-        self.hashes: set[int] = set()  # of the lines that both have
-        self.unscored = 0  # bytes
-
-    def training_blocks(self) -> Iterator[Block]:
-        """The split's, whose lines are recorded as they pass."""
-        for block in self.split.training_blocks():
-            self.scratch.write(array("q", map(hash, map(str.strip, block.lines))))
-            yield block
-
-    def validation_blocks(self) -> Iterator[Block]:
-        """The split's. From here on, `is_shared` knows their lines."""
-        if not self.split.allow_overlap:
-            lines = (line.strip() for block in self.split.validation_blocks() for line in block.lines)
-            in_val = np.unique(np.fromiter((hash(line) for line in lines if len(line.encode()) >= SHORT_LINE), "q"))
-            self.scratch.seek(0)
-            while len(in_val) and len(trained := np.frombuffer(self.scratch.read(2**22), "q")):
-                nearest = in_val.take(in_val.searchsorted(trained), mode="clip")
-                self.hashes.update(trained[nearest == trained].tolist())
-        return self.split.validation_blocks()
-
-    def is_shared(self, line: str) -> bool:
-        return hash(line.strip()) in self.hashes
-
-    def blocks_to_score(self) -> Iterator[Block]:
-        """The validation blocks without their shared lines. A block that is mostly such lines is left out whole."""
-        for block in self.validation_blocks():
-            unseen = Block([line for line in block.lines if not self.is_shared(line)], block.document, block.number)
-            if unseen.size >= block.size / 2:
-                self.unscored += block.size - unseen.size
-                yield unseen
-            else:
-                self.unscored += block.size
-
-    def summary(self) -> dict[str, Any]:
-        """For the manifest."""
-        notes = []
-        if self.split.left_out:
-            notes.append(f"Left {size(self.split.left_out)} out of training, since the validation text has the same.")
-        if self.unscored:
-            notes.append(f"Left {size(self.unscored)} of validation text unscored, since training has the same lines.")
-        return {"unscored_bytes": self.unscored, "notes": notes}

@@ -85,7 +85,7 @@ def tokenize(text: Text, request: Request, folder: Path) -> tuple[Tokenizer, Man
     notes: list[str] = []
 
     def read(path: Path | None) -> Iterator[Block]:
-        return cut_blocks(read_file(path, settings.encoding, notes) if path else [built_in_text()])
+        return cut_blocks(read_file(path, str(path), settings.encoding, notes) if path else [built_in_text()])
 
     asked_for = VAL_FRACTION if settings.val_fraction is None else settings.val_fraction
     fraction = 0 if text.val_path else asked_for

@@ -95,7 +95,7 @@ class Tokenizer:
         """By name. These are the files of Hugging Face's libraries, so other tools can open a run."""
         added = {"content": END_OF_TEXT, "special": True}
         added |= dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-        definition = json.loads(byte_level(tokenizers.models.BPE()).to_str())
+        definition = json.loads(empty_bpe().to_str())
         definition["added_tokens"] = [{"id": self.eot} | added]
         definition["model"] = {"type": "BPE", "vocab": self.vocab, "merges": list(map(" ".join, self.merges))}
         config = {
@@ -126,7 +126,7 @@ def load_tokenizer(model: str) -> Tokenizer:
 
 def learn_tokenizer(texts: Iterable[str], vocab_size: int) -> Tokenizer:
     """Learn at most `vocab_size` tokens: fewer if the text runs out of pairs that repeat."""
-    bpe = byte_level(tokenizers.models.BPE())
+    bpe = empty_bpe()
     trainer = tokenizers.trainers.BpeTrainer(
         vocab_size=vocab_size - 1, min_frequency=2, initial_alphabet=list(BYTE_OF), show_progress=False
     )
@@ -137,9 +137,9 @@ def learn_tokenizer(texts: Iterable[str], vocab_size: int) -> Tokenizer:
     return Tokenizer(json.loads(bpe.to_str())["model"]["merges"])
 
 
-def byte_level(bpe: tokenizers.models.BPE, add_prefix_space: bool = False) -> tokenizers.Tokenizer:
-    backend = tokenizers.Tokenizer(bpe)
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=add_prefix_space)
+def empty_bpe() -> tokenizers.Tokenizer:
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE())
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = tokenizers.decoders.ByteLevel()
     return backend
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from gptlet.terminal import count, working
 from gptlet.tokens.corpus import write_shards
-from gptlet.tokens.split import Block, SharedLines, Split
+from gptlet.tokens.split import Block, Split
 from gptlet.tokens.tokenizer import END_OF_TEXT, Tokenizer
 
 MAX_VOCAB = 32_768  # that is chosen unasked
@@ -49,11 +49,11 @@ def vocab_sizes(length: float, given: int | None, max_vocab: int) -> dict[str, i
 def write_split(split: Split, tokenizer: Tokenizer, folder: Path, max_tokens: int | None) -> dict[str, Any]:
     """Write the training and validation shards, and return what the manifest says of them."""
     with tempfile.TemporaryFile(dir=folder) as scratch:
-        shared = SharedLines(split, scratch)
-        train_ids = encode_chunks(join_blocks(shared.training_blocks()), tokenizer, max_tokens)
+        train_ids = encode_chunks(join_blocks(split.blocks_to_train_on(scratch)), tokenizer, max_tokens)
         train = write_shards(train_ids, tokenizer, folder / "train")
-        val = write_shards(encode_chunks(join_blocks(shared.blocks_to_score()), tokenizer), tokenizer, folder / "val")
-    return {"train": train, "val": val, **shared.summary()}
+        val_ids = encode_chunks(join_blocks(split.blocks_to_score(scratch)), tokenizer)
+        val = write_shards(val_ids, tokenizer, folder / "val")
+    return {"train": train, "val": val, **split.summary()}
 
 
 def join_blocks(blocks: Iterable[Block]) -> Iterator[str]:

@@ -47,6 +47,7 @@ def test_the_trainers_jobs_give_the_same_weights_and_samples_without_the_toolbox
         ("train.py book.txt --steps=1 --init=exported", "exported"),
         ("sample.py a --model=exported", "exported"),
         ("data/prepare.py chats.jsonl", "chats.jsonl"),
+        ("train.py http://me:SECRET@127.0.0.1:9/a.txt?token=SECRET", "a URL"),
         ("gptlet/__main__.py runs", "runs"),
     ],
 )
@@ -59,6 +60,7 @@ def test_any_other_command_says_that_it_needs_the_toolbox_and_writes_nothing(alo
     result = script.finish()
     assert (result.status, result.out) == (2, "") and "needs the toolbox" in result.err and cause in result.err
     assert before == (sorted(Path().rglob("*")), files_of("."), set(cache.iterdir()) - {script.output})
+    assert "SECRET" not in result.err
 
 
 def test_a_prepared_folder_that_is_newer_or_half_made_does_not_ask_for_the_toolbox(alone):

@@ -23,7 +23,7 @@ FILES = 8
 QUICKLY = """
 import sys, time
 from gptlet.commands import main
-from gptlet.toolbox.corpus import tokenizing
+from gptlet.toolbox.corpus import loading
 time.sleep = lambda seconds: None
 tokenizing.HUB_SAMPLE = 10**6
 sys.exit(main(sys.argv[1:]))

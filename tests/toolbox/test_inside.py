@@ -54,6 +54,6 @@ def test_a_validation_text_that_cannot_be_had_is_explained(cli):
     assert "has nothing held out" in cli("eval", "--model", whole)[2]
     assert "is not a run" in cli("eval", "--model", gptlet.load(run).save("saved"))[2]
     write("book.txt", TEXT[100:])
-    assert "has been edited since" in cli("eval", "--model", run)[2]
+    assert "has been edited" in cli("eval", "--model", run)[2]
     Path("book.txt").unlink()
     assert "Put it back" in cli("eval", "--model", run)[2]

@@ -198,7 +198,9 @@ NUMBERS = [{"question": f"Number {n}?", "answer": "x" * (n % 5 + 1)} for n in ra
 
 
 def test_a_run_on_pairs_ends_with_its_answers_beside_the_true_ones(cli):
-    status, out, _ = cli("train", write_records("qa.jsonl", NUMBERS), "--steps=2", "--tokenizer=bytes")
+    status, out, _ = cli(
+        "train", write_records("qa.jsonl", NUMBERS), "--steps=2", "--tokenizer=bytes", "--val-fraction=0.3"
+    )
     assert status == 0 and out.count("Question  Number") == out.count("True      x") == 4
 
 

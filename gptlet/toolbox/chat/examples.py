@@ -20,7 +20,7 @@ from gptlet.terminal import plural, working
 from gptlet.tokens.cache import Manifest
 from gptlet.tokens.corpus import IGNORE, Corpus, Rows, Tokens, evenly_spaced, write_shards
 from gptlet.tokens.order import window_starts
-from gptlet.tokens.split import Block, SharedLines, Split
+from gptlet.tokens.split import Block, Split
 from gptlet.toolbox.chat.forms import Example
 from gptlet.toolbox.chat.template import Exchange
 from gptlet.toolbox.models.tokenizer import FullTokenizer
@@ -200,19 +200,20 @@ def as_text(block: Block) -> Block:
 
 def write_example_split(split: Split, tokenizer: FullTokenizer, folder: Path, max_tokens: int | None) -> Manifest:
     with tempfile.TemporaryFile(dir=folder) as scratch:
-        shared = SharedLines(split, scratch)
-        train = write_examples(map(example_of, shared.training_blocks()), tokenizer, folder / "train", max_tokens)
-        val = write_examples(to_score(shared), tokenizer, folder / "val")
-    return {"train": train, "val": val, **shared.summary()}
+        examples = map(example_of, split.blocks_to_train_on(scratch))
+        train = write_examples(examples, tokenizer, folder / "train", max_tokens)
+        split.find_shared_lines(scratch)
+    val = write_examples(to_score(split), tokenizer, folder / "val")
+    return {"train": train, "val": val, **split.summary()}
 
 
-def to_score(shared: SharedLines) -> Iterator[Example]:
+def to_score(split: Split) -> Iterator[Example]:
     """In a validation example, an exchange that was trained on is only context."""
-    for block in shared.validation_blocks():
+    for block in split.validation_blocks():
         example = []
         for exchange, line in zip(example_of(block), block.lines, strict=True):
-            if exchange.scored and shared.is_shared(line):
-                shared.unscored += len(exchange.answer.encode())
+            if exchange.scored and split.is_shared(line):
+                split.unscored += len(exchange.answer.encode())
                 exchange = exchange._replace(scored=False)
             example.append(exchange)
         while example and not example[-1].scored:

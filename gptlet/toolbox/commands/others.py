@@ -1,18 +1,24 @@
 """The commands that have no script, and `prepare`. Each imports torch only once it needs it."""
 
 import json
+import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import gptlet
 from gptlet.errors import require
-from gptlet.files import DRAFT, RUNS, cache_folder, locked_beside, remove_drafts, user_path
+from gptlet.files import RUNS, cache_folder, locked_beside, remove_drafts, user_path
 from gptlet.flags import read_flags
 from gptlet.settings import values_of
 from gptlet.terminal import note, show, size
-from gptlet.toolbox import receipts, settings
+from gptlet.toolbox import settings
+
+# Whatever else lies in the cache is not ours to delete.
+CACHED_FOLDER = re.compile(r"\.?([0-9a-f]{16,})\b.*")
+CACHED_FILE = re.compile(r"(train|val)-(\d{4}|examples|scored)\.bin|merges\.txt|(manifest|vocab|tokenizer\w*)\.json")
 
 
 def main(name: str, arguments: list[str]) -> None:
@@ -116,18 +122,23 @@ def export_command(flags: settings.ExportFlags) -> None:
 
 
 def cache_command(flags: settings.CacheFlags) -> None:
-    used = 0
-    for folder in [*cache_folder().glob("tokens/*"), *cache_folder().glob("downloads/*")]:
-        files = receipts.cached_files(folder)
+    cache, used = cache_folder(), 0
+    for folder in [*cache.glob("tokens/*/"), *cache.glob("downloads/*/")]:
+        if not (key := CACHED_FOLDER.fullmatch(folder.name)):
+            continue
+        files = [file for file in folder.glob("*") if CACHED_FILE.fullmatch(file.name)]
+        if folder.parent.name == "downloads":
+            files = [file for file in folder.glob("*") if file.name.partition(".")[0] == "text"]
         used += sum(file.stat().st_size for file in files)
-        if flags.clear and (files or folder.name.endswith(DRAFT) or any(folder.glob(f".text*{DRAFT}"))):
+        if flags.clear:
             # Another process may be writing there. Taking the lock also removes what a killed one left.
-            key = folder.name.removeprefix(".").replace(".", "-").partition("-")[0]
-            with locked_beside(folder.with_name(key)):
+            with locked_beside(folder.with_name(key[1])), suppress(OSError):
                 remove_drafts(folder, "text*")  # of a download
-                remove_drafts(folder.parent, f"{key}.stream")  # of a hub dataset
-                receipts.remove_cached(folder)
+                remove_drafts(folder.parent, f"{key[1]}.stream")  # of a hub dataset
+                for file in files:
+                    file.unlink()
+                folder.rmdir()  # if that was all
     if flags.clear:
-        remove_drafts(cache_folder(), "documents.json.*")  # which a killed gptlet.train(documents=...) left
-    show(str(cache_folder()))
+        remove_drafts(cache, "documents.json.*")  # which a killed gptlet.train(documents=...) left
+    show(str(cache))
     note(f"Freed {size(used)}." if flags.clear else f"It holds {size(used)}. --clear empties it.")

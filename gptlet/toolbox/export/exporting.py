@@ -17,7 +17,7 @@ from gptlet.run.folder import is_run, kept_figures, run_of
 from gptlet.run.huggingface import StoredModel, save_model
 from gptlet.run.weights import count_parameters, named_weights
 from gptlet.terminal import note, some
-from gptlet.toolbox import receipts
+from gptlet.toolbox.export import receipts
 from gptlet.toolbox.models.huggingface import load_any_model, open_any_model
 from gptlet.toolbox.upgrade.formats import read_any_run
 
@@ -51,7 +51,8 @@ def export_folder(lm: "LanguageModel", folder: Path, half: bool, force: bool, ca
     require(not folder.is_file(), f"{folder} is a file, and so holds something else. Choose a new or empty folder.")
     model, tokenizer = _storable(lm.model, half), lm.tokenizer
     with locked_beside(folder), draft_folder(folder.resolve()) as draft:
-        if not receipts.is_ours(folder, lm.origin):
+        origin, digests = receipts.read_receipt(folder)
+        if not (is_empty(folder) or (origin == lm.origin and any((folder / name).is_file() for name in digests))):
             _require_force(folder, "holds something else, and no export of this model", force)
         tokenizer.save(draft)
         is_gpt2 = save_model(model, tokenizer, draft, {}, half)
@@ -82,13 +83,11 @@ def export_gguf(lm: "LanguageModel", path: Path, half: bool, force: bool) -> Non
     if half:
         _require_float16_range(lm.model)
     with locked_beside(path):
-        receipt = receipts.read_receipt(path)
-        ours = receipt.digests.get(path.name, []) if receipt.origin == lm.origin else []
-        if path.exists() and receipts.digest(path) not in ours:
+        if path.exists() and receipts.read_receipt(path) != (lm.origin, {path.name: [receipts.digest(path)]}):
             _require_force(path, "is there already, and is not an export of this model", force)
         with replacing(path) as draft:
             write_gguf(lm.model, lm.tokenizer, draft, half)
-        write_json(receipts.receipt_path(path), {"origin": lm.origin, "digests": {path.name: [receipts.digest(path)]}})
+        receipts.write_receipt(path, lm.origin, {path.name: [receipts.digest(path)]})
 
 
 def _require_force(path: Path, why: str, force: bool) -> None:

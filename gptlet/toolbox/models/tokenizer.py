@@ -17,14 +17,15 @@ from gptlet.errors import Error, brief, require
 from gptlet.files import read_json
 from gptlet.hub import SHORT_NAMES, is_local, model_folder
 from gptlet.model.gpt import GPT
+from gptlet.run.folder import is_run
 from gptlet.settings import DrawSettings
 from gptlet.tokens.continuation import Continuation
+from gptlet.tokens.corpus import is_prepared
 from gptlet.tokens.tokenizer import BYTE_OF, END_OF_TEXT, Tokenizer, hash_tokenizer, load_tokenizer, without_surrogates
 from gptlet.toolbox.chat.template import Answer, answer_settings, ask, chat_template
 from gptlet.toolbox.models.generation import Generation
 from gptlet.toolbox.models.pickles import nanogpt_file
 from gptlet.toolbox.settings import DrawFlags
-from gptlet.toolbox.upgrade.formats import earlier_tokenizer
 
 
 @dataclass(eq=False, repr=False)
@@ -218,12 +219,12 @@ def load_any_tokenizer(model: str) -> FullTokenizer:
 
 
 def _open_ours(folder: Path) -> tuple[tokenizers.Tokenizer, dict[str, Any]] | None:
+    """Without importing transformers, which is slow. If that saves our tokenizer again, it drops this key."""
     config = read_json(folder / "tokenizer_config.json") if (folder / "tokenizer_config.json").exists() else {}
-    if "added_tokens_decoder" not in config:  # which transformers drops if it saves our tokenizer again
-        return None
-    if "gptlet_form" in config and (folder / "tokenizer.json").exists():
+    is_ours = "added_tokens_decoder" in config and ("gptlet_form" in config or is_run(folder) or is_prepared(folder))
+    if is_ours and (folder / "tokenizer.json").exists():
         return tokenizers.Tokenizer.from_str((folder / "tokenizer.json").read_text("utf-8")), config
-    return earlier_tokenizer(folder, config)
+    return None
 
 
 def _open_foreign(folder: Path) -> tuple[tokenizers.Tokenizer, dict[str, Any]]:

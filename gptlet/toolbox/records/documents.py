@@ -4,15 +4,13 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TypeVar
 
 from gptlet.errors import Error, require
 from gptlet.terminal import plural, some
-from gptlet.tokens import reading as plain
-from gptlet.tokens.reading import UnusableFile, built_in_text, find_encoding, open_text, read_pieces
+from gptlet.tokens.reading import UnusableFile, built_in_text, find_encoding, read_file
 from gptlet.tokens.tokenizer import END_OF_TEXT, without_surrogates
 from gptlet.toolbox.records.fields import choose_field, is_named_turn, text_of, with_turns_joined
 from gptlet.toolbox.records.layouts import layout_of, unused_fields
@@ -22,7 +20,7 @@ from gptlet.toolbox.sources.hub_stream import Position, hub_records, spooled_rec
 from gptlet.toolbox.sources.sources import Source
 
 T = TypeVar("T")
-MAX_REMARKS = 3  # of one kind
+MAX_NOTES = 6  # on single files
 MAX_NAMES = 30  # of fields, since ids are sometimes keys
 
 
@@ -35,13 +33,14 @@ class ReadReport:
         self.system: str | None = None  # the system prompt that all conversations have, or "" if they differ
         self.fields: dict[str, None] = {}  # in the order in which they came
         self.unused: dict[str, None] = {}
-        self.remarks: dict[str, list[str]] = defaultdict(list)  # by their kind
-        self.damaged: Counter[str] = Counter()  # characters, by file
+        self.notes: list[str] = []  # on single files
+        self.damaged = 0  # characters of records
         self.skipped: Counter[tuple[str, str]] = Counter()  # by what they are, and the reason
         self.first_skipped: dict[tuple[str, str], str] = {}
 
     def saw(self, noun: str, text: str) -> None:
         self.read[noun] += 1
+        self.damaged += text.count("\ufffd") if noun != "line" else 0  # a file of lines has its own note
         self.opening = self.opening or text[:60]
 
     def saw_unused(self, fields: list[str]) -> None:
@@ -60,12 +59,11 @@ class ReadReport:
         begins = f" The first begins {self.opening!r}." if self.opening else ""
         apart = " Each record is its own document." if self.read["record"] else ""
         lines = [f"Read {what}{fields}.{begins}{apart}"] if what else []
-        for remarks in self.remarks.values():
-            lines += remarks[:MAX_REMARKS]
-            if len(remarks) > MAX_REMARKS:
-                lines.append(f"There are {len(remarks) - MAX_REMARKS:,} more such remarks.")
+        lines += self.notes[:MAX_NOTES]
+        if len(self.notes) > MAX_NOTES:
+            lines.append(f"There are {len(self.notes) - MAX_NOTES:,} more such notes.")
         if self.damaged:
-            lines.append(plain.damage_note(self.damaged.total(), some(list(self.damaged))))
+            lines.append(f"Records have {plural(self.damaged, 'character')} that became U+FFFD. Check the --encoding.")
         return lines + self.unused_lines() + self.skipped_lines()
 
     def unused_lines(self) -> list[str]:
@@ -112,14 +110,9 @@ def read_each(reading: Reading, read: Callable[[Source, Reading], Iterator[T]]) 
                 raise
             report.skip("file", f"({getattr(error, 'why', 'broken JSON')})", source.name)
             continue
-        if first is None:
-            continue
-        report.read["file"] += 1
-        was_decoded = source.kind not in ("hub", "parquet", "arrow")
-        for piece in chain([first], pieces):
-            if was_decoded and isinstance(piece, str) and "\ufffd" in piece:
-                report.damaged[source.name] += piece.count("\ufffd")
-            yield piece
+        if first is not None:
+            report.read["file"] += 1
+            yield from chain([first], pieces)
     cause = " ".join(report.skipped_lines()) or "It is empty."
     way_out = "Give a few pages at least. Of records, name the fields with --field."
     require(report.read["file"], f"found no text in {reading.sources[0].name}. {cause}\n{way_out}")
@@ -128,10 +121,9 @@ def read_each(reading: Reading, read: Callable[[Source, Reading], Iterator[T]]) 
 def with_json_recognised(source: Source, flags: ReadFlags) -> Source:
     """Where records are asked for, JSON is recognised under any name."""
     if source.kind == "text" and source.named and (flags.field or flags.form == "pairs"):
-        encoding, _ = find_encoding(source.path, source.name, flags.encoding)
-        with open_text(source.path, encoding) as file:
-            if re.match(r'\s*\[?\s*{\s*"', file.read(1000)):
-                return replace(source, kind="json")
+        opening = next(read_file(source.path, source.name, flags.encoding, []), "")
+        if re.match(r'\s*\[?\s*{\s*"', opening):
+            return replace(source, kind="json")
     return source
 
 
@@ -143,7 +135,7 @@ def read_text(source: Source, reading: Reading) -> Iterator[str]:
     if source.kind == "built-in":
         yield END_OF_TEXT + built_in_text()
     elif source.kind == "text":
-        pieces = read_pieces(source.path, _encoding(source, reading))
+        pieces = read_file(source.path, source.name, flags.encoding, reading.report.notes)
         if first := next(pieces, ""):
             yield END_OF_TEXT + first
             yield from pieces
@@ -192,13 +184,13 @@ def read_records(source: Source, reading: Reading, grouped: Callable[[Any], bool
         yield from hub_records(source, reading.splits, Position())
     elif source.kind in ("parquet", "arrow"):
         yield from arrow_records(source)
-    elif source.kind == "table":
-        open_file = partial(open_text, source.path, _encoding(source, reading))
-        name = reading.flags.field[-1] if reading.flags.field else None
-        yield from table_records(open_file, source.name, name, reading.report.remarks["table"])
     else:
-        with open_text(source.path, _encoding(source, reading)) as file:
-            yield from json_file_records(file, source.name, grouped)
+        flags, notes = reading.flags, reading.report.notes
+        encoding = find_encoding(source.path, source.name, flags.encoding, notes)
+        if source.kind == "table":
+            yield from table_records(source, encoding, flags.field[-1] if flags.field else None, notes)
+        else:
+            yield from json_file_records(source, encoding, grouped)
 
 
 def of_split(sources: Sequence[Source], splits: list[str]) -> list[Source]:
@@ -216,10 +208,3 @@ def of_split(sources: Sequence[Source], splits: list[str]) -> list[Source]:
     if chosen and "train" not in chosen.values():  # a folder's other files go with its training text
         used = [source for source in used if source.named or source.split]
     return [source for source in used if not source.split or source.split == chosen[source.dataset]]
-
-
-def _encoding(source: Source, reading: Reading) -> str:
-    encoding, word = find_encoding(source.path, source.name, reading.flags.encoding)
-    if word is not None:
-        reading.report.remarks[encoding].append(plain.guess_note(encoding, source.name, word))
-    return encoding

@@ -4,12 +4,11 @@ import csv
 import json
 import re
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
 from itertools import chain, islice
 from typing import Any, TextIO
 
 from gptlet.errors import Error, brief
-from gptlet.tokens.reading import CHUNK, UnusableFile
+from gptlet.tokens.reading import CHUNK, UnusableFile, open_text
 from gptlet.toolbox.sources.sources import Source
 
 MAX_RECORD = 100_000_000  # characters
@@ -24,11 +23,12 @@ class Number(str):
     """A JSON number, kept as it was typed."""
 
 
-def json_file_records(file: TextIO, name: str, grouped: Callable[[Any], bool] | None) -> Iterator[Any]:
+def json_file_records(source: Source, encoding: str, grouped: Callable[[Any], bool] | None) -> Iterator[Any]:
     """A list that has a number in it is a row of a table, whose columns have no names."""
-    for record in pandas_rows(json_records(file, name, grouped)):
-        is_row = isinstance(record, list) and any(isinstance(cell, Number) for cell in record)
-        yield {str(column): cell for column, cell in enumerate(record)} if is_row else record
+    with open_text(source.path, encoding) as file:
+        for record in pandas_rows(json_records(file, source.name, grouped)):
+            is_row = isinstance(record, list) and any(isinstance(cell, Number) for cell in record)
+            yield {str(column): cell for column, cell in enumerate(record)} if is_row else record
 
 
 def json_records(file: TextIO, name: str, grouped: Callable[[Any], bool] | None = None) -> Iterator[Any]:
@@ -130,45 +130,41 @@ def arrow_records(source: Source) -> Iterator[dict[str, Any]]:
         raise Error(f"{source.name} is not readable as {source.kind.title()} ({brief(error)}).") from error
 
 
-def table_records(
-    open_file: Callable[[], AbstractContextManager[TextIO]], name: str, field: str | None, notes: list[str]
-) -> Iterator[dict[str, str]]:
+def table_records(source: Source, encoding: str, field: str | None, notes: list[str]) -> Iterator[dict[str, str]]:
     """Stream the rows. Cells stay as typed: 007 and NA are text."""
+
+    def lines_from(start: int) -> Iterator[str]:
+        with open_text(source.path, encoding) as file:
+            yield from islice(iter(lambda: file.readline(MAX_RECORD + 1), ""), start, None)
+
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
-    wanted, line = (field or "text").strip().lower(), 1
+    name, wanted, line = source.name, (field or "text").strip().lower(), 1
     try:
-        with open_file() as file:
-            head = list(islice(_lines(file), 200))
+        head = list(islice(lines_from(0), 200))
         start, delimiter = _find_header(head, wanted)
         [header] = list(csv.reader(head[start : start + 1], delimiter=delimiter)) or [[]]
         dialect: dict[str, Any] = {"delimiter": delimiter, "strict": True}
         dialect["skipinitialspace"] = len(header) > 1 and all(cell[:1] == " " for cell in header[1:])
-        with open_file() as file:
-            if _has_bare_quotes(islice(_lines(file), start + 1, None), delimiter, len(header)):
-                dialect["quoting"] = csv.QUOTE_NONE
-                notes.append(f"In {name} each line is a row, and quotes are text, since some do not enclose a cell.")
+        if _has_bare_quotes(lines_from(start + 1), delimiter, len(header)):
+            dialect["quoting"] = csv.QUOTE_NONE
+            notes.append(f"In {name} each line is a row, and quotes are text, since some do not enclose a cell.")
 
-        with open_file() as file:
-            rows = csv.reader(islice(_lines(file), start, None), **dialect)
-            header = [cell.strip() for cell in next(rows, [])]
-            if not field and not {cell.lower() for cell in header} & KNOWN_NAMES:
-                notes.append(_header_note(header, name))
-            columns = {name: header.index(name) for name in header}  # of equal names, the first wins
+        rows = csv.reader(lines_from(start), **dialect)
+        header = [cell.strip() for cell in next(rows, [])]
+        if not field and not {cell.lower() for cell in header} & KNOWN_NAMES:
+            notes.append(_header_note(header, name))
+        columns = {name: header.index(name) for name in header}  # of equal names, the first wins
+        line = start + rows.line_num + 1
+        for row in rows:
+            if _filled(row[len(header) :]):
+                raise csv.Error(f"{len(row)} cells under a header of {len(header)}")
+            if _filled(row):
+                yield {name: row[column] for name, column in columns.items() if column < len(row)}
             line = start + rows.line_num + 1
-            for row in rows:
-                if _filled(row[len(header) :]):
-                    raise csv.Error(f"{len(row)} cells under a header of {len(header)}")
-                if _filled(row):
-                    yield {name: row[column] for name, column in columns.items() if column < len(row)}
-                line = start + rows.line_num + 1
     except csv.Error as error:
         way_out = 'Put such cells in "quotes", and double any quote inside them'
         fault = TOO_LARGE if "limit" in str(error) else f"broken row ({error}). {way_out}"
         raise Error(f"{name}, line {line}: {fault}.") from error
-
-
-def _lines(file: TextIO) -> Iterator[str]:
-    return iter(lambda: file.readline(MAX_RECORD + 1), "")
 
 
 def _filled(row: list[str]) -> list[str]:

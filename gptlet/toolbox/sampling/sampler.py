@@ -69,15 +69,13 @@ class CompiledDecode:
 class FullSampler(Sampler):
     compiled: CompiledDecode | None = None
 
-    def begin(self, prompts: Sequence[str], settings: DrawSettings) -> Iterator[Continuation]:
-        has_noted = False
-        for row in super().begin(prompts, settings):
-            require_embeddings(self.model, self.tokenizer, row.prompt_ids)
-            room = row.settings.max_new_tokens
-            if room < min(settings.max_new_tokens, self.model.config.context // 4) and not has_noted:
-                note(f"An answer can have only {room:,} tokens: the question fills the rest of the context.")
-                has_noted = True
-            yield row
+    def begin(self, prompts: Sequence[str], settings: DrawSettings) -> list[Continuation]:
+        rows = super().begin(prompts, settings)
+        require_embeddings(self.model, self.tokenizer, (index for row in rows for index in row.prompt_ids))
+        room = min((row.settings.max_new_tokens for row in rows), default=settings.max_new_tokens)
+        if room < min(settings.max_new_tokens, self.model.config.context // 4):
+            note(f"An answer can have only {room:,} tokens: the question fills the rest of the context.")
+        return rows
 
     def draw(
         self, prompts: list[list[int]], sampling: Sampling, settings: DrawSettings, randomness: Iterator[Tensor]

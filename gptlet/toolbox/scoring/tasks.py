@@ -12,8 +12,7 @@ from gptlet.settings import values_of
 from gptlet.terminal import note, plural, working
 from gptlet.tokens.corpus import Tokens
 from gptlet.toolbox.chat.examples import Examples, too_long, within
-from gptlet.toolbox.corpus.loading import corpus_of_run, load_any_corpus
-from gptlet.toolbox.corpus.tokenizing import VAL_SPLITS
+from gptlet.toolbox.corpus.loading import VAL_SPLITS, corpus_of_run, load_any_corpus
 from gptlet.toolbox.models.tokenizer import require_embeddings
 from gptlet.toolbox.records.documents import Reading, of_split, read_records
 from gptlet.toolbox.scoring.sentences import batch_tokens, score_windows

@@ -12,7 +12,7 @@ from pathspec import GitIgnoreSpec
 
 from gptlet.tokens.corpus import is_prepared
 from gptlet.tokens.reading import decoded
-from gptlet.toolbox.receipts import receipt_path
+from gptlet.toolbox.export.receipts import receipt_path
 
 PACKAGE_FOLDERS = ("node_modules", "site-packages", "dist-packages")
 KEY_FILE_NAME = re.compile(r"id_(rsa|dsa|ecdsa|ed25519)\w*|.*\.(pem|key|ppk|p12|pfx|env)", re.IGNORECASE)

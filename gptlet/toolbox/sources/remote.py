@@ -12,7 +12,6 @@ from urllib.parse import unquote
 from gptlet.errors import Error, brief, require
 from gptlet.files import cache_folder, draft_folder, file_digest, locked_beside, require_room, slug
 from gptlet.terminal import note, working
-from gptlet.toolbox.receipts import CACHE, move_in
 
 # A password may hold any character, and only digits can follow a host's colon.
 CREDENTIALS = re.compile(r"(?<=://)(?:[^/?#]*@|[^/:\[]*:(?!\d*/).*@)")
@@ -66,7 +65,8 @@ def download(url: str) -> Path:
             raise _not_downloaded(shown, "it broke off") from None
         with locked_beside(folder):  # another process may be reading the last copy, which stays if it is the same
             if not (folder / name).exists() or file_digest(folder / name) != file_digest(draft / name):
-                move_in(draft, folder, CACHE, private=True)
+                (draft / name).chmod(0o600)
+                (draft / name).replace(folder / name)
     return folder / name
 
 

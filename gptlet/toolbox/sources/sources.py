@@ -129,7 +129,7 @@ def exists(path: Path) -> bool:
 
 def is_binary(source: Source) -> bool:
     try:
-        find_encoding(source.path, source.name, None)
+        find_encoding(source.path, source.name, None, [])
     except Error as error:  # any other is a damaged archive, which reading will report
         return isinstance(error, UnusableFile)
     return False

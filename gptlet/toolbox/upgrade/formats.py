@@ -1,16 +1,13 @@
-"""The files of formats 1 to 3: run.toml, the checkpoint, a prepared folder's manifest, and the tokenizer."""
+"""The files of formats 1 to 3: run.toml, the checkpoint, and a prepared folder's manifest."""
 
 import json
 from pathlib import Path
 from typing import Any
 
-import tokenizers
-
 from gptlet.files import write_json
 from gptlet.flags import checked
 from gptlet.run import folder as run_files
 from gptlet.tokens.corpus import PREPARED_FORMAT, hash_tokens
-from gptlet.tokens.tokenizer import byte_level
 from gptlet.toolbox.settings import TRAIN_DEFAULTS, TrainFlags
 
 EARLIER_READING = {"ignore_other_fields": True, "allow_overlap": True}
@@ -93,16 +90,3 @@ def store_wandb_projects(folder: Path, metadata: dict[str, Any]) -> None:
     """Formats 1 and 2 had no file for them."""
     if (projects := metadata.pop("wandb_projects", None)) and not (folder / run_files.WANDB_PROJECTS).exists():
         write_json(folder / run_files.WANDB_PROJECTS, {"projects": projects})
-
-
-def earlier_tokenizer(folder: Path, config: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:
-    """That of a run or a prepared folder, whose config had no mark of ours. 0.1 wrote no tokenizer.json."""
-    if not ((folder / "run.toml").exists() or (folder / "manifest.json").exists()):
-        return None
-    if (folder / "tokenizer.json").exists():
-        return tokenizers.Tokenizer.from_str((folder / "tokenizer.json").read_text("utf-8")), config
-    bpe = tokenizers.models.BPE.from_file(str(folder / "vocab.json"), str(folder / "merges.txt"))
-    backend = byte_level(bpe, config["add_prefix_space"])
-    for token in config["added_tokens_decoder"].values():
-        backend.add_tokens([tokenizers.AddedToken(**token)])
-    return backend, config
