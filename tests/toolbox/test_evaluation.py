@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from helpers import TEXT, rows
 from toolbox_helpers import random_lm
 
-from gptlet.toolbox.scoring import tasks
+from gptlet.toolbox.scoring.sentences import score_endings
 
 
 def figures(cli, *arguments):
@@ -37,7 +37,8 @@ def test_a_prepared_folder_gives_the_runs_own_held_out_figure(cli, trained):
 def test_endings_in_a_batch_score_as_they_do_alone(device):
     lm = random_lm(device)
     pairs = [(list(range(length)), [7] * ending) for length, ending in ((1, 1), (30, 5), (200, 3), (9, 9))]
-    for (context, ending), (loss, length, _) in zip(pairs, tasks.score_endings(lm, pairs), strict=True):
+    for (context, ending), scored in zip(pairs, score_endings(lm.model, lm.tokenizer, pairs), strict=True):
+        loss, length = -sum(logprob for logprob, _ in scored), len(scored)
         ids = torch.tensor((context + ending)[-49:], device=device)
         alone = F.cross_entropy(lm.model(ids[None, :-1])[0, -length:], ids[-length:], reduction="sum")
         assert length == len(ending) and loss == pytest.approx(alone.item(), rel=1e-4)

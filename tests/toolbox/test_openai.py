@@ -11,7 +11,7 @@ from helpers import TEXT, THOROUGH, hub_model, public_data
 from torch.testing import assert_close
 
 import gptlet
-from gptlet.toolbox.scoring import tasks
+from gptlet.toolbox.scoring.sentences import score_endings
 
 transformers = pytest.importorskip("transformers")
 PROMPTS = ["The", "In a small village by the sea,", TEXT[:170]]
@@ -62,8 +62,9 @@ def test_hellaswag(cli, name, count):
     examples = [json.loads(line) for line in path.read_text("utf-8").splitlines()[:count]]
     pairs = [(example["ctx"], " " + ending) for example in examples for ending in example["endings"]]
     means = torch.stack([ending_losses(theirs, tokenizer, *pair)[0].mean() for pair in pairs])
-    ours = tasks.score_endings(lm, [tuple(map(lm.tokenizer.encode, pair)) for pair in pairs[:32]])
-    assert [loss / length for loss, length, _ in ours] == pytest.approx(means[:32].tolist(), rel=1e-3)
+    ours = score_endings(lm.model, lm.tokenizer, [tuple(map(lm.tokenizer.encode, pair)) for pair in pairs[:32]])
+    our_means = [-sum(logprob for logprob, _ in scored) / len(scored) for scored in ours]
+    assert our_means == pytest.approx(means[:32].tolist(), rel=1e-3)
     right = sum(int(row.argmin()) == example["label"] for row, example in zip(means.view(-1, 4), examples, strict=True))
     out = cli("eval", path, "--task=hellaswag", "--model", name, "--limit", count, "--json", "--device=cpu")[1]
     assert json.loads(out) == {"accuracy": right / len(examples), "examples": len(examples)}

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from unittest.mock import patch
 
 import torch
@@ -22,8 +23,10 @@ from gptlet.runtime import device_of
 from gptlet.terminal import note, plural
 from gptlet.toolbox.models.tokenizer import FullTokenizer, require_embeddings
 
-Window = tuple[list[int], int]  # token ids, and how many of the last are scored
-Scored = tuple[list[float], bool]  # their log probabilities, and whether greedy decoding would write them
+Pair = tuple[list[int], list[int]]  # the ids that are given, and those of the ending that is scored after them
+Window = tuple[list[int], int]  # ids that the model can read at once, and how many of the last are scored
+Scored = list[tuple[float, bool]]  # for each token: its log probability, and whether it was the likeliest
+Bar = Callable[..., None]  # moves a progress bar
 
 
 @dataclass(frozen=True)
@@ -40,18 +43,27 @@ def batch_tokens(model: GPT) -> int:
     return 1024 if device_of(model).type == "cpu" else 4096
 
 
-def score_windows(model: GPT, windows: list[Window], bar: Callable[..., None] | None = None) -> list[Scored]:
+def score_endings(model: GPT, tokenizer: FullTokenizer, pairs: list[Pair], bar: Bar | None = None) -> list[Scored]:
+    """What the model's texts begin with goes first, so that a text's first token has a probability too."""
+    context = model.config.context
+    pairs = [([*tokenizer.before, *given] or tokenizer.start_ids(), ending) for given, ending in pairs]
+    require_embeddings(model, tokenizer, (max(given + ending) for given, ending in pairs))
+    if too_long := sum(len(given + ending) > context + 1 for given, ending in pairs):
+        note(f"{plural(too_long, 'text')} of {len(pairs):,} ran past the context of {context:,}. Windows overlap.")
+
+    windows = [window for given, ending in pairs for window in _windows(given, ending, context)]
     waiting = sorted(range(len(windows)), key=lambda i: len(windows[i][0]))  # like lengths waste little padding
     results: dict[int, Scored] = {}
     while waiting:
         width = max(3, len(windows[waiting[-1]][0]))  # a single column would be taken for decoding, in 16 bits
-        width = min(width, model.config.context + 1)
+        width = min(width, context + 1)
         batch_size = min(len(waiting), max(1, batch_tokens(model) // width))
         numbers = [waiting.pop() for _ in range(batch_size)]
         results |= dict(zip(numbers, _score_batch(model, [windows[i] for i in numbers], width), strict=True))
         if bar:
-            bar(advance=batch_size)
-    return [results[number] for number in range(len(windows))]
+            bar(total=len(windows), advance=batch_size)
+    in_order = (token for number in range(len(windows)) for token in results[number])
+    return [list(islice(in_order, len(ending))) for _, ending in pairs]
 
 
 def _score_batch(model: GPT, windows: list[Window], width: int) -> list[Scored]:
@@ -63,17 +75,17 @@ def _score_batch(model: GPT, windows: list[Window], width: int) -> list[Scored]:
     ids, is_scored = ids.to(device_of(model)), is_scored[:, 1:].to(device_of(model))
     with evaluating(model):
         logits = model(ids[:, :-1], logits_at=is_scored)  # (scored tokens, vocab)
-    targets, counts = ids[:, 1:][is_scored], [count for _, count in windows]
-    losses = F.cross_entropy(logits, targets, reduction="none").cpu().split(counts)
-    is_likeliest = (logits.argmax(dim=-1) == targets).cpu().split(counts)
-    return [((-loss).tolist(), bool(each.all())) for loss, each in zip(losses, is_likeliest, strict=True)]
+    targets = ids[:, 1:][is_scored]
+    logprobs = -F.cross_entropy(logits, targets, reduction="none")
+    tokens = zip(logprobs.tolist(), (logits.argmax(dim=-1) == targets).tolist(), strict=True)
+    return [list(islice(tokens, count)) for _, count in windows]
 
 
-def _windows(start: list[int], sentence: list[int], context: int) -> Iterator[Window]:
+def _windows(given: list[int], ending: list[int], context: int) -> Iterator[Window]:
     """Past the context they overlap by half, so that every token is scored once and none with too little before it."""
-    ids, done = start + sentence, len(start)
+    ids, done, stride = given + ending, len(given), max(1, context // 2)
     while done < len(ids):
-        end = min(len(ids), context + 1 if done == len(start) else done + max(1, context // 2))
+        end = min(len(ids), max(context + 1, done + stride))
         yield ids[max(0, end - context - 1) : end], end - done
         done = end
 
@@ -97,17 +109,11 @@ def _words(tokens: list[str], logprobs: list[float]) -> list[list[str | float]]:
 
 
 def score_sentences(model: GPT, tokenizer: FullTokenizer, sentences: list[str]) -> list[Score]:
-    """What the model's texts begin with goes first, so that a sentence's first token has a probability too."""
-    context = model.config.context
     encoded = [tokenizer.encode_array(sentence).tolist() for sentence in sentences]
-    require_embeddings(model, tokenizer, (index for ids in encoded for index in ids))
-    if too_long := sum(len(ids) > context for ids in encoded):
-        note(f"{plural(too_long, 'sentence')} ran past the context of {context:,} tokens. Windows overlap by half.")
-    windows = [list(_windows(tokenizer.start_ids(), ids, context)) for ids in encoded]
-    results = iter(score_windows(model, [each for its in windows for each in its]))
+    endings = score_endings(model, tokenizer, [([], ids) for ids in encoded])
     scores = []
-    for sentence, ids, its_windows in zip(sentences, encoded, windows, strict=True):
-        logprobs = [logprob for _ in its_windows for logprob in next(results)[0]]
+    for sentence, ids, ending in zip(sentences, encoded, endings, strict=True):
+        logprobs = [logprob for logprob, _ in ending]
         tokens = token_strings(tokenizer, ids)
         scores.append(Score(sentence, ids, tokens, logprobs, math.fsum(logprobs), _words(tokens, logprobs)))
     return scores

@@ -4,18 +4,19 @@ import math
 import sys
 from dataclasses import replace
 from itertools import islice
+from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 from gptlet.errors import Error, require
 from gptlet.runtime import Runtime, device_of
 from gptlet.settings import values_of
-from gptlet.terminal import note, plural, working
+from gptlet.terminal import note, working
 from gptlet.tokens.corpus import Tokens
 from gptlet.toolbox.chat.examples import Examples, too_long, within
 from gptlet.toolbox.corpus.loading import VAL_SPLITS, corpus_of_run, load_any_corpus
 from gptlet.toolbox.models.tokenizer import require_embeddings
 from gptlet.toolbox.records.documents import Reading, of_split, read_records
-from gptlet.toolbox.scoring.sentences import batch_tokens, score_windows
+from gptlet.toolbox.scoring.sentences import Scored, batch_tokens, score_endings
 from gptlet.toolbox.settings import EvalFlags, ReadFlags, TextFlags
 from gptlet.toolbox.sources.identity import find_texts
 from gptlet.toolbox.sources.sources import find_sources, is_records
@@ -27,7 +28,6 @@ if TYPE_CHECKING:
 
 # Where each task is on the hub, and the split that has its answers.
 ON_THE_HUB = {"lambada": ("hf:EleutherAI/lambada_openai:en", "test"), "hellaswag": ("hf:Rowan/hellaswag", "validation")}
-Pair = tuple[list[int], list[int]]  # a context, and the ending that is scored after it
 
 
 def evaluate(lm: "LanguageModel", flags: EvalFlags) -> dict[str, Any]:
@@ -43,12 +43,6 @@ def evaluate(lm: "LanguageModel", flags: EvalFlags) -> dict[str, Any]:
     corpus, run_settings = corpus_of_run(lm.name, way_out)
     require(corpus.val.epoch_tokens > 1, f"{lm.name} has nothing held out. {way_out}")
     return score_tokens(lm, corpus.val, run_settings.context, flags.limit)
-
-
-def _ids(lm: "LanguageModel", text: str) -> list[int]:
-    ids = lm.tokenizer.encode_array(text).tolist()
-    require_embeddings(lm.model, lm.tokenizer, ids)
-    return ids
 
 
 def _exp(loss: float) -> float:
@@ -110,18 +104,16 @@ def score_tokens(lm: "LanguageModel", tokens: Tokens, context: int, limit: int |
     }
 
 
-def score_endings(lm: "LanguageModel", pairs: list[Pair]) -> list[tuple[float, int, bool]]:
-    """For each ending: its summed loss, its length, and whether greedy decoding would write it."""
-    windows, cut = [], 0
-    for context, ending in pairs:
-        before = [*lm.tokenizer.before, *context] or [lm.tokenizer.eot]
-        text = (before + ending)[-lm.model.config.context - 1 :]  # what does not fit loses its beginning
-        windows.append((text, min(len(ending), len(text) - 1)))
-        cut += len(text) < len(before + ending)
-    if cut:
-        note(f"{plural(cut, 'text')} of {len(pairs):,} ran past the context, and lost the beginning.")
-    with working("Scoring", len(windows)) as bar:
-        return [(-sum(logprobs), len(logprobs), greedy) for logprobs, greedy in score_windows(lm.model, windows, bar)]
+def _score_texts(lm: "LanguageModel", texts: list[tuple[str, str]]) -> list[Scored]:
+    """Each ending, after its context."""
+    encode = lm.tokenizer.encode_array
+    pairs = [(encode(context).tolist(), encode(ending).tolist()) for context, ending in texts]
+    with working("Scoring", None) as bar:
+        return score_endings(lm.model, lm.tokenizer, pairs, bar)
+
+
+def _loss(ending: Scored) -> float:
+    return -sum(logprob for logprob, _ in ending)
 
 
 def read_task(flags: EvalFlags) -> list[Any]:
@@ -144,10 +136,10 @@ def evaluate_lambada(lm: "LanguageModel", examples: list[Any], field: str) -> di
         if not isinstance(passage, str) or " " not in passage.strip():
             raise Error(f"example {number} is not LAMBADA's kind: it needs a {field!r} of two words or more.")
         context = passage.rstrip().rpartition(" ")[0].rstrip()
-        pairs.append((_ids(lm, context), _ids(lm, passage.rstrip()[len(context) :])))
-    losses, _, greedy = zip(*score_endings(lm, pairs), strict=True)
-    count = len(pairs)
-    return {"accuracy": sum(greedy) / count, "perplexity": _exp(sum(losses) / count), "examples": count}
+        pairs.append((context, passage.rstrip().removeprefix(context)))
+    words = _score_texts(lm, pairs)
+    accuracy = fmean(all(is_likeliest for _, is_likeliest in word) for word in words)
+    return {"accuracy": accuracy, "perplexity": _exp(fmean(map(_loss, words))), "examples": len(words)}
 
 
 def evaluate_hellaswag(lm: "LanguageModel", examples: list[Any]) -> dict[str, Any]:
@@ -158,9 +150,8 @@ def evaluate_hellaswag(lm: "LanguageModel", examples: list[Any]) -> dict[str, An
         has_texts = isinstance(endings, list) and all(isinstance(text, str) for text in [example.get("ctx"), *endings])
         has_label = has_texts and str(example.get("label")) in map(str, range(len(example["endings"])))
         require(has_label, f"example {number} is not HellaSwag's kind: it needs ctx, endings and a label.")
-        context = _ids(lm, example["ctx"])
-        pairs += [(context, _ids(lm, " " + ending)) for ending in example["endings"]]
-    means = (loss / length for loss, length, _ in score_endings(lm, pairs))
+        pairs += [(example["ctx"], " " + ending) for ending in example["endings"]]
+    means = (_loss(ending) / len(ending) for ending in _score_texts(lm, pairs))
     right = 0
     for example in examples:
         its_means = list(islice(means, len(example["endings"])))
