@@ -1,5 +1,6 @@
 """Our models elsewhere: a folder to publish, and a GGUF file."""
 
+import itertools
 import json
 import re
 import shutil
@@ -129,6 +130,28 @@ def test_anything_but_this_models_own_export_takes_force(out, there, trained, cl
     assert status == 2 and "--force" in err and files_of(".") == before
     assert cli("export", trained, "--out", out, "--force")[0] == 0 and files_of(".") != before
     assert cli("export", trained, "--out", out)[0] == 0
+
+
+@pytest.mark.parametrize("moves", [0, 3, 7])
+def test_an_export_that_is_stopped_half_way_needs_no_force(moves, cli, monkeypatch):
+    cli("export", run := train(), "--out=out")
+    train(out=run, steps=20), write("out/LICENSE", "mine")
+    move, calls = shutil.move, itertools.count()
+
+    def stopping(*paths):
+        if next(calls) == moves:
+            raise KeyboardInterrupt
+        move(*paths)
+
+    monkeypatch.setattr(shutil, "move", stopping)
+    assert cli("export", run, "--out=out")[0] == 130 and not Path("out/config.json").exists()
+    assert cli("export", run, "--out=out")[0] == 0 and logits_of("out").equal(logits_of(run))
+
+
+def test_the_card_of_a_model_that_is_replaced_goes_with_it(trained, cli):
+    cli("export", train(), "--out=out")
+    gptlet.load(trained).save("out", force=True)
+    assert {file.name for file in Path("out").iterdir()} == PUBLISHED - {"README.md"}
 
 
 def test_a_model_is_not_exported_onto_itself(trained, cli):

@@ -1,8 +1,10 @@
 """Write a model outside a run, for `gptlet export` and `lm.save`. What is written loads, and nothing else is lost."""
 
 import copy
+import hashlib
 import os
 import re
+import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -17,8 +19,8 @@ from gptlet.run.folder import is_run, kept_figures, run_of
 from gptlet.run.huggingface import StoredModel, save_model
 from gptlet.run.weights import count_parameters, named_weights
 from gptlet.terminal import note, some
-from gptlet.toolbox.export import receipts
-from gptlet.toolbox.models.huggingface import load_any_model, open_any_model
+from gptlet.toolbox.export.receipts import read_receipt, write_receipt
+from gptlet.toolbox.models.huggingface import load_any_model, open_any_model, weight_files
 from gptlet.toolbox.upgrade.formats import read_any_run
 
 if TYPE_CHECKING:
@@ -34,16 +36,15 @@ RECIPE = ("optimizer", "lr", "muon_lr", "batch_size", "weight_decay", "dropout",
 
 
 def origin_of_model(stored: StoredModel) -> str:
-    """A run is the same model however far it has trained, and wherever it has moved."""
-    if is_run(stored.path):
-        run = read_toml(stored.path / "run.toml").get("run")
-        if isinstance(run, dict) and "wandb_id" in run:
-            return receipts.origin_of("run", run["wandb_id"])
-    if not is_local(stored.name):
-        return receipts.origin_of("hub", stored.name)
-    files = [stored.path] if stored.path.is_file() else [*stored.path.glob("*.safetensors"), *stored.path.glob("*.bin")]
-    versions = sorted((file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files)
-    return receipts.origin_of("files", versions)
+    """It gives no path away. A run is the same model however far it has trained, and wherever it has moved."""
+    run = read_toml(stored.path / "run.toml").get("run") if is_run(stored.path) else None
+    if isinstance(run, dict) and "wandb_id" in run:
+        facts = ("run", run["wandb_id"])
+    elif not is_local(stored.name):
+        facts = ("hub", stored.name)
+    else:
+        facts = ("files", [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in weight_files(stored)])
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
 
 
 def export_folder(lm: "LanguageModel", folder: Path, half: bool, force: bool, card: bool = True) -> None:
@@ -51,9 +52,6 @@ def export_folder(lm: "LanguageModel", folder: Path, half: bool, force: bool, ca
     require(not folder.is_file(), f"{folder} is a file, and so holds something else. Choose a new or empty folder.")
     model, tokenizer = _storable(lm.model, half), lm.tokenizer
     with locked_beside(folder), draft_folder(folder.resolve()) as draft:
-        origin, digests = receipts.read_receipt(folder)
-        if not (is_empty(folder) or (origin == lm.origin and any((folder / name).is_file() for name in digests))):
-            _require_force(folder, "holds something else, and no export of this model", force)
         tokenizer.save(draft)
         is_gpt2 = save_model(model, tokenizer, draft, {}, half)
         token_ids = tokenizer.start_and_end_ids() | {"pad_token_id": tokenizer.eot}
@@ -64,17 +62,35 @@ def export_folder(lm: "LanguageModel", folder: Path, half: bool, force: bool, ca
             raise Error("this model could not be loaded again, so it is not saved. Make its edit in model/.") from error
         if card:
             write_text(draft / "README.md", model_card(lm.name, model, tokenizer.form, is_gpt2))
+        _move_in(draft, folder, lm.origin, force)
 
-        changed = receipts.changed_files(folder, [*os.listdir(draft), *RIVALS])
-        if in_the_way := [name for name in changed if name not in EDITABLE]:
-            _require_force(folder, f"has been changed since it was exported ({some(in_the_way, 3)})", force)
-        for name in changed:
-            if force:
-                (folder / name).unlink()
-            else:
-                note(f"{folder / name} has been edited, so it stays as it is.")
-                (draft / name).unlink()
-        receipts.move_in(draft, folder, lm.origin)
+
+def _move_in(draft: Path, folder: Path, origin: str, force: bool) -> None:
+    """Put the draft's files in the place of the model's earlier export. Other files, of other names, stay."""
+    earlier_origin, ours = read_receipt(folder)
+    is_same_model = ours and earlier_origin == origin
+    if not (is_same_model or is_empty(folder)):
+        _require_force(folder, "holds something else, and no export of this model", force)
+    places = [folder / name for name in (*os.listdir(draft), *RIVALS)]
+    theirs = [file for file in places if os.path.lexists(file) and file not in ours]
+    if in_the_way := [file.name for file in theirs if file.name not in EDITABLE]:
+        _require_force(folder, f"has been changed since it was exported ({some(in_the_way, 3)})", force)
+    for file in theirs:
+        if force:
+            file.unlink()
+        else:
+            note(f"{file} has been edited, so it stays as it is.")
+            (draft / file.name).unlink()
+
+    # Nothing opens a model that lacks config.json, so that goes first and comes last.
+    new = sorted(draft.iterdir(), key=lambda file: file.name == "config.json")
+    outdated = [file for file in ours if file.name == "config.json" or not (draft / file.name).exists()]
+    write_receipt(folder, origin, ours + new if is_same_model else new)  # first, so that it outlasts a kill
+    folder.mkdir(exist_ok=True)
+    for file in outdated:
+        file.unlink()
+    for file in new:
+        shutil.move(file, folder / file.name)
 
 
 def export_gguf(lm: "LanguageModel", path: Path, half: bool, force: bool) -> None:
@@ -83,11 +99,11 @@ def export_gguf(lm: "LanguageModel", path: Path, half: bool, force: bool) -> Non
     if half:
         _require_float16_range(lm.model)
     with locked_beside(path):
-        if path.exists() and receipts.read_receipt(path) != (lm.origin, {path.name: [receipts.digest(path)]}):
+        if path.exists() and read_receipt(path) != (lm.origin, [path]):
             _require_force(path, "is there already, and is not an export of this model", force)
         with replacing(path) as draft:
             write_gguf(lm.model, lm.tokenizer, draft, half)
-        receipts.write_receipt(path, lm.origin, {path.name: [receipts.digest(path)]})
+        write_receipt(path, lm.origin, [path])
 
 
 def _require_force(path: Path, why: str, force: bool) -> None:

@@ -1,64 +1,36 @@
 """An export replaces only what we wrote, from the same model, and what nobody has changed since.
 
-Beside each export lies a hidden receipt, with that model's origin and a digest of each file. It is written first,
-so it outlasts a kill.
+Beside each export lies a hidden receipt, with that model's origin and a digest of each file.
 """
 
-import hashlib
-import os
-import shutil
-from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
 from gptlet.errors import Error
 from gptlet.files import file_digest, read_json, write_json
 
-Digests = dict[str, list[str]]  # by file. It has two while that is being replaced
-
-
-def origin_of(*facts: object) -> str:
-    """A name for where something came from, which gives no path away."""
-    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
-
 
 def receipt_path(target: Path) -> Path:
     return target.resolve().parent / f".{target.resolve().name}.receipt"
 
 
-def read_receipt(target: Path) -> tuple[str, Digests]:
-    with suppress(Error, OSError, KeyError, TypeError, AttributeError):
-        values = read_json(receipt_path(target))
-        return values["origin"], {Path(name).name: list(each) for name, each in values["digests"].items()}
-    return "", {}
-
-
-def write_receipt(target: Path, origin: str, digests: Digests) -> None:
+def write_receipt(target: Path, origin: str, files: list[Path]) -> None:
+    """A file and the draft that is to replace it may both be among `files`. Then either counts as ours."""
+    digests: dict[str, list[str]] = {}
+    for file in files:
+        digests.setdefault(file.name, []).append(_digest(file))
     write_json(receipt_path(target), {"origin": origin, "digests": digests})
 
 
-def digest(path: Path) -> str:
-    return file_digest(path).hex()[:16] if path.is_file() else ""
+def read_receipt(target: Path) -> tuple[str, list[Path]]:
+    """The origin of the export at `target`, a folder or one file, and those of its files that are as we wrote them."""
+    with suppress(Error, OSError, KeyError, TypeError):  # there is no receipt, or it is damaged
+        receipt = read_json(receipt_path(target))
+        files = target.iterdir() if target.is_dir() else [target]
+        listed = [file for file in files if file.name in receipt["digests"] and file.is_file()]
+        return receipt["origin"], [file for file in listed if _digest(file) in receipt["digests"][file.name]]
+    return "", []
 
 
-def changed_files(folder: Path, names: Collection[str]) -> list[str]:
-    """Those of `names` that are there, and are not as we wrote them."""
-    _, ours = read_receipt(folder)
-    return [
-        name for name in names if os.path.lexists(folder / name) and digest(folder / name) not in ours.get(name, ())
-    ]
-
-
-def move_in(draft: Path, folder: Path, origin: str) -> None:
-    """Put the draft's files in place of those that we wrote there before. Others of other names stay."""
-    folder.mkdir(exist_ok=True)
-    _, old = read_receipt(folder)
-    new = {file.name: [digest(file)] for file in draft.iterdir()}
-    outdated = old.keys() - new.keys()
-    outdated -= set(changed_files(folder, outdated))
-    write_receipt(folder, origin, {name: old.get(name, []) + new.get(name, []) for name in old | new})
-    for name in ["config.json", *outdated]:  # nothing opens a model that lacks it, so it goes first and comes last
-        (folder / name).unlink(missing_ok=True)
-    for name in sorted(new, key=lambda name: name == "config.json"):
-        shutil.move(draft / name, folder / name)
-    write_receipt(folder, origin, new)
+def _digest(path: Path) -> str:
+    return file_digest(path).hex()[:16]
