@@ -19,6 +19,7 @@ from gptlet.toolbox.sources.remote import without_secrets
 from gptlet.toolbox.upgrade.formats import read_any_run, read_any_state
 
 FIGURES = ("val_loss", "val_bits_per_byte")
+HASH_OF = {"text": "text_hash", "val": "val_hash"}  # a text is the same wherever it lies, if its hash is
 
 
 @dataclass
@@ -63,13 +64,14 @@ def compare(folders: list[Path]) -> list[Summary]:
 
 
 def _summarize(folder: Path, codes: list[Code]) -> Summary:
-    """With all of its settings, in which a text stands as its hash and its paths. New code is added to `codes`."""
+    """With all of its settings, and the hashes of its texts among them. New code is added to `codes`."""
     stored, metadata = read_any_run(folder)
     settings = TRAIN_DEFAULTS | stored
     settings["form"] = "text" if settings["form"] == "auto" else settings["form"]
     settings["field"] = ",".join(settings["field"]) or None
-    for name in ("text", "val"):
-        settings[name] = (metadata.get(f"{name}_hash"), list(map(without_secrets, settings[name])))
+    for name, hash_name in HASH_OF.items():
+        settings[name] = list(map(without_secrets, settings[name]))
+        settings[hash_name] = metadata.get(hash_name)
     run = Summary(str(folder), status="unfinished", steps=0, seconds=0.0, settings=settings)
     run.given = list(map(str, metadata.get("given", ())))
 
@@ -106,7 +108,7 @@ def _experiment(run: Summary) -> str:
     """All that its command said but the seed. What gptlet chose for a budget in minutes varies with the machine."""
     names = sorted({*run.given, *BUDGET, *EXECUTION} - {"seed", "text", "val", "micro_batch_size", *WATCHING})
     said = {name: run.settings.get(name) for name in names if run.settings.get(name) != TRAIN_DEFAULTS.get(name)}
-    return repr((run.code, run.extended_at, run.settings["text"][0], run.settings["val"][0], said))
+    return repr((run.code, run.extended_at, run.settings["text_hash"], run.settings["val_hash"], said))
 
 
 def _add_seeds(runs: list[Summary]) -> None:
@@ -124,14 +126,13 @@ def _add_seeds(runs: list[Summary]) -> None:
 
 
 def _keep_what_differs(runs: list[Summary]) -> None:
-    for name in dict.fromkeys(name for run in runs for name in run.settings):
-        values = compared = [run.settings.pop(name, None) for run in runs]
-        if name in ("text", "val"):  # which is the same wherever it lies, if its hash is
-            compared = [text_hash for text_hash, _ in values]
-            values = [paths for _, paths in values]
-        if len(set(map(repr, compared))) > 1:
-            for run, value in zip(runs, values, strict=True):
-                run.settings[name] = value
+    differing = []
+    for name in dict.fromkeys(name for run in runs for name in run.settings if name not in HASH_OF.values()):
+        compared = HASH_OF.get(name, name)
+        if len({repr(run.settings.get(compared)) for run in runs}) > 1:
+            differing.append(name)
+    for run in runs:
+        run.settings = {name: run.settings.get(name) for name in differing}
 
 
 def as_table(runs: list[Summary]) -> str:

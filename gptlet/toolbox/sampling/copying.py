@@ -45,19 +45,19 @@ def find_copies(samples: list[str], pieces: Iterable[str]) -> list[Copies]:
     text = ""
     for piece in pieces:
         text = text[-overlap:] + piece
-        hits = defaultdict(list)
+        hits = defaultdict(set)  # by sample: where the text has a block of it
         for start in range(0, len(text), HALF_SPAN):
             for number in samples_with.get(text[start : start + HALF_SPAN], ()):
-                hits[number].append(start)
+                hits[number].add(start)
         for number, starts in hits.items():
             _lengthen(ends[number], samples[number], BETWEEN.join(_passages_around(starts, text)))
     return list(map(_copies, samples, ends))
 
 
-def _passages_around(starts: list[int], text: str) -> set[str]:
+def _passages_around(starts: set[int], text: str) -> set[str]:
     """Each run of blocks that a sample holds, and a block on either side. A span can reach no further."""
-    firsts = [start for start, before in zip(starts, [None, *starts], strict=False) if before != start - HALF_SPAN]
-    lasts = [start for start, after in zip(starts, [*starts[1:], None], strict=True) if after != start + HALF_SPAN]
+    firsts = sorted(start for start in starts if start - HALF_SPAN not in starts)
+    lasts = sorted(start for start in starts if start + HALF_SPAN not in starts)
     return {text[max(0, first - HALF_SPAN) : last + 2 * HALF_SPAN] for first, last in zip(firsts, lasts, strict=True)}
 
 
