@@ -141,5 +141,7 @@ def test_prepare_works_again_after_a_kill_in_its_last_renames(moves, cli, monkey
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
         patch.setattr(shutil, "move", lambda *paths: sys.exit() if next(left, None) is None else real(*paths))
         cli("prepare", "book.txt", "--out=tokens", "--tokenizer=bytes")
+    with pytest.raises(gptlet.Error, match="tokens"):
+        train("tokens")
     status, _, err = cli("prepare", "book.txt", "--out=tokens", "--tokenizer=bytes")
     assert status == 0 and "vocabulary of 257" in err

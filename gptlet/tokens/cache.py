@@ -1,7 +1,8 @@
 """Where tokens are kept: in the cache, or in a folder of the user's own. A text is tokenized only if neither has it."""
 
+import itertools
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,10 +12,10 @@ from gptlet import files
 from gptlet.errors import Error, require
 from gptlet.hashing import hashed
 from gptlet.settings import PrepareSettings, TextSettings, flag
-from gptlet.tokens.corpus import MANIFEST, PREPARED_FORMAT, Corpus, hash_tokens, id_type, is_prepared
+from gptlet.terminal import some
+from gptlet.tokens.corpus import FIRST_SHARD, MANIFEST, PREPARED_FORMAT, Corpus, has_shards, hash_tokens, id_type
 from gptlet.tokens.tokenizer import Tokenizer
 
-NEXT_MANIFEST = ".manifest.next"  # while files are being moved in, it shows whose the folder is
 Manifest = dict[str, Any]
 Tokenize = Callable[[Path], tuple[Tokenizer, Manifest]]  # writes shards into a folder, and says what it wrote
 
@@ -31,8 +32,7 @@ class Request:
     tokenizer: Tokenizer | None  # with None one is learned, of at most `max_vocab` tokens
     max_vocab: int
 
-    def is_met_by(self, folder: Path) -> bool:
-        manifest = files.read_json(folder / MANIFEST)
+    def is_met_by(self, manifest: Manifest) -> bool:
         if manifest.get("key") != self.key or not all(has_option(manifest, self.settings, n) for n in self.options):
             return False
         if self.tokenizer:
@@ -47,67 +47,59 @@ def has_option(manifest: Manifest, settings: TextSettings, name: str) -> bool:
     return (list(value) if isinstance(value, tuple) else value) in (given, manifest.get(name, given))
 
 
-def find_or_write(request: Request, tokenize: Tokenize, open_folder: Callable[[Path], Corpus]) -> Corpus:
-    """In the cache or, for `gptlet prepare`, in a folder of the user's own."""
-    if isinstance(request.settings, PrepareSettings):
-        return open_folder(_own_folder(request, tokenize, request.settings.out))
-    cache = files.cache_folder() / "tokens"
-    with files.locked_beside(cache / request.key):
-        for folder in sorted(path.parent for path in cache.glob(f"{request.key}-*/{MANIFEST}")):
-            with suppress(Error):  # a damaged one is written again
-                if request.is_met_by(folder):
-                    return open_folder(folder)
-        with files.draft_folder(cache / request.key) as draft:
-            manifest = _write(request, tokenize, draft)
-            for file in draft.iterdir():
-                file.chmod(0o600)  # the text may be private
-            folder = cache / f"{request.key}-{hashed(manifest):016x}"
-            _move_in(draft, folder)
-        return open_folder(folder)
-
-
-def _own_folder(request: Request, tokenize: Tokenize, out: str | None) -> Path:
-    """`out`, or the first free one of data/NAME, data/NAME-2, ... An `out` of the same paths is replaced."""
+def find_or_write(request: Request, tokenize: Tokenize) -> Path:
+    """The first folder that has these tokens, or is free for them. --out may also replace those of the same paths."""
+    out = request.settings.out if isinstance(request.settings, PrepareSettings) else None
     paths = [files.absolute(name) for name in request.settings.text]
-    for folder in [files.user_path(out)] if out else files.numbered(Path("data", request.name)):
+    for folder in [files.user_path(out)] if out else _usual_folders(request):
         with files.locked_beside(folder):  # first, or two commands could both find it free
-            is_whole = is_prepared(folder) and (folder / MANIFEST).exists()
-            if is_whole and request.is_met_by(folder):
+            manifest = {}
+            with suppress(Error, OSError):
+                manifest = files.read_json(folder / MANIFEST)
+            is_met = request.is_met_by(manifest)
+            if is_met and has_shards(folder, manifest):
                 return folder
-            manifest = folder / (MANIFEST if is_whole else NEXT_MANIFEST)
-            is_ours = manifest.exists() and files.read_json(manifest).get("text") == paths
-            if files.is_empty(folder) or (is_ours and (out or not is_whole)):
+            if is_met or files.is_empty(folder) or (out and manifest.get("text") == paths):
                 with files.draft_folder(folder.resolve()) as draft:
-                    _write(request, tokenize, draft)
+                    _write(request, tokenize, paths, draft)
                     _move_in(draft, folder.resolve())
                 return folder
-    raise Error(f"{folder} holds something else. Choose a new --out.")
+    raise Error(f"{out} holds something else. Choose a new --out.")
 
 
-def _write(request: Request, tokenize: Tokenize, folder: Path) -> Manifest:
-    tokenizer, written = tokenize(folder)
+def _usual_folders(request: Request) -> Iterable[Path]:
+    """data/NAME, data/NAME-2, ... for `gptlet prepare`, and otherwise this text's folders in the cache."""
+    if isinstance(request.settings, PrepareSettings):
+        return files.numbered(Path("data", request.name))
+    cache = files.cache_folder() / "tokens"
+    return (cache / f"{hashed(request.key, number):016x}" for number in itertools.count())
+
+
+def _write(request: Request, tokenize: Tokenize, paths: list[str], folder: Path) -> None:
+    tokenizer, manifest = tokenize(folder)
+    require(manifest["train"], f"found no text: {some(paths)} is empty. Give a few pages at least.")
     for path, version in request.versions.items():  # or these tokens would be stored under another text's hash
         require(files.file_version(path) == version, f"{path} changed while it was read. Give the command again.")
-    manifest = {"format_version": PREPARED_FORMAT, "form": "text", "id_type": id_type(tokenizer), "key": request.key}
+    manifest |= {"format_version": PREPARED_FORMAT, "text": paths, "key": request.key}
+    manifest |= {"id_type": id_type(tokenizer), "tokenizer_hash": tokenizer.hash, "eot": tokenizer.eot}
     manifest["options"] = {name: getattr(request.settings, name) for name in request.options}
-    manifest |= {"tokenizer_hash": tokenizer.hash, "eot": tokenizer.eot} | written
     manifest["tokens_hash"] = hash_tokens(folder, manifest)
     tokenizer.save(folder)
     files.write_json(folder / MANIFEST, manifest)
-    return manifest
+    if not isinstance(request.settings, PrepareSettings):  # the text may be private
+        for file in folder.iterdir():
+            file.chmod(0o600)
 
 
 def _move_in(draft: Path, folder: Path) -> None:
-    """Replace the folder's tokens, and leave its other files. The manifest goes out first, and comes in last."""
+    """Replace the folder's tokens, and leave its other files. It lacks a shard until all the rest is in place."""
     folder.mkdir(exist_ok=True)
-    shutil.move(draft / MANIFEST, folder / NEXT_MANIFEST)
-    (folder / MANIFEST).unlink(missing_ok=True)
     for role in ("train", "val"):
         for shard in folder.glob(f"{role}-[0-9][0-9][0-9][0-9].bin"):
             shard.unlink()
-    for file in draft.iterdir():
-        shutil.move(file, folder / file.name)
-    (folder / NEXT_MANIFEST).replace(folder / MANIFEST)
+    others = [file.name for file in draft.iterdir() if file.name not in (MANIFEST, FIRST_SHARD)]
+    for name in [MANIFEST, *sorted(others), FIRST_SHARD]:  # after a kill, the manifest shows whose the folder is
+        shutil.move(draft / name, folder / name)
 
 
 def prepared_as_asked(

@@ -20,7 +20,8 @@ from gptlet.terminal import count, size
 from gptlet.tokens.order import window_starts
 from gptlet.tokens.tokenizer import Tokenizer, load_tokenizer
 
-MANIFEST = "manifest.json"  # it lists the shards and is written last, so a folder that has one is whole
+MANIFEST = "manifest.json"  # it lists the shards
+FIRST_SHARD = "train-0000.bin"
 PREPARED_FORMAT = 3
 SHARD_TOKENS = 100_000_000
 ID_TYPES = {"uint16": "<u2", "uint32": "<u4"}
@@ -40,9 +41,6 @@ class Tokens:
         self.offsets = np.cumsum([0, *(shard["token_count"] for shard in shards)])  # of each shard, and of the end
         self.epoch_tokens = len(self)  # in one pass over the rows
         self.byte_count = sum(shard["byte_count"] for shard in shards)  # of the text
-        for path, shard in zip(self.paths, shards, strict=True):
-            is_whole = path.is_file() and path.stat().st_size == shard["token_count"] * self.dtype.itemsize
-            require(is_whole, f"{folder / path.name} is missing or cut short. Delete {folder} and prepare it again.")
 
     def __len__(self) -> int:
         return int(self.offsets[-1])
@@ -131,12 +129,22 @@ class Corpus:
 
 def is_prepared(folder: Path) -> bool:
     """True of a half-made or damaged one too, which must not be read as a folder of texts."""
-    return (folder / "train-0000.bin").exists() or ((folder / "merges.txt").exists() and (folder / MANIFEST).exists())
+    return (folder / FIRST_SHARD).exists() or ((folder / "merges.txt").exists() and (folder / MANIFEST).exists())
+
+
+def has_shards(folder: Path, manifest: dict[str, Any]) -> bool:
+    """Whether all that the manifest lists are there, at their full size."""
+    with suppress(KeyError, TypeError, FileNotFoundError):
+        id_size = np.dtype(ID_TYPES[manifest["id_type"]]).itemsize
+        shards = manifest["train"] + manifest["val"]
+        return all((folder / each["file"]).stat().st_size == each["token_count"] * id_size for each in shards)
+    return False
 
 
 def open_corpus(folder: Path, tokenizer: Tokenizer | None = None, manifest: dict[str, Any] | None = None) -> Corpus:
     """The tokenizer and the manifest are read from the folder, unless they are given."""
     manifest = manifest or read_json(folder / MANIFEST)
+    require(has_shards(folder, manifest), f"{folder} is half prepared or cut short. Delete it and prepare it again.")
     tokenizer = tokenizer or load_tokenizer(str(folder.absolute()))
     with suppress(KeyError, TypeError, ValueError):
         train = Tokens(folder, manifest["train"], manifest["id_type"], tokenizer)

@@ -16,6 +16,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from gptlet.errors import require
+from gptlet.settings import TextSettings
 from gptlet.terminal import size
 from gptlet.tokens.tokenizer import END_OF_TEXT
 
@@ -108,8 +109,10 @@ def cut_long_line(line: str) -> Iterator[str]:
 class Split:
     """Read `blocks_to_train_on` as far as you like. `blocks_to_score` then has what was held out of that."""
 
-    def __init__(self, read: Reader, fraction: float, read_val: Reader | None, allow_overlap: bool) -> None:
-        self.read, self.fraction, self.read_val, self.allow_overlap = read, fraction, read_val, allow_overlap
+    def __init__(self, read: Reader, read_val: Reader | None, settings: TextSettings) -> None:
+        self.read, self.read_val, self.allow_overlap = read, read_val, settings.allow_overlap
+        asked_for = VAL_FRACTION if settings.val_fraction is None else settings.val_fraction
+        self.fraction = 0.0 if read_val else asked_for
         self.candidates: list[Block] = []  # those of low rank, among which the validation text is chosen
         self.text_size = 0  # bytes that have been read
         self.left_out = 0  # bytes that are not trained on, since --val has them too
@@ -160,7 +163,7 @@ class Split:
         self.candidates, self.text_size, self.left_out = [], 0, 0
         if self.read_val and not self.allow_overlap:
             return self._without(self.read_val())
-        return self._holding_out() if self.fraction and not self.read_val else self.read()
+        return self._holding_out() if self.fraction else self.read()
 
     def validation_blocks(self) -> Iterator[Block]:
         return self.read_val() if self.read_val else iter(choose(self.candidates, self.fraction, self.text_size))

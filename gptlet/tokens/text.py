@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -9,13 +10,13 @@ from pathlib import Path
 
 from gptlet.edits import code_hash, code_in
 from gptlet.errors import require
-from gptlet.files import absolute, file_digest, file_version, slug, user_path
+from gptlet.files import file_digest, file_version, slug, user_path
 from gptlet.hashing import hashed
 from gptlet.settings import TextSettings
 from gptlet.tokens.cache import Manifest, Request, find_or_write, prepared_as_asked
 from gptlet.tokens.corpus import MANIFEST, Corpus, is_prepared, open_corpus
 from gptlet.tokens.reading import built_in_text, read_file, unpacked_name
-from gptlet.tokens.split import VAL_FRACTION, Block, Split, cut_blocks
+from gptlet.tokens.split import Block, Split, cut_blocks
 from gptlet.tokens.tokenizer import Tokenizer, learn_tokenizer
 from gptlet.tokens.tokenizing import BYTES_PER_TOKEN, MAX_VOCAB, sample_blocks, vocab_sizes, write_split
 
@@ -41,10 +42,13 @@ def find_text(texts: tuple[str, ...], vals: tuple[str, ...]) -> Text:
     path, val = (find_file(names[0]) if names else None for names in (texts, vals))
     require(not (val and is_prepared(val)), "--val cannot be a prepared folder. Give --val to gptlet prepare.")
     versions = {each: file_version(each) for each in (path, val) if each}
-    name = BUILT_IN
-    if path:
-        name = slug(path.resolve().name if path.is_dir() else unpacked_name(path).stem) or "text"
+    name = name_of(path) if path else BUILT_IN
     return Text(name, path, val, content_hash(path), content_hash(val) if val else "", versions)
+
+
+def name_of(path: Path) -> str:
+    path = Path(os.path.abspath(path))  # . has no name of its own
+    return slug(path.name if path.is_dir() else unpacked_name(path).stem) or "text"
 
 
 def find_file(name: str) -> Path:
@@ -70,7 +74,7 @@ def load_corpus(text: Text, settings: TextSettings, tokenizer: Tokenizer | None,
         return prepared_as_asked(open_corpus(text.path), settings, READING, tokenizer)
     key = f"{hashed(text.hash, text.val_hash, tokens_code_hash()):016x}"
     request = Request(key, text.name, text.versions, settings, READING, tokenizer, max_vocab)
-    return find_or_write(request, partial(tokenize, text, request), partial(open_corpus, tokenizer=tokenizer))
+    return open_corpus(find_or_write(request, partial(tokenize, text, request)), tokenizer)
 
 
 def tokens_code_hash() -> str:
@@ -87,15 +91,12 @@ def tokenize(text: Text, request: Request, folder: Path) -> tuple[Tokenizer, Man
     def read(path: Path | None) -> Iterator[Block]:
         return cut_blocks(read_file(path, str(path), settings.encoding, notes) if path else [built_in_text()])
 
-    asked_for = VAL_FRACTION if settings.val_fraction is None else settings.val_fraction
-    fraction = 0 if text.val_path else asked_for
     read_val = partial(read, text.val_path) if text.val_path else None
-    split = Split(partial(read, text.path), fraction, read_val, settings.allow_overlap)
-    manifest: Manifest = {"text": [absolute(name) for name in settings.text], "val_fraction": fraction}
+    split = Split(partial(read, text.path), read_val, settings)
+    manifest: Manifest = {"form": "text", "text_hash": text.hash, "val_fraction": split.fraction}
     if tokenizer is None:  # it is learned from the training text alone, which takes a pass of its own
         sample, length = sample_blocks(split.training_blocks(), BYTES_PER_TOKEN * (settings.max_tokens or math.inf))
         manifest |= vocab_sizes(length, settings.vocab_size, request.max_vocab)
         tokenizer = learn_tokenizer(sample, manifest["vocab_size"])
     manifest |= write_split(split, tokenizer, folder, settings.max_tokens)
-    require(manifest["train"], f"found no text: {text.path} is empty. Give a few pages of text at least.")
-    return tokenizer, manifest | {"text_hash": text.hash, "notes": [*dict.fromkeys(notes), *manifest["notes"]]}
+    return tokenizer, manifest | {"notes": [*dict.fromkeys(notes), *manifest["notes"]]}

@@ -3,6 +3,7 @@
 import heapq
 import math
 import os
+import sys
 import tempfile
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -83,17 +84,17 @@ def encode_chunks(chunks: Iterator[str], tokenizer: Tokenizer, max_tokens: int |
     A chunk is read only if those before it have too few tokens. So what is read does not depend on the threads.
     """
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    wanted = max_tokens or 2**62
+    wanted, done = max_tokens or sys.maxsize, 0
     pending: deque[tuple[Future[np.ndarray], int]] = deque()  # each with the most tokens that it can turn out to have
     with ThreadPoolExecutor(cores) as pool, working("Tokenizing", max_tokens) as bar:
-        while wanted > 0:
-            needs_more = len(pending) < 16 * cores and sum(at_most for _, at_most in pending) < wanted
+        while done < wanted:
+            needs_more = len(pending) < 16 * cores and done + sum(at_most for _, at_most in pending) < wanted
             if needs_more and (chunk := next(chunks, None)) is not None:
                 pending.append((pool.submit(tokenizer.encode_documents, chunk), 4 * len(chunk)))
             elif pending:
-                ids = pending.popleft()[0].result()[:wanted]
-                wanted -= len(ids)
-                bar(advance=len(ids), description=f"Tokenizing: {count((max_tokens or 2**62) - wanted)} tokens")
+                ids = pending.popleft()[0].result()[: wanted - done]
+                done += len(ids)
+                bar(advance=len(ids), description=f"Tokenizing: {count(done)} tokens")
                 yield ids
             else:
                 return

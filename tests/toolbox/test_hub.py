@@ -25,7 +25,7 @@ import sys, time
 from gptlet.commands import main
 from gptlet.toolbox.corpus import loading
 time.sleep = lambda seconds: None
-tokenizing.HUB_SAMPLE = 10**6
+loading.HUB_SAMPLE = 10**6
 sys.exit(main(sys.argv[1:]))
 """
 

@@ -1,7 +1,6 @@
 """Get a corpus for any texts, or for a run. This is to them what the trainer's tokens/text.py is to one file."""
 
 import math
-import re
 import shutil
 from collections.abc import Iterator
 from dataclasses import replace
@@ -18,7 +17,7 @@ from gptlet.run.folder import relocated, run_of
 from gptlet.terminal import note, size, some
 from gptlet.tokens.cache import Manifest, Request, find_or_write, prepared_as_asked
 from gptlet.tokens.corpus import Corpus
-from gptlet.tokens.split import BLOCK, VAL_FRACTION, Block, Split, cut_blocks, short_lines
+from gptlet.tokens.split import BLOCK, Block, Split, cut_blocks, short_lines
 from gptlet.tokens.text import READING, find_text, load_corpus, tokens_code_hash
 from gptlet.tokens.tokenizer import END_OF_TEXT, Tokenizer, learn_tokenizer
 from gptlet.tokens.tokenizing import BYTES_PER_TOKEN, MAX_VOCAB, sample_blocks, vocab_sizes, write_split
@@ -44,7 +43,7 @@ from gptlet.toolbox.upgrade.resuming import for_todays_reading
 from gptlet.toolbox.upgrade.split import write_by_position
 
 RECORD_OPTIONS = ("field", "ignore_other_fields", "form", "split")
-MAKES_TOKENS = re.compile(r"/(sources|records|corpus)/|/(conversations|forms|template|examples|tokenizer|split)\.py")
+MAKE_TOKENS = ("sources", "records", "corpus", "chat", "models", "upgrade")  # the folders of the toolbox that do
 HUB_SAMPLE = 32_000_000  # characters from the start of a hub dataset, from which merges are learned
 LONG_RECORD = 16 * BLOCK  # characters
 VAL_SPLITS = ["validation", "valid", "val", "dev", "test"]
@@ -65,16 +64,16 @@ def load_any_corpus(
         plain = Tokenizer(tokenizer.merges) if tokenizer else None
         return open_any_corpus(load_corpus(find_text(flags.text, flags.val), flags, plain, max_vocab).folder)
 
-    roles = []
-    for text, sources in ((texts.train, texts.training_sources()), (texts.val, texts.val.sources)):
-        roles.append([(each.kind, each.split, text.digests[each]) for each in sources if each in text.digests])
-    code = code_in(PACKAGE / "toolbox", "toolbox")
-    code = {name: text for name, text in code.items() if MAKES_TOKENS.search(name)}
-    key = f"{hashed(roles, is_earlier_run, tokens_code_hash(), code_hash(code)):016x}"
+    contents = [
+        [(source.kind, source.split, digest) for source, digest in sources.digests.items()]
+        for sources in (texts.train, texts.val)
+    ]
+    code_hashes = [code_hash(code_in(PACKAGE / "toolbox" / name, name)) for name in MAKE_TOKENS]
+    key = f"{hashed(contents, is_earlier_run, tokens_code_hash(), code_hashes):016x}"
     name, versions = name_for(flags.text), texts.train.versions | texts.val.versions
     flags = replace(flags, text=tuple(map(stored_name, flags.text)))
     request = Request(key, name, versions, flags, options, tokenizer, max_vocab)
-    return find_or_write(request, partial(tokenize_any, texts, flags, request, is_earlier_run), open_any_corpus)
+    return open_any_corpus(find_or_write(request, partial(tokenize_any, texts, flags, request, is_earlier_run)))
 
 
 def _is_for_the_trainer(flags: TextFlags, tokenizer: FullTokenizer | None) -> bool:
@@ -110,13 +109,11 @@ def tokenize_any(
 ) -> tuple[Tokenizer, Manifest]:
     train = _training_reading(texts, flags, folder)
     val, form = _validation_reading(texts, train, flags), train.flags.form
+    split, notes = Split(partial(blocks, train), partial(blocks, val) if val else None, flags), []
     may_be_few = form != "text" and not val and flags.val_fraction is None and not is_earlier_run
-    fraction, notes = 0.0, []
     if may_be_few and not has_enough_examples(blocks(train)):
+        split.fraction = 0.0
         notes.append(f"Of under {MIN_EXAMPLES} different examples none is held out. To have some, give --val-fraction.")
-    elif not val:
-        fraction = VAL_FRACTION if flags.val_fraction is None else flags.val_fraction
-    split = Split(partial(blocks, train), fraction, partial(blocks, val) if val else None, flags.allow_overlap)
 
     if has_ids := only_ids(train.sources) or (val and only_ids(val.sources)):
         is_openais = request.tokenizer and request.tokenizer.vocab_size > 50_000
@@ -124,12 +121,11 @@ def tokenize_any(
     tokenizer, manifest = (request.tokenizer, {}) if request.tokenizer else _learn(split, train, request)
     assert isinstance(tokenizer, FullTokenizer)
     if is_earlier_run or has_ids:
-        manifest |= write_by_position(train, val, fraction, tokenizer, folder)
+        manifest |= write_by_position(train, val, split.fraction, tokenizer, folder)
     elif form == "text":
         manifest |= write_split(split, tokenizer, folder, flags.max_tokens)
     else:
         manifest |= write_example_split(split, tokenizer, folder, flags.max_tokens)
-    require(manifest["train"], f"found no text in {train.sources[0].name}. Give a few pages at least.")
     if train.spool:
         shutil.rmtree(train.spool, ignore_errors=True)
 
@@ -140,8 +136,8 @@ def tokenize_any(
     used = {source for source in train.sources if source.split in ("", *train.splits)}
     if others := [source.name for source in texts.train.sources if source not in used]:
         notes.append(f"Left out of the training text, as validation text or another split: {some(others, 2)}.")
-    manifest |= {"form": form, "text": flags.text, "text_hash": texts.train.hash, "notes": notes + manifest["notes"]}
-    manifest["val_fraction"] = None if val and not flags.val else fraction  # None: the folder has a split of its own
+    manifest |= {"form": form, "text_hash": texts.train.hash, "notes": notes + manifest["notes"]}
+    manifest["val_fraction"] = None if val and not flags.val else split.fraction  # None: a folder's own split
     return replace(tokenizer, form=form, system=train.report.system or ""), manifest
 
 

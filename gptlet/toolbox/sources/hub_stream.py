@@ -2,24 +2,24 @@
 
 import functools
 import json
-import os
 import re
 import time
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import count, islice
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from gptlet.errors import Error, brief, require
+from gptlet.files import replacing
 from gptlet.hashing import hashed
 from gptlet.terminal import note, some
 from gptlet.toolbox.sources.remote import hub_name, unreadable_dataset
 from gptlet.toolbox.sources.sources import Source
 
 WAITS = (2, 5, 10, 20, 30, *[60] * 59)  # seconds between attempts: about an hour in all
-FRAME = 2_000_000  # bytes of rows that are compressed and written at once
+FRAME = 2_000_000  # bytes of rows in one file of the spool
 
 
 @dataclass
@@ -89,30 +89,17 @@ def hub_records(source: Source, splits: list[str], position: Position) -> Iterat
 def spooled_records(source: Source, splits: list[str], spool: Path) -> Iterator[dict[str, Any]]:
     """First the rows that an earlier pass or command left in the spool, and then the rest, which are added to it."""
     spool.mkdir(mode=0o700, exist_ok=True)
+    paths = (spool / f"{hashed(source, splits):016x}-{number}" for number in count())
     position, frame = Position(), bytearray()
-    with open(spool / f"{hashed(source, splits):016x}", "ab+") as file:
-        for line in _spooled_lines(file):
+    while (path := next(paths)).exists():
+        for line in zlib.decompress(path.read_bytes()).splitlines():
             position.files, position.rows, row = json.loads(line)
             yield row
-        for row in hub_records(source, splits, position):
-            # What JSON cannot hold, such as a picture, is no text anyway.
-            frame += json.dumps([position.files, position.rows, row], default=lambda _: None).encode() + b"\n"
-            if len(frame) >= FRAME:
-                packed = zlib.compress(frame, level=1)
-                file.write(len(packed).to_bytes(8, "little") + packed)
-                file.flush()
-                frame.clear()
-            yield row
-
-
-def _spooled_lines(file: BinaryIO) -> Iterator[bytes]:
-    """What a kill has left of the last frame is cut off."""
-    size, end = file.seek(0, os.SEEK_END), file.seek(0)
-    while length := int.from_bytes(file.read(8), "little"):
-        try:
-            frame = zlib.decompress(file.read(min(length, size)))
-        except zlib.error:
-            break
-        end = file.tell()
-        yield from frame.splitlines()
-    file.truncate(end)
+    for row in hub_records(source, splits, position):
+        # What JSON cannot hold, such as a picture, is no text anyway.
+        frame += json.dumps([position.files, position.rows, row], default=lambda _: None).encode() + b"\n"
+        if len(frame) >= FRAME:
+            with replacing(path) as draft:
+                draft.write_bytes(zlib.compress(frame, level=1))
+            path, frame = next(paths), bytearray()
+        yield row

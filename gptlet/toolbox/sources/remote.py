@@ -59,7 +59,6 @@ def download(url: str) -> Path:
         try:
             with open(draft / name, "wb") as file, working("Downloading", total or None) as bar:
                 for chunk in response.iter_content(2**20):
-                    require_room(draft, len(chunk), shown)
                     bar(advance=file.write(chunk))
         except requests.RequestException:
             raise _not_downloaded(shown, "it broke off") from None

@@ -7,11 +7,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gptlet.errors import Error, require
-from gptlet.files import slug
 from gptlet.terminal import note, plural
-from gptlet.tokens.corpus import MANIFEST, is_prepared
+from gptlet.tokens.corpus import is_prepared
 from gptlet.tokens.reading import UnusableFile, find_encoding, unpacked_name
-from gptlet.tokens.text import BUILT_IN
+from gptlet.tokens.text import BUILT_IN, find_file, name_of
 from gptlet.toolbox.sources.folders import files_in, glob_matches, glob_root, splits_among
 from gptlet.toolbox.sources.remote import download, hub_name, is_url, newest_revision, path_in, without_secrets
 
@@ -65,20 +64,22 @@ def _expand(text: str, file_splits: bool, revisions: Mapping[str, str], skipped:
         return [_file(download(text), without_secrets(text))]
     path = Path(os.path.expanduser(text))
     if is_prepared(path):
-        require((path / MANIFEST).exists(), f"{text} is only half prepared. Delete it and prepare it again.")
-        return [Source(text, "prepared", path)]
-    if path.is_file():
-        return [_file(path, text)]
-    require(not path.exists() or path.is_dir(), f"{text} is a pipe or a device. Save it as a file first.")
-    require(not (path / "run.toml").exists(), f"{text} is a run, not a text. Give it as --out or --model.")
+        return [Source(text, "prepared", find_file(text))]
+    if path.exists() and not path.is_dir():
+        return [_file(find_file(text), text)]
+    return _folder_or_glob(path, without_secrets(text), file_splits, skipped)
+
+
+def _folder_or_glob(path: Path, name: str, file_splits: bool, skipped: Counter[str]) -> list[Source]:
+    require(not (path / "run.toml").exists(), f"{name} is a run, not a text. Give it as --out or --model.")
     top, matches = (path, None) if path.is_dir() else (glob_root(path), glob_matches(path))
-    require(path.is_dir() or matches, f"there is no file or folder {without_secrets(text):.200}. Check the name.")
+    require(path.is_dir() or matches, f"there is no file or folder {name:.200}. Check the name.")
     found = [_found(file, top) for file in files_in(top, skipped, matches)]
     if path.is_dir() and (ids := [source for source in found if source.kind == "ids"]):
         skipped[".bin: name such files one by one"] += len(ids)
         found = [source for source in found if source.kind != "ids"]
     why_not = f" Some were skipped ({'; '.join(skipped)}). A file that is named on its own is read." if skipped else ""
-    require(found, f"{text} holds no text files. Name a file or a folder that has some.{why_not}")
+    require(found, f"{name} holds no text files. Name a file or a folder that has some.{why_not}")
     data = [each for each in found if is_records(each) or unpacked_name(each.path).suffix in CORPUS_SUFFIXES]
     splits = splits_among([source.path for source in data if not source.named], top) if file_splits else {}
     return [replace(source, **splits.get(source.path, {})) for source in found]
@@ -106,10 +107,10 @@ def name_for(texts: Sequence[str]) -> str:
     if not texts:
         return BUILT_IN
     text = "/" + path_in(texts[0]) if is_url(texts[0]) else texts[0].removeprefix("hf:")
-    path = Path(os.path.abspath(text))
+    path = Path(text)
     while "*" in path.name and not path.exists():
         path = path.parent
-    return slug(unpacked_name(path).stem if path.suffix and not path.is_dir() else path.name) or "text"
+    return name_of(path)
 
 
 def stored_name(text: str) -> str:
