@@ -3,7 +3,7 @@
 from decimal import Decimal
 from typing import Any
 
-from gptlet.toolbox.chat.template import ROLES, Turn
+from gptlet.toolbox.chat.template import Turn
 from gptlet.toolbox.records import layouts
 from gptlet.toolbox.records.layouts import CHOICES, Record, is_blank, is_chat, speaker, usual, value_of
 
@@ -66,7 +66,7 @@ def _leading_turns(record: Record, fields: list[str], first_label: str) -> list[
 def _chat_turns(chat: list[Record], scored: bool) -> list[Turn]:
     turns = []
     for turn in chat:
-        role = ROLES.get(speaker(turn))
+        role = layouts.role_of(turn)
         if role is None:
             raise UnusableRecord(f"with the unknown role {speaker(turn)[:40]!r}")
         if turn.get("tool_calls") or turn.get("function_call"):

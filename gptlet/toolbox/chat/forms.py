@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import chain, islice
+from itertools import chain
 from typing import Any
 
 from gptlet.errors import Error, require
@@ -13,8 +13,8 @@ from gptlet.toolbox.chat.conversations import UnusableRecord, conversation, firs
 from gptlet.toolbox.chat.template import Exchange, Turn, exchanges
 from gptlet.toolbox.records import documents, layouts
 from gptlet.toolbox.records.documents import Reading, RecordText, with_json_recognised
-from gptlet.toolbox.records.fields import choose_field
-from gptlet.toolbox.records.layouts import Record, layout_of, usual
+from gptlet.toolbox.records.fields import choose_field, peek
+from gptlet.toolbox.records.layouts import Record, layout_of, role_of, usual, value_of
 from gptlet.toolbox.records.records import MAX_RECORD, TOO_LARGE
 from gptlet.toolbox.sources.sources import Source, is_binary, is_records
 
@@ -30,7 +30,7 @@ def find_form(reading: Reading) -> str:
     sources, of_pairs = documents.of_split(reading.sources, reading.splits), set()
     for source in filter(is_records, sources):
         with suppress(Error):  # the reading proper skips it, or reports it
-            if are_pairs(list(islice(_records(source, reading), 100))):
+            if are_pairs(documents.read_records(source, reading, role_of)):
                 of_pairs.add(source)
     others = [source for source in sources if source not in of_pairs]
     if not of_pairs or any(source.named for source in others):
@@ -40,14 +40,15 @@ def find_form(reading: Reading) -> str:
     return "pairs" if sum(source.path.stat().st_size for source in of_pairs) >= text_bytes else "text"
 
 
-def are_pairs(records: list[Record]) -> bool:
+def are_pairs(values: Iterable[Any]) -> bool:
     """Not if they have a text field, nor if their chats are between named people."""
+    records, _ = peek(_as_records(values, ()))
     if any(usual(key) == "text" for record in records for key in record):
         return False
     for record in records:
         if fields := layout_of(record):
             last = record[fields[-1]]
-            if not layouts.is_chat(last) or any(map(layouts.has_known_role, last)):
+            if not layouts.is_chat(last) or any(map(role_of, last)):
                 return True
     return False
 
@@ -73,16 +74,13 @@ def _pairs(source: Source, reading: Reading) -> Iterator[Example]:
     source = with_json_recognised(source, reading.flags)
     if not is_records(source):
         raise UnusableFile(f"{source.name} does not hold records. Give pairs as .jsonl or .csv.", "no pairs")
-    for _, _, turns in read_conversations(_records(source, reading), source, reading):
+    values = documents.read_records(source, reading, role_of)
+    for _, _, turns in read_conversations(values, source, reading):
         if turns:
             yield exchanges(turns)
 
 
-def _records(source: Source, reading: Reading) -> Iterator[Record]:
-    return as_records(documents.read_records(source, reading, layouts.has_known_role), reading.flags.field)
-
-
-def as_records(values: Iterable[Any], fields: tuple[str, ...]) -> Iterator[Record]:
+def _as_records(values: Iterable[Any], fields: tuple[str, ...]) -> Iterator[Record]:
     """A dotted --field finds its own way into what is nested."""
     for value in values:
         if isinstance(value, dict) and any("." in field for field in fields):
@@ -92,17 +90,18 @@ def as_records(values: Iterable[Any], fields: tuple[str, ...]) -> Iterator[Recor
 
 
 def read_conversations(
-    records: Iterator[Record], source: Source, reading: Reading
+    values: Iterable[Any], source: Source, reading: Reading
 ) -> Iterator[tuple[Record, list[str], list[Turn]]]:
     """Each record with its layout and its turns, of which one that is skipped has none."""
-    first_few, given, report = list(islice(records, 100)), list(reading.flags.field), reading.report
+    given, report = list(reading.flags.field), reading.report
+    first_few, records = peek(_as_records(values, reading.flags.field))
     if not first_few:
         return
     _require_pairs(first_few, given, source)
     first_label, never_seen = first_label_in(first_few), set(given)
-    for number, record in enumerate(chain(first_few, records), start=1):
+    for number, record in enumerate(records, start=1):
         fields = given or layout_of(record)
-        never_seen = {field for field in never_seen if field not in record and not layouts.value_of(record, field)}
+        never_seen = {field for field in never_seen if field not in record and not value_of(record, field)}
         try:
             turns = conversation(record, fields, first_label)
         except UnusableRecord as fault:

@@ -6,7 +6,6 @@ import numbers
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +13,10 @@ from gptlet.errors import Error, require
 from gptlet.files import DRAFT, cache_folder
 from gptlet.terminal import note
 from gptlet.toolbox.chat.conversations import is_false
-from gptlet.toolbox.chat.forms import are_pairs, as_records, read_conversations
+from gptlet.toolbox.chat.forms import are_pairs, read_conversations
 from gptlet.toolbox.records import layouts
-from gptlet.toolbox.records.documents import Reading, text_fields
-from gptlet.toolbox.records.fields import text_of, with_turns_joined
+from gptlet.toolbox.records.documents import Reading, with_text_fields
+from gptlet.toolbox.records.fields import peek, text_of
 from gptlet.toolbox.records.records import Number
 from gptlet.toolbox.settings import ReadFlags
 from gptlet.toolbox.sources.sources import Source
@@ -81,22 +80,15 @@ def _plain(value: Any) -> Any:
 
 
 def _used_parts(items: Iterator[Any], reading: Reading) -> Iterator[Any]:
-    settings = reading.flags
-    if not settings.field and settings.form in ("auto", "text"):
-        items = with_turns_joined(items)
-    first_few = list(islice(items, 100))
-    items = chain(first_few, items)
-    is_auto = settings.form == "auto" and not settings.field
-    if settings.form == "pairs" or (is_auto and are_pairs(list(as_records(first_few, ())))):
-        for record, fields, _ in read_conversations(as_records(items, settings.field), SOURCE, reading):
+    first_few, items = peek(items)
+    is_auto = reading.flags.form == "auto" and not reading.flags.field
+    if reading.flags.form == "pairs" or (is_auto and are_pairs(first_few)):
+        for record, fields, _ in read_conversations(items, SOURCE, reading):
             marks = {mark: record[mark] for mark in layouts.RECORD_MARKS if is_false(record.get(mark))}
             used = [*fields, "follow_ups"] if "follow_ups" in record else fields
             yield {field: _without_extras(layouts.value_of(record, field)) for field in used} | marks
-    elif first_few:
-        fields = text_fields(first_few, SOURCE, settings)
-        for item in items:
-            if isinstance(item, dict):
-                reading.report.saw_unused(layouts.unused_fields(item, fields))
+    else:
+        for item, fields in with_text_fields(items, SOURCE, reading):
             yield {field: _text_or_misfit(item, field) for field in fields} if isinstance(item, dict) else item
 
 

@@ -4,7 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,7 +12,7 @@ from gptlet.errors import Error, require
 from gptlet.terminal import plural, some
 from gptlet.tokens.reading import UnusableFile, built_in_text, find_encoding, read_file
 from gptlet.tokens.tokenizer import END_OF_TEXT, without_surrogates
-from gptlet.toolbox.records.fields import choose_field, is_named_turn, text_of, with_turns_joined
+from gptlet.toolbox.records.fields import choose_field, is_named_turn, peek, text_of, with_turns_joined
 from gptlet.toolbox.records.layouts import layout_of, unused_fields
 from gptlet.toolbox.records.records import arrow_records, json_file_records, notebook_text, table_records
 from gptlet.toolbox.settings import ReadFlags
@@ -145,39 +145,41 @@ def read_text(source: Source, reading: Reading) -> Iterator[str]:
             yield END_OF_TEXT + text
     elif source.kind == "ids":
         raise UnusableFile(f"{source.name} holds token ids, which cannot be mixed with text. Give one kind.", "ids")
-    elif flags.field or flags.form == "lines" or source.kind == "hub":  # each record stands alone
-        yield from _read_fields(read_records(source, reading), source, reading)
     else:
-        yield from _read_fields(with_turns_joined(read_records(source, reading, is_named_turn)), source, reading)
+        records = read_records(source, reading, None if _stand_alone(source, flags) else is_named_turn)
+        for number, (record, names) in enumerate(with_text_fields(records, source, reading), start=1):
+            parts = [text_of(record, name) for name in names]
+            if text := cleaned("\n".join(filter(None, parts))):
+                reading.report.saw("record", text)
+                yield RecordText(END_OF_TEXT + text)
+            else:
+                reading.report.skip("record", "with no text", f"record {number} of {source.name}")
 
 
-def _read_fields(records: Iterator[Any], source: Source, reading: Reading) -> Iterator[str]:
-    first_few, report = list(islice(records, 100)), reading.report
+def _stand_alone(source: Source, flags: ReadFlags) -> bool:
+    """Whether its records stay apart, even if they look like the turns of a chat."""
+    return bool(flags.field) or flags.form == "lines" or source.kind == "hub"
+
+
+def with_text_fields(records: Iterator[Any], source: Source, reading: Reading) -> Iterator[tuple[Any, list[str]]]:
+    """Each record, with the fields that have its text."""
+    if not _stand_alone(source, reading.flags):
+        records = with_turns_joined(records)
+    first_few, records = peek(records)
     if not first_few:
         return
-    names = text_fields(first_few, source, reading.flags)
-    report.fields |= dict.fromkeys(filter(None, names))
-    for number, record in enumerate(chain(first_few, records), start=1):
-        parts = [text_of(record, name) for name in names]
+    names = [choose_field(first_few, name, source) for name in reading.flags.field or [None]]
+    layout = layout_of(first_few[0]) if isinstance(first_few[0], dict) else []
+    if not reading.flags.field and names[0] in layout:
+        names = layout  # a question never goes without its answer, though that may have no words in it
+    reading.report.fields |= dict.fromkeys(filter(None, names))
+    for record in records:
         if isinstance(record, dict) and len(record) > 1:
-            report.saw_unused(unused_fields(record, names))
-        if text := cleaned("\n".join(filter(None, parts))):
-            report.saw("record", text)
-            yield RecordText(END_OF_TEXT + text)
-        else:
-            report.skip("record", "with no text", f"record {number} of {source.name}")
+            reading.report.saw_unused(unused_fields(record, names))
+        yield record, names
 
 
-def text_fields(records: list[Any], source: Source, flags: ReadFlags) -> list[str]:
-    """A question never goes without its answer, though that may have no words in it."""
-    if flags.field:
-        return [choose_field(records, name, source) for name in flags.field]
-    chosen = choose_field(records, None, source)
-    layout = layout_of(records[0]) if isinstance(records[0], dict) else []
-    return layout if chosen in layout else [chosen]
-
-
-def read_records(source: Source, reading: Reading, grouped: Callable[[Any], bool] | None = None) -> Iterator[Any]:
+def read_records(source: Source, reading: Reading, grouped: Callable[[Any], object] | None = None) -> Iterator[Any]:
     if source.revision and reading.spool:
         yield from spooled_records(source, reading.splits, reading.spool)
     elif source.kind == "hub":

@@ -22,6 +22,12 @@ SPOKEN = ("content", "text", "value", "message", "utterance")
 WORDS = re.compile(r"[^\W\d]\S? [^\W\d]|[^\x00-\x7f]{8}|[\u2e80-\ud7af]{2}")
 
 
+def peek(records: Iterator[Any]) -> tuple[list[Any], Iterator[Any]]:
+    """The first records, by which a file is judged, and all of them."""
+    first_few = list(islice(records, 100))
+    return first_few, chain(first_few, records)
+
+
 def strings_in(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, str]]:
     """Every string in a record, under a name like messages.content."""
     if isinstance(value, str):
@@ -81,8 +87,7 @@ def is_named_turn(value: Any) -> bool:
 
 def with_turns_joined(records: Iterator[Any]) -> Iterator[Any]:
     """If each record is a turn of a chat between named people, records of that chat's text. Others pass through."""
-    first_few = list(islice(records, 100))
-    records = chain(first_few, records)
+    first_few, records = peek(records)
     used = _fields_of_a_turn(first_few)
     if not used:
         yield from records

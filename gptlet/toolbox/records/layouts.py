@@ -47,8 +47,9 @@ def is_chat(value: Any) -> TypeGuard[list[Record]]:
     return isinstance(value, list) and bool(value) and all(map(is_turn, value))
 
 
-def has_known_role(value: Any) -> bool:
-    return is_turn(value) and speaker(value) in ROLES
+def role_of(value: Any) -> str | None:
+    """system, user or assistant. A named person's turn has none, and nor has what is no turn."""
+    return ROLES.get(speaker(value)) if is_turn(value) else None
 
 
 def speaker(turn: Record) -> str:
@@ -109,20 +110,19 @@ def layout_of(record: Record) -> list[str]:
         filled = [key for key in present if not is_blank(record[key])]
         return (filled or present)[:1]
 
-    system, answer, question = first(SYSTEMS), first(ANSWERS), first(QUESTIONS)
-    chat = [key for key in first(CHATS) if is_chat(record[key])]
-    if chat and (not answer or ROLES.get(speaker(record[chat[0]][-1])) == "assistant"):
-        return [*system, *chat]
-    if chat:
-        return [*system, *chat, *answer]
-    if answer and is_chat(whole := record[answer[0]]) and ROLES.get(speaker(whole[0])) != "assistant":
-        return [*system, *answer]  # it has its question in it
+    system, answer = first(SYSTEMS), first(ANSWERS)
+    if chat := [key for key in first(CHATS) if is_chat(record[key])]:
+        is_answered = role_of(record[chat[0]][-1]) == "assistant"
+        return system + chat if is_answered else system + chat + answer
+    if answer and is_chat(whole := record[answer[0]]) and role_of(whole[0]) != "assistant":
+        return system + answer  # it has its question in it
+    question, passage = first(QUESTIONS), first(PASSAGES)
     if not (question and answer):
         return []
     # An instruction goes before its passage, and a question after.
-    parts = [*question, *first(PASSAGES)] if usual(question[0]) == "instruction" else [*first(PASSAGES), *question]
+    asked = question + passage if usual(question[0]) == "instruction" else passage + question
     choices = first(CHOICES) or list(choice_columns(list(record)))
-    return list(dict.fromkeys([*system, *first(("history",)), *parts, *first(("input",)), *choices, *answer]))
+    return list(dict.fromkeys(system + first(("history",)) + asked + first(("input",)) + choices + answer))
 
 
 def choice_columns(names: list[str]) -> dict[str, str]:

@@ -23,7 +23,7 @@ class Number(str):
     """A JSON number, kept as it was typed."""
 
 
-def json_file_records(source: Source, encoding: str, grouped: Callable[[Any], bool] | None) -> Iterator[Any]:
+def json_file_records(source: Source, encoding: str, grouped: Callable[[Any], object] | None) -> Iterator[Any]:
     """A list that has a number in it is a row of a table, whose columns have no names."""
     with open_text(source.path, encoding) as file:
         for record in pandas_rows(json_records(file, source.name, grouped)):
@@ -31,7 +31,7 @@ def json_file_records(source: Source, encoding: str, grouped: Callable[[Any], bo
             yield {str(column): cell for column, cell in enumerate(record)} if is_row else record
 
 
-def json_records(file: TextIO, name: str, grouped: Callable[[Any], bool] | None = None) -> Iterator[Any]:
+def json_records(file: TextIO, name: str, grouped: Callable[[Any], object] | None = None) -> Iterator[Any]:
     """Stream JSON Lines or a JSON list. Both are just values, with a little punctuation between.
 
     A list comes as one value from its first item that is `grouped` on, as the messages of a chat do.
