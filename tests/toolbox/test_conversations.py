@@ -143,6 +143,11 @@ def test_what_is_not_text_is_skipped_and_counted():
     assert "Skipped 2 records with a value that is not text" in notes(write_records("a.jsonl", records))
 
 
+def test_an_answer_that_is_nested_too_deeply_is_skipped_and_counted():
+    nested = '{"question": "Why?", "answer": ' + "[" * 600 + '"So."' + "]" * 600 + "}"
+    assert "Skipped 1 record with a value that is not text" in notes(write("a.jsonl", json.dumps(PLUMS) + nested))
+
+
 def test_a_chat_between_named_people_is_text():
     assert documents(write_records("a.jsonl", [{"messages": [message("Ann", "Rain again")]}])) == ["Ann: Rain again"]
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from gptlet.toolbox.chat.template import Turn
 from gptlet.toolbox.records import layouts
+from gptlet.toolbox.records.fields import MAX_DEPTH
 from gptlet.toolbox.records.layouts import CHOICES, Record, is_blank, is_chat, speaker, usual, value_of
 
 
@@ -112,7 +113,7 @@ def _inside(value: Record) -> Any:
     return next((each for each in present if not is_blank(each)), None)
 
 
-def _text(value: Any) -> str:
+def _text(value: Any, depth: int = 0) -> str:
     """A number, or true or false, is text as JSON spells it."""
     if is_blank(value):
         return ""
@@ -120,11 +121,11 @@ def _text(value: Any) -> str:
         return value
     if isinstance(value, bool | int | float | Decimal):
         return str(value).lower()
-    if isinstance(value, dict):
-        return _text(_inside(value))
-    if isinstance(value, list):
+    if isinstance(value, dict) and depth < MAX_DEPTH:
+        return _text(_inside(value), depth + 1)
+    if isinstance(value, list) and depth < MAX_DEPTH:
         separator = "" if _is_in_parts(value) and str in map(type, value) else "\n"
-        return separator.join(filter(None, map(_text, value)))
+        return separator.join(filter(None, (_text(item, depth + 1) for item in value)))
     raise UnusableRecord("with a value that is not text")
 
 
