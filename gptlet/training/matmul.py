@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from gptlet.model.gpt import GPT
-from gptlet.runtime import CPU, Runtime, choose_dtype, native_bfloat16
+from gptlet.runtime import Runtime, choose_dtype
 from gptlet.settings import Settings
 
 
@@ -24,31 +24,21 @@ def is_onednn_faster() -> bool:
     return "AuthenticAMD" in vendor and has_avx512 and torch.backends.mkldnn.is_available()
 
 
-def cpu_matmul(settings: Settings) -> str:
-    if settings.cpu_matmul:
-        return settings.cpu_matmul
-    # A narrow model's products are too small a part of its work to repay the casts.
-    if settings.precision == "auto" and settings.n_embd >= 256 and native_bfloat16(CPU):
-        return "bfloat16"
-    return "onednn" if is_onednn_faster() else "blas"
-
-
 def training_dtype(settings: Settings, device: torch.device) -> torch.dtype:
-    if device.type == "cpu" and settings.precision == "auto" and cpu_matmul(settings) != "bfloat16":
-        return torch.float32
-    return choose_dtype(settings.precision, device)
-
-
-def uses_onednn(settings: Settings, runtime: Runtime) -> bool:
-    is_float32_on_a_cpu = runtime.device.type == "cpu" and runtime.dtype == torch.float32
-    is_possible = is_float32_on_a_cpu and torch.backends.mkldnn.is_available() and not settings.compile
-    return is_possible and cpu_matmul(settings) == "onednn"
+    if device.type != "cpu":
+        return choose_dtype(settings.precision, device)
+    if settings.cpu_matmul:
+        return choose_dtype(settings.precision, device, bfloat16=settings.cpu_matmul == "bfloat16")
+    # A narrow model's products are too small a part of its work to repay the casts.
+    return choose_dtype(settings.precision, device, bfloat16=settings.n_embd >= 256)
 
 
 def choose_products(model: GPT, settings: Settings, runtime: Runtime) -> None:
+    wants_onednn = settings.cpu_matmul == "onednn" if settings.cpu_matmul else is_onednn_faster()
+    has_onednn = runtime.device.type == "cpu" and torch.backends.mkldnn.is_available() and not settings.compile
     if runtime.dtype != torch.float32:
         model.head_linear = CentredHead(runtime.dtype)
-    elif uses_onednn(settings, runtime):
+    elif wants_onednn and has_onednn:
         model.head_linear = onednn_linear
         for layer in model.modules():
             if type(layer) is nn.Linear:  # a subclass may compute something else
