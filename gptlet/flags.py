@@ -23,7 +23,7 @@ from gptlet.tokens.reading import decoded
 Arguments = list[str] | dict[str, Any]  # a command line, or the keywords of `gptlet.train`
 FLAG = re.compile(r"--?[A-Za-z][\w-]*")  # so that "- item" and "-5" are words
 DESCRIBED = re.compile(r"^(?:    # (.*)\n)?    (\w+): [^#\n]*(?:# (.*))?", re.MULTILINE)  # comment, field, comment
-TYPE_NAMES = {int: "a whole number", float: "a number", str: "a string", bool: "true or false"}
+TYPE_NAMES = {int: "a whole number", float: "a number", str: "a string"}
 
 
 class UnknownSettings(NotOnTheList):
@@ -47,28 +47,28 @@ def parse(kind: type, arguments: list[str], command: str, words: str) -> dict[st
     for argument in rest:
         written, equals, value = argument.partition("=")
         name = written.lstrip("-").replace("-", "_")
-        switch = name if name in types else name.removeprefix("no_")
         if argument in ("-h", "--help"):
             exit_with_help(kind, command, words)
         elif argument == "--":
             bare.extend(rest)
         elif not FLAG.fullmatch(written):
             bare.append(argument)
-        elif types.get(switch) is bool:
-            require(value.lower() in ("", "true", "false"), f"{written} takes no value. Leave it out.")
-            is_on = value.lower() != "false"
-            given[switch] = is_on if name == switch else not is_on
-        elif name not in types:
-            given[written] = value  # for `checked` to refuse, with any others
-        else:
+        elif types.get(name) is bool:
+            given[name] = value if equals else True
+        elif name in types:
             value = value if equals else next(rest, written)
             require(equals or value not in (written, *map(flag, types)), f"{written} needs a value.")
             if get_origin(types[name]) in (tuple, list):
                 value = value.replace("\\n", "\n") if name == "stop" else value
                 given.setdefault(name, []).append(value)
-            elif given.setdefault(name, value) != value:
+                continue
+            if name in given and given[name] != value:
                 note_once(f"{written} takes one value, so {value} is used, and not {given[name]}.")
-                given[name] = value
+            given[name] = value
+        elif types.get(name.removeprefix("no_")) is bool and not equals:
+            given[name.removeprefix("no_")] = False
+        else:
+            given[written] = value  # for `checked` to refuse, with any others
     require(words or not bare, f"{' '.join(bare)!r} is not a flag. --help lists them.")
     return given | {words: bare} if bare else given
 
@@ -124,14 +124,14 @@ def _convert(kind: Any, value: Any, label: str) -> Any:
     if get_origin(kind) in (tuple, list):
         values = value if isinstance(value, list | tuple) else [value]
         return get_origin(kind)(_convert(get_args(kind)[0], each, label) for each in values)
+    if kind is bool:
+        kind = Literal[True, False]
     if get_origin(kind) is Literal:
         choices = {str(choice).lower(): choice for choice in get_args(kind)}
         require(str(value).lower() in choices, f"{label} must be one of {', '.join(choices)}, not {value!r:.60}.")
         return choices[str(value).lower()]
     if kind is str and (isinstance(value, str | os.PathLike) or type(value).__name__ == "device"):
         return str(value)
-    if kind is bool and isinstance(value, bool):
-        return value
     if kind in (int, float) and isinstance(value, str | numbers.Real) and not isinstance(value, bool):
         with suppress(ValueError, OverflowError):
             number = float(value)
