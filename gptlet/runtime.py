@@ -134,14 +134,13 @@ def _why_no_cuda(index: int) -> str:
         return "torch finds no CUDA GPU. For an NVIDIA card, check nvidia-smi and install a CUDA build (pytorch.org)."
     last = torch.cuda.device_count() - 1
     require(index <= last, f"there is no cuda:{index}: this machine has cuda:0 to cuda:{last}. Name one of those.")
-    # torch calls a card available even if it was built with no kernels for it. Machine code (sm) runs on later cards
-    # of its own generation, and PTX (compute) on any later card. AMD's cards have neither.
-    built_for = re.findall(r"(sm|compute)_(\d+)", " ".join(torch.cuda.get_arch_list()))
-    major, minor = torch.cuda.get_device_capability(index) if built_for else (0, 0)
-    fits = [int(sm) <= 10 * major + minor and (kind == "compute" or int(sm) // 10 == major) for kind, sm in built_for]
-    if any(fits) or not built_for:
-        return ""
-    return f"torch has no kernels for sm_{major}{minor}. Install it for CUDA 12.6 (old cards) or the newest (new ones)."
+    try:
+        torch.ones(1, device=f"cuda:{index}")  # torch calls a card available even if it has no kernels for it
+    except RuntimeError as error:
+        if "no kernel image" not in str(error):
+            raise
+        return "torch has no kernels for this GPU. Install it for CUDA 12.6 (old cards) or the newest (new ones)."
+    return ""
 
 
 def native_bfloat16(device: torch.device) -> bool:

@@ -190,10 +190,12 @@ def torch_cuda(card):
     def synchronize(device=None):
         card.reads += 1
 
+    def cannot_compile(*args, **kwargs):
+        raise RuntimeError("the simulated card cannot compile")
+
     return {
         "torch.cuda.is_available": lambda: True,
         "torch.cuda.device_count": lambda: 1,
-        "torch.cuda.get_arch_list": lambda: ["sm_75", "sm_90"],
         "torch.cuda.device": lambda device: nullcontext(),
         "torch.cuda.get_device_name": lambda device=None: f"simulated {card.name}",
         "torch.cuda.get_device_capability": lambda device=None: card.capability,
@@ -212,7 +214,7 @@ def torch_cuda(card):
         "torch.autocast": on_cpu(torch.autocast),
         "torch.amp.GradScaler": on_cpu(torch.amp.GradScaler),
         "torch.Generator": generator,
-        "torch.utils._triton.has_triton": lambda: False,
+        "torch.compile": cannot_compile,
     }
 
 
@@ -232,8 +234,7 @@ def unless_called_by_torch(simulated, real):
 
 @contextmanager
 def simulated_gpu(profile):
-    import torch._dynamo  # optimizers import it, and it must not see the replacements
-    import torch.utils._triton  # noqa: F401
+    import torch._dynamo  # noqa: F401 (optimizers import it, and it must not see the replacements)
 
     card = Card(profile, *PROFILES[profile])
     with ExitStack() as stack:

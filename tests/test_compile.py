@@ -2,22 +2,28 @@
 
 import copy
 import shutil
+import sysconfig
 import time
+from pathlib import Path
 
 import pytest
 import torch
 from helpers import (
     CANNOT_COMPILE,
+    ROOT,
     RUN,
     assert_same_weights,
     before_step,
     corpus_of,
+    finish,
+    flags,
     logits_of,
     random_model,
     rows,
     saved_step,
     script,
     skip_without_bfloat16,
+    start,
     stopped,
     train,
 )
@@ -44,8 +50,7 @@ def counting(counter, monkeypatch):
     monkeypatch.setattr(
         torch, "compile", lambda what, dynamic, **_: real(what, backend=counter, fullgraph=True, dynamic=dynamic)
     )
-    if not shutil.which("g++"):
-        pytest.skip("there is no g++, so gptlet would not compile")
+    monkeypatch.setattr("gptlet.training.accelerate.can_compile", lambda device: True)  # whose trial would count too
     return counter
 
 
@@ -71,10 +76,20 @@ def test_compiling_is_not_charged_to_the_budget(counting, monkeypatch):
     assert rows(train(compile=True, steps=2, n_layer=1))[-1]["seconds"] < 1000
 
 
-def test_with_no_compiler_training_goes_on_eagerly(monkeypatch, capsys):
-    monkeypatch.setenv("CXX", "no-such-compiler")
-    assert_same_weights(train(compile=True), train(out="eager"))
-    assert capsys.readouterr().err.count("without torch.compile") == 1
+def test_with_no_compiler_training_goes_on_eagerly():
+    result = finish(
+        start(ROOT / "train.py", "book.txt", *flags(steps=12), "--compile", env={"CXX": "no-such-compiler"})
+    )
+    assert result.returncode == 0 and result.stderr.count("without torch.compile") == 1, result.stderr
+    assert_same_weights(RUN, train(out="eager"))
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="there is no g++")
+@pytest.mark.skipif(not Path(sysconfig.get_path("include"), "Python.h").exists(), reason="there is no Python.h")
+def test_a_machine_with_a_compiler_can_compile():
+    code = "from gptlet.training.accelerate import can_compile, torch; assert can_compile(torch.device('cpu'))"
+    result = finish(start("-c", code))  # apart, since torch's compiler leaves workers behind
+    assert result.returncode == 0, result.stderr
 
 
 def test_a_long_run_on_a_card_with_no_triton_is_eager_with_a_note(card, capsys):

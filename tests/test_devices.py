@@ -4,6 +4,7 @@ import itertools
 import shutil
 import time
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -55,7 +56,7 @@ def test_a_card_that_torch_cannot_use_is_noted(monkeypatch, capsys):
 def two_cards(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    monkeypatch.setattr(torch.cuda, "get_arch_list", list)
+    monkeypatch.setattr(torch, "ones", lambda size, device: None)
 
 
 def test_the_second_card_is_the_one_that_is_waited_for(two_cards, monkeypatch):
@@ -65,18 +66,19 @@ def test_the_second_card_is_the_one_that_is_waited_for(two_cards, monkeypatch):
     assert waited_for == [torch.device("cuda", 1)]  # or the speed that sizes the model would be timed on an idle card
 
 
-@pytest.mark.parametrize(
-    ("capability", "advice"),
-    [((6, 1), "CUDA 12.6"), ((7, 0), "CUDA 12.6"), ((7, 5), ""), ((8, 9), ""), ((12, 0), "newest")],
-)
-def test_a_card_that_torch_has_no_kernels_for_is_passed_over(two_cards, monkeypatch, capsys, capability, advice):
-    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_80", "sm_86", "sm_90"])
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: capability)
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda index: "card")
-    assert runtime.choose_device("auto").type == ("cpu" if advice else "cuda") and advice in capsys.readouterr().err
-    if advice:
-        with pytest.raises(gptlet.Error, match="has no kernels"):
-            runtime.choose_device("cuda")
+def test_a_card_that_torch_has_no_kernels_for_is_passed_over(two_cards, monkeypatch, capsys):
+    assert runtime.choose_device("auto") == CUDA
+    error = RuntimeError("CUDA error: no kernel image is available for execution on the device")
+    monkeypatch.setattr(torch, "ones", Mock(side_effect=error))
+    assert runtime.choose_device("auto").type == "cpu" and "CUDA 12.6" in capsys.readouterr().err
+    with pytest.raises(gptlet.Error, match="has no kernels"):
+        runtime.choose_device("cuda")
+
+
+def test_a_card_that_is_only_busy_is_not_passed_over(two_cards, monkeypatch):
+    monkeypatch.setattr(torch, "ones", Mock(side_effect=RuntimeError("CUDA error: out of memory")))
+    with pytest.raises(RuntimeError, match="out of memory"):
+        runtime.choose_device("auto")
 
 
 def test_a_card_past_the_last_is_refused(two_cards):

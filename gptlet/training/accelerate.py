@@ -1,10 +1,5 @@
 """Set a model up for the training step: its matrix products, activation checkpointing, torch.compile and DDP."""
 
-import os
-import shutil
-import sys
-import sysconfig
-from pathlib import Path
 from types import MethodType
 from typing import Any
 
@@ -14,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
+from gptlet.errors import brief
 from gptlet.model.gpt import GPT
 from gptlet.run.weights import has_gpt2_weights
 from gptlet.runtime import Runtime
@@ -72,15 +68,10 @@ def _checkpointed_forward(block: nn.Module, *args: Any, **kwargs: Any) -> Tensor
 
 
 def can_compile(device: torch.device) -> bool:
-    """Whether the tools are installed that torch.compile builds its kernels with. If not, a note says so."""
-    if device.type == "cuda":
-        from torch.utils._triton import has_triton
-
-        has_tools = has_triton() and any(map(shutil.which, [os.environ.get("CC", "gcc"), "clang", "cl"]))
-    else:
-        usual = {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++")
-        has_tools = bool(shutil.which(os.environ.get("CXX", usual)))
-    if has_tools and Path(sysconfig.get_path("include"), "Python.h").exists():
-        return True
-    note("Going on without torch.compile, which needs a C++ compiler, Python's header files and, for CUDA, Triton.")
-    return False
+    """Try it on one addition. If that fails, a note says so."""
+    try:
+        torch.compile(lambda x: x + 1, dynamic=False)(torch.ones(8, device=device))
+    except Exception as error:  # torch raises many kinds
+        note(f"Going on without torch.compile ({brief(error)}). It needs a C++ compiler, Python.h and on CUDA Triton.")
+        return False
+    return True

@@ -1,7 +1,6 @@
 """Compiled decoding, and compiled training on what the toolbox reads."""
 
 import itertools
-import shutil
 from dataclasses import replace
 
 import pytest
@@ -29,8 +28,7 @@ def counting(counter, monkeypatch):
     monkeypatch.setattr(
         torch, "compile", lambda what, dynamic, **_: real(what, backend=counter, fullgraph=True, dynamic=dynamic)
     )
-    if not shutil.which("g++"):
-        pytest.skip("there is no g++, so gptlet would not compile")
+    monkeypatch.setattr("gptlet.training.accelerate.can_compile", lambda device: True)  # whose trial would count too
     return counter
 
 
