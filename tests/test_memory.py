@@ -14,7 +14,9 @@ from helpers import (
     before_step,
     is_finished,
     random_model,
+    rows,
     saved_step,
+    script,
     set_free_memory,
     settings_of,
     train,
@@ -59,6 +61,14 @@ def test_a_later_shortage_of_memory_exits_resumably(monkeypatch):
             train()
     assert saved_step(Path("runs/book")) == 7
     assert_same_weights(train(), train(out="unbroken"))
+
+
+def test_a_shortage_of_memory_in_the_last_evaluation_leaves_it_to_be_done(monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(gptlet.Error, match="out of memory after step 12"):
+        patch.setattr(script(), "evaluate", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+        train(eval_every=99)
+    assert saved_step(RUN) == 12 and not is_finished(RUN)
+    assert "val_loss" in rows(train())[-1] and saved_step(RUN) == 12
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """The loop: what it learns, what it scores, and which model it keeps."""
 
+import itertools
 import json
 import math
 import random
@@ -9,7 +10,20 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import EOT, TEXT, Writer, is_finished, logits_of, metadata_of, rows, saved_step, settings_of, train, write
+from helpers import (
+    EOT,
+    TEXT,
+    Writer,
+    is_finished,
+    logits_of,
+    metadata_of,
+    rows,
+    saved_step,
+    script,
+    settings_of,
+    train,
+    write,
+)
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
@@ -116,6 +130,21 @@ def test_a_diverged_run_keeps_the_last_good_model(settings):
     with pytest.raises(gptlet.Error, match="diverged"):
         train(lr=1000, steps=50, **settings)
     assert logits_of("runs/book").abs().max() < 100
+
+
+def test_weights_that_diverge_between_evaluations_are_never_saved(monkeypatch):
+    train_step, steps = script().train_step, itertools.count(1)
+
+    def ruining_step_6(model, *rest):
+        figures = train_step(model, *rest)
+        if next(steps) == 6:
+            model.ln_f.weight.data.fill_(math.nan)
+        return figures
+
+    monkeypatch.setattr(script(), "train_step", ruining_step_6)
+    with pytest.raises(gptlet.Error, match="diverged"):
+        train(eval_every=4, save_every=1)
+    assert saved_step("runs/book") == 5 and logits_of("runs/book").isfinite().all()
 
 
 def test_a_wide_model_does_not_start_so_badly_that_it_seems_to_diverge():

@@ -17,12 +17,13 @@ from gptlet import __version__
 from gptlet.edits import write_copy
 from gptlet.errors import Error, brief, is_out_of_memory, require
 from gptlet.files import draft_folder, write_text
+from gptlet.hub import WEIGHTS
 from gptlet.model.gpt import GPT
 from gptlet.run import folder as run_files
 from gptlet.run.budget import Budget
 from gptlet.run.checkpoint import Checkpoint
 from gptlet.run.claim import take_new_folder
-from gptlet.run.folder import DIVERGED, Row, State
+from gptlet.run.folder import CHECKPOINT, DIVERGED, Row, State
 from gptlet.run.huggingface import save_model
 from gptlet.run.log import Figures, Log
 from gptlet.run.plan import Plan, print_plan
@@ -70,6 +71,7 @@ class Run:
         self.is_whole = False  # whether the weights are those of a finished step, and so may be saved
         self.kept_step: int | None = None  # of the model that this process wrote last
         self.best_loss = plan.best_loss  # infinite while the latest model is kept
+        self.loss_limit = 5 * math.log(plan.config.vocab_size)  # five times the loss of guessing
 
     @property
     def step(self) -> int:
@@ -102,9 +104,7 @@ class Run:
 
     def end_step(self, figures: Figures) -> None:
         """Count a step, and log its figures."""
-        if self.state.pending_eval:  # the loop has skipped an evaluation
-            self.log.write([self.state.pending_eval])
-            self.state.pending_eval = None
+        self._write_pending_row()  # in case the loop has skipped an evaluation
         was_compiling = self.step == self.first_step and self.settings.compile
         self.state.step += 1
         self.is_whole = True
@@ -115,12 +115,14 @@ class Run:
         if self.log.sample_due():
             self.log.write_samples()
         if self.budget.is_spent() or self.budget.evaluation_due():
-            rows = self._checked(self.log.read_steps())
+            rows = self.log.read_steps()
             self.state.pending_eval = rows.pop()
             self.log.write(rows)
             self.budget.tick()
         elif self.log.is_due():
-            self.log.write(self._checked(self.log.read_steps()))
+            rows = self.log.read_steps()
+            self.log.write(rows)
+            self._check_losses(rows[-1])
 
     def evaluation_due(self) -> bool:
         return self.state.pending_eval is not None and not self.budget.signal
@@ -147,11 +149,12 @@ class Run:
         budget.evaluated_at = state.seconds
         if budget.signal:
             return
-        [row] = self._checked([state.pending_eval | self.log.new_row(figures)])
+        row = state.pending_eval
+        row.update(self.log.new_row(figures))
+        self._check_losses(row)
         if row.get("val_loss", math.inf) < self.best_loss:
             self._keep_model(row)
-        self.log.write([row])
-        state.pending_eval = None
+        self._write_pending_row()
         state.finished = is_last
         budget.tick()
 
@@ -167,12 +170,9 @@ class Run:
         """Write a checkpoint, and the latest model too unless a validation loss has chosen one."""
         if self.step == 0:  # there is nothing to keep yet
             return
-        if self.is_over() and self.evaluation_due():  # the loop has skipped the last evaluation
-            self.record({})
-        self.log.write(self._checked(self.log.read_steps()))
+        self.log.write(self.log.read_steps())
+        self._check_weights()
         if self.best_loss == math.inf and self.kept_step != self.step:
-            if self._has_diverged({"val_loss": self._plain_loss()}):  # no loss has vouched for these weights yet
-                raise self._give_up(self.step)
             self._keep_model({"step": self.step})
         self.state.loss_scale = self.runtime.scaler.state_dict()
         self._write("the checkpoint", self._write_checkpoint)
@@ -180,6 +180,9 @@ class Run:
         self.budget.saved_at = self.state.seconds
 
     def finish(self) -> None:
+        if self.evaluation_due():  # the loop has skipped the last evaluation
+            self.record({})
+            self.save()
         folder = self.plan.folder.path
         if not self.state.finished:
             note(f"Stopped and saved at step {self.step:,} in {folder}. The same command goes on from there.")
@@ -225,6 +228,11 @@ class Run:
 
         return self.runtime.on_rank0(try_twice)
 
+    def _write_pending_row(self) -> None:
+        if self.state.pending_eval:
+            self.log.write([self.state.pending_eval])
+            self.state.pending_eval = None
+
     def _write_first_files(self) -> None:
         plan, folder = self.plan, self.plan.folder.path
         metadata = plan.claim.metadata | {"device": self.runtime.describe(), "version": __version__}
@@ -260,37 +268,28 @@ class Run:
             if self.settings.keep == "best":
                 self.best_loss = row.get("val_loss", math.inf)
 
-    def _plain_loss(self) -> float:
-        """The cross-entropy of one window of the training text."""
+    def _check_losses(self, row: Row) -> None:
+        """A wild loss is only a reason to look: an edited loss may simply be large, and float16 skips an overflow."""
+        if not all(row.get(key, 0) <= self.loss_limit for key in ("train_loss", "val_loss")):
+            self._check_weights()
+
+    def _check_weights(self) -> None:
+        """Stop for good if they have diverged, going by the cross-entropy of one window of the training text."""
         batches = eval_batches(self.corpus.train, self.settings.context, 1, self.settings.context, self.runtime)
-        return evaluate(self.model, batches, self.corpus.tokenizer, self.runtime).get("val_loss", 0)
+        loss = evaluate(self.model, batches, self.corpus.tokenizer, self.runtime).get("val_loss", 0)
+        always_overflows = self.runtime.scaler.get_scale() < 1  # float16 halves its scale at each overflow
+        if loss <= self.loss_limit and not always_overflows:
+            return
+        self._write_pending_row()
+        message = f"the loss of {self.plan.folder.path} diverged by step {self.step:,}."
+        self._write(DIVERGED, lambda: self._write_divergence(message))
+        raise Error(f"{message} Start a new run with a lower --lr.")
 
-    def _checked(self, rows: list[Row]) -> list[Row]:
-        """Stop if the loss has diverged. Every row passes through here before anything is saved."""
-        for index, row in enumerate(rows):
-            if self._has_diverged(row):
-                self.log.write(rows[: index + 1])
-                raise self._give_up(row["step"])
-        return rows
-
-    def _has_diverged(self, row: Row) -> bool:
-        """Whether the loss is five times that of guessing, or not a number."""
-        limit, scaler = 5 * math.log(self.plan.config.vocab_size), self.runtime.scaler
-        if "val_loss" in row:
-            return not row["val_loss"] <= limit
-        if not math.isfinite(row.get("grad_norm", 0)):  # float16 skips such a step, and lowers its scale
-            return not scaler.is_enabled() or scaler.get_scale() < 1
-        loss = row.get("train_loss", 0)
-        if limit < loss < math.inf:  # an edited loss may simply be large, so the weights are judged, and only once
-            return row["step"] == self.step and not self._plain_loss() <= limit
-        return not loss <= limit
-
-    def _give_up(self, step: int) -> Error:
-        """Mark the run as diverged, and return the error to raise."""
+    def _write_divergence(self, message: str) -> None:
+        """A run that has no model yet gets that of its checkpoint."""
         folder = self.plan.folder.path
-        if self.kept_step is None and self.first_step == 0 and not self.settings.init:
-            self.runtime.on_rank0(lambda: self.checkpoint.restore(folder, run_files.checkpoint_metadata(folder)))
-            self._keep_model({"step": 0})
-        message = f"the loss of {folder} diverged at step {step:,}. Start a new run with a lower --lr."
-        self._write(DIVERGED, lambda: write_text(folder / DIVERGED, message + "\n"))
-        return Error(message)
+        write_text(folder / DIVERGED, message + "\n")
+        if (folder / CHECKPOINT).exists() and not (folder / WEIGHTS).exists():
+            metadata = run_files.checkpoint_metadata(folder)
+            self.checkpoint.restore(folder, metadata)
+            self._write_model({"step": int(metadata["step"])})
