@@ -2,20 +2,19 @@
 
 import json
 import zlib
-from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gptlet.errors import Error, brief, require
 from gptlet.files import replacing
-from gptlet.run.folder import CHECKPOINT, RUN_FORMAT, WAY_OUT, State, open_tensors, unless_damaged
+from gptlet.run.folder import CHECKPOINT, RUN_FORMAT, WAY_OUT, State, unless_damaged
 from gptlet.run.weights import named_weights
 from gptlet.runtime import device_of
 from gptlet.terminal import note
@@ -56,7 +55,7 @@ class Checkpoint:
         ]
         shared = [{key: value for key, value in each.state.items() if isinstance(key, str)} for each in self.optimizers]
         others = {name: other.state_dict() for name, other in self.others.items()}
-        rest = _to_json({"weights": weights, "groups": groups, "shared": shared, "others": others}, tensors)
+        rest = to_json({"weights": weights, "groups": groups, "shared": shared, "others": others}, tensors)
 
         tensors = {key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items()}
         metadata = {"checksum": str(sum(map(_crc, tensors.values()))), "format_version": str(RUN_FORMAT)}
@@ -67,21 +66,21 @@ class Checkpoint:
     def restore(self, folder: Path, metadata: dict[str, str]) -> None:
         path = folder / CHECKPOINT
         weights = {f"model/{name}": weight for name, weight in named_weights(self.model).items()}
-        with open_tensors(path, WAY_OUT) as file:
-            keys = file.keys()
-            shapes = {key: file.get_slice(key).get_shape() for key in keys if key.startswith("model/")}
-        if shapes != {key: list(weight.shape) for key, weight in weights.items()}:
-            raise Error(f"{path} has other weights than the model's code makes. Restore that, or use a new --out.")
         tensors, checksum, device = {}, 0, device_of(self.model)
-        for key, tensor in _read_tensors(path, keys):
-            checksum += _crc(tensor)
-            if key in weights:
-                weights[key].copy_(tensor)
-            else:
-                tensors[key] = tensor.to(device, copy=True)
-        require(str(checksum) == metadata.get("checksum"), f"{path} is damaged (its checksum is wrong). {WAY_OUT}")
-        with unless_damaged(path, WAY_OUT):
-            rest = _from_json(json.loads(metadata["rest"]), tensors)
+        # With pread, unlike mmap, what has been read does not stay in memory twice.
+        with unless_damaged(path, WAY_OUT), safe_open(path, "pt", backend="pread") as file:
+            shapes = {key: file.get_slice(key).get_shape() for key in file.keys() if key.startswith("model/")}
+            if shapes != {key: list(weight.shape) for key, weight in weights.items()}:
+                raise Error(f"{path} has other weights than the model's code makes. Restore that, or use a new --out.")
+            for key in file.keys():
+                tensor = file.get_tensor(key)
+                checksum += _crc(tensor)
+                if key in weights:
+                    weights[key].copy_(tensor)
+                else:
+                    tensors[key] = tensor.to(device, copy=True)
+            require(str(checksum) == metadata["checksum"], f"{path} is damaged (its checksum is wrong). {WAY_OUT}")
+            rest = from_json(json.loads(metadata["rest"]), tensors)
         self._restore_optimizers(tensors, rest)
         for name, other in self.others.items():
             if name in rest["others"]:
@@ -110,23 +109,11 @@ class Checkpoint:
                 optimizer.state.update(values)
 
 
-def _read_tensors(path: Path, keys: list[str]) -> Iterator[tuple[str, Tensor]]:
-    """The file is mapped anew now and then, or all that has been read would stay in memory twice."""
-    while keys:
-        with open_tensors(path, WAY_OUT) as file:
-            mapped = 0
-            while keys and mapped < 2**25:
-                key = keys.pop()
-                tensor = file.get_tensor(key)
-                mapped += tensor.nbytes
-                yield key, tensor
-
-
 def _crc(tensor: Tensor) -> int:
     return zlib.crc32(tensor.flatten().view(torch.uint8).numpy().data)  # as bytes, since numpy has no bfloat16
 
 
-def _to_json(value: Any, tensors: dict[str, Tensor]) -> Any:
+def to_json(value: Any, tensors: dict[str, Tensor]) -> Any:
     """Nothing is pickled. A tensor inside `value` moves to `tensors`, and its key stands for it."""
     if isinstance(value, Tensor):
         key = f"nested/{len(tensors)}"
@@ -134,15 +121,15 @@ def _to_json(value: Any, tensors: dict[str, Tensor]) -> Any:
         return {"tensor": key}
     for name, kind in CONTAINERS.items():
         if isinstance(value, kind):
-            return {name: [_to_json(each, tensors) for each in (value.items() if kind is dict else value)]}
+            return {name: [to_json(each, tensors) for each in (value.items() if kind is dict else value)]}
     return value.item() if hasattr(value, "item") else value  # numpy's numbers are not JSON's
 
 
-def _from_json(value: Any, tensors: dict[str, Tensor]) -> Any:
+def from_json(value: Any, tensors: dict[str, Tensor]) -> Any:
     if not isinstance(value, dict):
         return value
     [(name, content)] = value.items()
-    return tensors[content] if name == "tensor" else CONTAINERS[name](_from_json(each, tensors) for each in content)
+    return tensors[content] if name == "tensor" else CONTAINERS[name](from_json(each, tensors) for each in content)
 
 
 def save_tensors(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str]) -> None:

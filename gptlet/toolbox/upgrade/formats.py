@@ -1,6 +1,5 @@
 """The files of formats 1 to 3: run.toml, the checkpoint, and a prepared folder's manifest."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,7 @@ from gptlet.tokens.corpus import PREPARED_FORMAT, hash_tokens
 from gptlet.toolbox.settings import TRAIN_DEFAULTS, TrainFlags
 
 EARLIER_READING = {"ignore_other_fields": True, "allow_overlap": True}
+RENAMED = {"stretch_step": "start_step", "stretch_seconds": "start_seconds", "owed_row": "pending_eval"}
 BY_POSITION = "by position"  # the split of a run that began in an earlier format
 
 
@@ -54,28 +54,7 @@ def read_any_run(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def read_any_checkpoint_metadata(folder: Path) -> dict[str, str]:
-    metadata = run_files.checkpoint_metadata(folder)
-    if not metadata or "format_version" in metadata:
-        return metadata
-    renamed = {"stretch_step": "start_step", "stretch_seconds": "start_seconds", "owed_row": "pending_eval"}
-    metadata = {renamed.get(key, key): value for key, value in metadata.items()}
-    if "rest" in metadata:
-        return metadata
-    with run_files.open_tensors(folder / run_files.CHECKPOINT, run_files.WAY_OUT, "numpy") as file:
-        tensor_names = file.keys()
-    # 0.1 had two optimizers, and did not store their names. This is how checkpoint.py spells dicts and lists.
-    weights: dict[str, Any] = {}
-    for name in tensor_names:
-        if name.startswith("optimizer/"):
-            _, weight, entry = name.split("/")
-            weights[weight] = {"list": ["Muon" if entry == "momentum" else "AdamW", {"dict": []}]}
-    nothing: dict[str, list[Any]] = {"list": []}
-    rest = {"weights": _stored_dict(weights), "groups": nothing, "shared": nothing, "others": _stored_dict({})}
-    return metadata | {"rest": json.dumps(_stored_dict(rest))}
-
-
-def _stored_dict(values: dict[str, Any]) -> dict[str, Any]:
-    return {"dict": [{"tuple": [key, value]} for key, value in values.items()]}
+    return {RENAMED.get(key, key): value for key, value in run_files.checkpoint_metadata(folder).items()}
 
 
 def read_any_state(folder: Path) -> run_files.State | None:

@@ -1,13 +1,15 @@
 """Make a run of formats 1 to 3 fit to resume. The trainer then writes it as format 4."""
 
 import hashlib
+import json
 import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from gptlet.run.checkpoint import to_json
 from gptlet.run.claim import Claim
-from gptlet.run.folder import RUN_FORMAT, relocated
+from gptlet.run.folder import CHECKPOINT, RUN_FORMAT, WAY_OUT, open_tensors, relocated
 from gptlet.toolbox.models.huggingface import load_any_model, open_any_model
 from gptlet.toolbox.models.tokenizer import load_any_tokenizer
 from gptlet.toolbox.sources.identity import Sources, Texts, digest_of
@@ -18,7 +20,9 @@ def upgraded_claim(claim: Claim, texts: Texts) -> Claim:
     if not claim.stored:
         return claim
     folder = claim.folder.path
-    claim = replace(claim, checkpoint=read_any_checkpoint_metadata(folder))
+    claim.checkpoint = read_any_checkpoint_metadata(folder)
+    if claim.state and "rest" not in claim.checkpoint:
+        claim.checkpoint["rest"] = _optimizer_names(folder)
     if claim.metadata["format_version"] == RUN_FORMAT:
         return claim
     stored, metadata = for_todays_reading(*read_any_run(folder), texts)
@@ -33,6 +37,17 @@ def upgraded_claim(claim: Claim, texts: Texts) -> Claim:
         stored["init"] = relocated(stored["init"], folder)
     metadata.pop("command", None)  # the same command would now hold out other text
     return replace(claim, stored=stored, metadata=metadata)
+
+
+def _optimizer_names(folder: Path) -> str:
+    """As a checkpoint's "rest" has them. Version 0.1 had two optimizers, and did not store their names."""
+    weights: dict[str, Any] = {}
+    with open_tensors(folder / CHECKPOINT, WAY_OUT) as file:
+        for key in file.keys():
+            if key.startswith("optimizer/"):
+                _, weight, entry = key.split("/")
+                weights[weight] = ["Muon" if entry == "momentum" else "AdamW", {}]
+    return json.dumps(to_json({"weights": weights, "groups": [], "shared": [], "others": {}}, {}))
 
 
 def for_todays_reading(
