@@ -52,7 +52,7 @@ class WandbLog:
         try:
             yield
         except (Exception, SystemExit) as error:  # wandb exits if its helper process has died
-            note(f"wandb failed ({brief(error)}). The run is not affected, and metrics.jsonl has every step.")
+            note(f"wandb failed ({brief(error)}), but the run is not affected. wandb sync uploads what was logged.")
             self.is_working = False
 
     def _start(self, project: str | None, run_id: str, timeouts: dict[str, float]) -> None:
@@ -115,12 +115,8 @@ class WandbLog:
         if self.is_working:
             self.upload(self._send_results)
         if self.run and not self.is_borrowed:
-            part = shlex.quote(str(Path(self.run.dir).parent))
             with self.optional():
-                try:
-                    self.run.finish(exit_code)
-                except TimeoutError:
-                    note(f"wandb did not finish in time. To upload the rest: wandb sync {part}")
+                self.run.finish(exit_code)
 
 
 def _online_or_offline(options: dict[str, Any], has_other_runs: bool) -> Any:
