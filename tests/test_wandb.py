@@ -2,6 +2,7 @@
 
 import json
 import sys
+import time
 import tomllib
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from helpers import (
     RUN,
     TEXT,
     before_step,
+    fake_clock,
     finish,
     flags,
     is_finished,
@@ -67,6 +69,22 @@ def test_samples_are_one_table_across_a_resume(offline):
     train(out=RUN)
     samples = [list(json.loads(line).values()) for line in (RUN / "samples.jsonl").read_text().splitlines()]
     assert table_sent() == {"columns": ["step", "prompt", "text"], "data": samples} and len(samples) == 6
+
+
+@pytest.mark.plots
+def test_a_long_run_has_its_plot_and_sends_its_samples_before_it_ends(service, monkeypatch):
+    def take_two_minutes(step):
+        seconds.append(120)
+        if step == 11:
+            deadline = time.monotonic() + 60
+            while not service.committed("run_table") and time.monotonic() < deadline:
+                time.sleep(0.05)
+            seen.extend([(RUN / "loss.png").exists(), bool(service.committed("run_table"))])
+
+    seconds, seen = fake_clock(monkeypatch), []
+    before_step(monkeypatch, take_two_minutes)
+    train(wandb="demo", sample_every=2, save_every=1)
+    assert seen == [True, True]
 
 
 def test_the_config_tells_an_edited_schedule_from_its_baseline(offline):

@@ -36,7 +36,7 @@ class Log:
         self.plan, self.budget, self.model, self.state, self.runtime = plan, budget, model, budget.state, budget.runtime
         self.steps: list[tuple[Row, Figures]] = []
         self.unwritten = b""
-        self.read_at = self.told_at = self.state.seconds
+        self.read_at = self.told_at = self.plotted_at = self.state.seconds
         self.recent_losses: list[float] = []
         self.wandb: WandbLog | None = None
 
@@ -65,6 +65,16 @@ class Log:
             plot_losses(self.plan.folder.path)
         if self.wandb:
             self.wandb.finish(exit_code=1 if raised else 0)
+
+    def refresh(self) -> None:
+        """So that a long run can be watched, draw loss.png and send wandb the samples every five minutes."""
+        if self.runtime.rank or self.state.seconds - self.plotted_at < 300:
+            return
+        self.plotted_at = self.state.seconds
+        with suppress(OSError):
+            plot_losses(self.plan.folder.path)
+        if self.wandb and self.wandb.is_working:
+            self.wandb.in_background(self.wandb.send_samples)
 
     def new_row(self, figures: Figures) -> Row:
         step = self.state.step

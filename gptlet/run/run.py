@@ -178,6 +178,8 @@ class Run:
         self._write("the checkpoint", self._write_checkpoint)
         self.budget.save_seconds = self.budget.tick()
         self.budget.saved_at = self.state.seconds
+        if not self.is_over():
+            self.log.refresh()
 
     def finish(self) -> None:
         if self.evaluation_due():  # the loop has skipped the last evaluation

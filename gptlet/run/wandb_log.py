@@ -91,23 +91,31 @@ class WandbLog:
                 if "val_loss" in row or row["step"] < 1000 or row["step"] % every == 0:
                     self.run.log(row)
 
-    def upload(self, send: Callable[[], object]) -> bool:
-        """Return whether it ended in time. Before wandb takes a file it asks the service, which may be away."""
+    def in_background(self, send: Callable[[], object]) -> threading.Thread:
+        """Before wandb takes a file it asks the service, which may be away."""
         thread = threading.Thread(target=self.optional()(send), daemon=True)
         thread.start()
+        return thread
+
+    def upload(self, send: Callable[[], object]) -> bool:
+        """Return whether it ended in time."""
+        thread = self.in_background(send)
         thread.join(self.wait)
         return not thread.is_alive()
 
-    def _send_results(self) -> None:
+    def send_samples(self) -> None:
         import wandb
 
+        if samples := deque(read_rows(self.folder.path, SAMPLES), 10_000):  # wandb shows no more
+            self.run.log({"samples": wandb.Table(list(samples[0]), [list(row.values()) for row in samples])})
+
+    def _send_results(self) -> None:
         folder = self.folder.path
         kept = kept_figures(folder)  # left to itself the summary has the last figures, and not the kept model's
         self.run.summary.update({key: float(kept[key]) for key in ("val_loss", "val_bits_per_byte") if key in kept})
         if "step" in kept:
             self.run.summary["best_step"] = int(kept["step"])
-        if samples := deque(read_rows(folder, SAMPLES), 10_000):  # wandb shows no more
-            self.run.log({"samples": wandb.Table(list(samples[0]), [list(row.values()) for row in samples])})
+        self.send_samples()
         if self.run.settings.save_code and (folder / "code").is_dir():
             self.run.log_code(str(folder / "code"), f"code-{self.config['code_hash']}")
 

@@ -95,6 +95,11 @@ def test_parquet():
     assert documents("a[1].parquet") == AS_TYPED
 
 
+def test_as_text_a_parquet_answer_that_is_a_number_is_kept():
+    pd.DataFrame({"question": ["How many?", "How far?"], "answer": [4.5, None]}).to_parquet("a.parquet")
+    assert documents("a.parquet", form="text") == ["How many?\n4.5", "How far?"]
+
+
 def test_a_notebook_is_the_text_of_its_cells():
     picture = {"data": {"image/png": "iVBORw0KGgo" * 50}}
     cells = [{"source": ["# A title\n", "Some words."]}, {"source": []}, {"source": "x = 1\nx", "outputs": [picture]}]

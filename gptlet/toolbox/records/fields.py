@@ -1,8 +1,10 @@
 """Which field of a record holds its text."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from decimal import Decimal
 from itertools import chain, islice
 from typing import Any
 
@@ -115,8 +117,11 @@ def _fields_of_a_turn(records: list[Any]) -> list[str]:
 
 def text_of(record: Any, field: str) -> str:
     """Several strings under one name, as the turns of a chat are, get a line each."""
-    if isinstance(record, dict) and isinstance(record.get(field), str):
-        return record[field]
+    value = record.get(field) if isinstance(record, dict) else None
+    if isinstance(value, str):
+        return value
+    if isinstance(value, bool | int | float | Decimal) and not math.isnan(value):  # NaN is pandas' empty cell
+        return str(value).lower()
     if chat := named_chat(record.get(field) if isinstance(record, dict) else record):
         return chat
     return "\n".join(_pick(record, field.lower().split(".") if isinstance(record, dict) else []))
