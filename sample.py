@@ -11,7 +11,7 @@ import sys
 from dataclasses import asdict
 
 from gptlet import commands, errors, handover
-from gptlet.run.folder import kept_figures, last_run
+from gptlet.run.folder import last_run, model_metadata
 from gptlet.run.huggingface import load_model, open_model, read_weights
 from gptlet.runtime import choose_device
 from gptlet.sampling.half_weights import place_for_inference
@@ -44,16 +44,17 @@ def print_samples(
 
 def main(arguments: list[str]) -> None:
     try:
-        settings = handover.own_sampling_flags(arguments)
-    except errors.NotOnTheList as reason:  # such as a chat, or someone else's model
+        settings = handover.parse_sampling_flags(arguments)
+    except errors.NeedsToolbox as reason:  # for a chat, say. A run on a plain text never needs gptlet/toolbox/
         return handover.toolbox_module("commands.sample", reason).main(arguments, print_samples)
 
     prompts = read_prompts(settings) or [""]
     device = choose_device(settings.device)
     stored = open_model(settings.model or last_run())
     tokenizer = load_tokenizer(stored.name)
-    model = load_model(stored, read_weights(stored), kept_figures(stored.path))
-    use_cache = bool(stored.activation) or cache_works(model)  # an edit to the model can break the KV cache
+    weights = read_weights(stored)
+    model = load_model(stored, weights, model_metadata(stored.path))  # and check that model/ computes what was saved
+    use_cache = stored.is_gpt2 or cache_works(model)  # an edit to the model can break the KV cache
     place_for_inference(model, device, settings.precision)
     print_samples(Sampler(model, tokenizer, use_cache), prompts, settings)
 

@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from gptlet import commands, edits, errors, flags, handover, hashing
 from gptlet.model.gpt import GPT, initialize  # gptlet/model is a link to model/
 from gptlet.run import huggingface, weights
-from gptlet.run.claim import claim_folder, content_hashes, settings_for
+from gptlet.run.claim import content_hashes, find_run, settings_for
 from gptlet.run.folder import RunFolder
 from gptlet.run.plan import Plan, fit_to_device, inherited, make_plan, print_plan, resolve_settings
 from gptlet.run.run import Run, open_run
@@ -36,13 +36,15 @@ from gptlet.training.optimizer import make_optimizer
 
 
 def plan_run(given: dict[str, Any], folder: RunFolder, world_size: int) -> Plan:
-    """Find the run that these flags ask for, tokenize its text, and choose every setting that was left unset."""
+    """Find the run that the `given` flags ask for, tokenize its text, and choose every setting that was not given."""
     text = find_text(given.get("text", ()), given.get("val", ()))
-    claim = claim_folder(folder, Settings, given, text.name, content_hashes(given, text), edits.trainer_code(__file__))
+    hashes = content_hashes(given, text)
+    code = edits.trainer_code(__file__)
+    claim = find_run(folder, Settings, given, text.name, hashes, code)  # the same flags, text and code resume a run
     settings = settings_for(Settings, given, claim)  # a resumed run brings its own
     base, tokenizer = inherited(settings, claim)  # the model to fine-tune, and a tokenizer. Either may be None
 
-    speed = sizing.measure_speed(settings, train_step, world_size)  # for a budget in minutes
+    speed = sizing.measure_speed(settings, train_step, world_size)  # only for a budget in minutes
     sizing.require_time_for_a_step(settings, given, speed)
     corpus = load_corpus(text, settings, tokenizer, recipe.max_vocab(settings, speed))  # which may learn a tokenizer
 
@@ -61,7 +63,7 @@ def initial_model(plan: Plan) -> GPT:
     model = GPT(plan.config)
     initialize(model, classic=settings.initial_weights == "classic")
     if settings.initial_weights == "quick":
-        embeddings.start_from_text(model, plan.corpus.train)
+        embeddings.start_from_text(model, plan.corpus.train)  # the first loss is then higher, and falls faster
     return model
 
 
@@ -85,7 +87,7 @@ def train_step(
         model.require_backward_grad_sync = micro is batch[-1]  # type: ignore[assignment]
         with runtime.autocast:
             loss = model(micro.inputs, micro.targets, logits_at=micro.scored)
-        # `loss` is a mean over this micro-batch. Of 4 equal ones each counts 1/4, and their sum is the batch's mean.
+        # `loss` is a mean over this micro-batch. Weighted by their shares of the batch, these sum to the batch's mean.
         loss = loss * micro.fraction
         scaler.scale(loss).backward()
         train_loss += loss.detach()
@@ -120,22 +122,23 @@ def train(run: Run, model: GPT | None = None) -> None:
             embeddings.match_frequencies(model, corpus.train, runtime)
 
     while True:
-        if run.evaluation_due():
+        if run.evaluation_due():  # up to ten times in a run, and after the last step
             run.record(evaluate(model, run.val_batches(), corpus.tokenizer, runtime))
         if run.is_over():  # the budget is spent, or Ctrl-C
             break
         if run.save_due():
             run.save()
         batch = get_batch(corpus.train, settings, run.step, runtime)
-        run.end_step(train_step(network, optimizer, batch, run.lr_scale(), settings.grad_clip, runtime))
+        figures = train_step(network, optimizer, batch, run.lr_scale(), settings.grad_clip, runtime)
+        run.end_step(figures)
     run.save()
 
 
 def main(arguments: flags.Arguments) -> Path:
     """Train or resume a run, and return its folder."""
     try:
-        given = handover.own_training_flags(arguments)
-    except errors.NotOnTheList as reason:  # such as a table, a chat or someone else's model
+        given = handover.parse_training_flags(arguments)
+    except errors.NeedsToolbox as reason:  # for a CSV file or a chat, say. A plain text never needs gptlet/toolbox/
         return handover.toolbox_module("commands.train", reason).main(arguments, __file__, train, train_step)
 
     # Under torchrun several processes run this file. The first, rank 0, makes the plan and sends it to the others.

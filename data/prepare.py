@@ -28,8 +28,8 @@ def print_corpus(corpus: Corpus) -> None:
 
 def main(arguments: list[str]) -> None:
     try:
-        settings = handover.own_preparing_flags(arguments)
-    except errors.NotOnTheList as reason:  # such as a table, or a hub dataset
+        settings = handover.parse_preparing_flags(arguments)
+    except errors.NeedsToolbox as reason:  # such as a table, or a hub dataset
         return handover.toolbox_module("commands.others", reason).prepare(arguments, print_corpus)
 
     text = find_text(settings.text, settings.val)

@@ -8,8 +8,8 @@ class Error(Exception):
     """A problem that the user can fix. The message names the cause and the way out."""
 
 
-class NotOnTheList(Error):
-    """A flag, a text or a model that the trainer does not know. handover.py passes it on to the toolbox."""
+class NeedsToolbox(Error):
+    """A flag, a text or a model that the trainer does not know. The script then hands its command to the toolbox."""
 
 
 def require(condition: object, message: str) -> None:

@@ -14,7 +14,7 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
-from gptlet.errors import Error, NotOnTheList, brief, require
+from gptlet.errors import Error, NeedsToolbox, brief, require
 from gptlet.files import shipped, user_path
 from gptlet.settings import flag, overlay
 from gptlet.terminal import note_once
@@ -22,11 +22,12 @@ from gptlet.tokens.reading import decoded
 
 Arguments = list[str] | dict[str, Any]  # a command line, or the keywords of `gptlet.train`
 FLAG = re.compile(r"--?[A-Za-z][\w-]*")  # so that "- item" and "-5" are words
-DESCRIBED = re.compile(r"^(?:    # (.*)\n)?    (\w+): [^#\n]*(?:# (.*))?", re.MULTILINE)  # comment, field, comment
+# A field, with its help: a comment above it, a comment beside it, or a docstring below it.
+DESCRIBED = re.compile(r'^(?:    # (.*)\n)?    (\w+): [^#\n]*(?:# (.*)|\n    """(.*)""")?', re.MULTILINE)
 TYPE_NAMES = {int: "a whole number", float: "a number", str: "a string"}
 
 
-class UnknownSettings(NotOnTheList):
+class UnknownSettings(NeedsToolbox):
     def __init__(self, message: str, names: list[str]) -> None:
         super().__init__(message)
         self.names = names  # as the user spelt them
@@ -76,9 +77,9 @@ def parse(kind: type, arguments: list[str], command: str, words: str) -> dict[st
 def exit_with_help(kind: type, command: str, words: str) -> None:
     helps: dict[str, str] = {}
     for base in filter(is_dataclass, reversed(kind.__mro__)):
-        for above, name, beside in DESCRIBED.findall(inspect.getsource(base)):
+        for above, name, beside, below in DESCRIBED.findall(inspect.getsource(base)):
             helps.pop(name, None)  # so that it stands where it was last declared
-            helps[name] = beside or above
+            helps[name] = beside or above or below
     parser = argparse.ArgumentParser(usage=f"gptlet {command} {words.upper()} [FLAG ...]", description=kind.__doc__)
     types = field_types(kind)
     for name in filter(types.get, helps):

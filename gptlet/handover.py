@@ -1,7 +1,7 @@
-"""Which commands are the trainer's own. A script hands any other to gptlet/toolbox/, before it has written anything.
+"""Parse a script's flags, and raise NeedsToolbox if they ask for more than the trainer does. Skip this on a first read.
 
-The trainer's jobs are one plain text, its own models and OpenAI's. This file says what it declines, and never what to
-do about that. It goes by flags, names and a model's own files: it reads no text, and uses no network.
+The trainer handles one plain text, its own models and OpenAI's. Tables, chats and other people's models go to the
+optional gptlet/toolbox/. That is decided from flags, names and a model's own files, with no network and no writing.
 """
 
 import glob
@@ -12,7 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from gptlet.errors import Error, NotOnTheList, require
+from gptlet.errors import Error, NeedsToolbox, require
 from gptlet.files import PACKAGE, read_json, user_path
 from gptlet.flags import Arguments, read_config, read_flags, with_config
 from gptlet.hub import SHORT_NAMES, WEIGHTS, is_local
@@ -36,7 +36,7 @@ FOREIGN_FILES = ("generation_config.json", "adapter_config.json", "special_token
 
 
 def toolbox_module(name: str, reason: object) -> ModuleType:
-    require(HAS_TOOLBOX, f"{reason}\nWhat the trainer does not know needs the toolbox, and gptlet/toolbox/ is missing.")
+    require(HAS_TOOLBOX, f"{reason}\nUnless that is a typo, it needs the toolbox, and gptlet/toolbox/ is missing.")
     return importlib.import_module(f"gptlet.toolbox.{name}")
 
 
@@ -49,7 +49,7 @@ def exit_if_help(command: str, arguments: Arguments) -> None:
         read_flags(kinds[command], arguments, command, words="prompt" if command == "sample" else "text")
 
 
-def own_training_flags(arguments: Arguments) -> dict[str, Any]:
+def parse_training_flags(arguments: Arguments) -> dict[str, Any]:
     """The settings that were given by flag or by --config. A run that --out names brings its text."""
     exit_if_help("train", arguments)
     given = read_flags(Settings, arguments, "train", words="text")
@@ -63,7 +63,7 @@ def own_training_flags(arguments: Arguments) -> dict[str, Any]:
     return given
 
 
-def own_sampling_flags(arguments: list[str]) -> SampleSettings:
+def parse_sampling_flags(arguments: list[str]) -> SampleSettings:
     exit_if_help("sample", arguments)
     settings = SampleSettings(**read_flags(SampleSettings, arguments, "sample", words="prompt"))
     is_at_a_terminal = sys.stdin and sys.stdin.isatty() and sys.stdout.isatty()
@@ -72,7 +72,7 @@ def own_sampling_flags(arguments: list[str]) -> SampleSettings:
     return settings
 
 
-def own_preparing_flags(arguments: list[str]) -> PrepareSettings:
+def parse_preparing_flags(arguments: list[str]) -> PrepareSettings:
     exit_if_help("prepare", arguments)
     given = read_flags(PrepareSettings, arguments, "prepare", words="text")
     require_own_inputs(given)
@@ -82,7 +82,7 @@ def own_preparing_flags(arguments: list[str]) -> PrepareSettings:
 
 def decline_if(condition: object, reason: str) -> None:
     if condition:
-        raise NotOnTheList(reason)
+        raise NeedsToolbox(reason)
 
 
 def require_own_inputs(given: dict[str, Any]) -> None:

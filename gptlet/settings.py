@@ -94,7 +94,7 @@ class Settings(TextSettings, GPTConfig):
     keep: Literal["best", "last"] = option()  # The model to keep. Unset: the best, or with little held out the last.
     eval_tokens: int = option(1)  # Score at most this many validation tokens. Unset: all that the budget can afford.
     eval_every: int = option(1)  # Steps between evaluations. Unset: up to 10 in a run, more in a long one.
-    save_every: int = option(1)  # Steps between checkpoints. One is also saved every 1 to 5 minutes.
+    save_every: int = option(1)  # Steps between checkpoints. One is also saved about once a minute.
     keep_every: int = option(1)  # Also keep the model of every Nth step, in RUN/checkpoints/step-N.
     prompt: tuple[str, ...] = ()  # Show how the model continues this text as it trains.
     sample_every: int = option(1)  # Steps between those samples. Unset: a few times in a run.
@@ -192,6 +192,6 @@ def fill(settings: S, **chosen: object) -> S:
 
 
 def overlay(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
-    """A budget displaces a budget of any kind."""
+    """Merge settings, with `above` winning. Its budget, such as --steps, also removes any other, such as --minutes."""
     displaced = BUDGET if above.keys() & BUDGET else ()
     return {name: value for name, value in below.items() if name not in displaced} | above

@@ -23,7 +23,7 @@ from gptlet.commands import import_script, main
 from gptlet.hub import SHORT_NAMES, model_folder
 from gptlet.model.config import GPTConfig
 from gptlet.model.gpt import GPT
-from gptlet.run.folder import kept_figures
+from gptlet.run.folder import model_metadata
 from gptlet.run.huggingface import load_model, open_model, read_weights
 from gptlet.sampling.half_weights import place_for_inference
 from gptlet.sampling.sampler import Sampler
@@ -192,7 +192,7 @@ def assert_same_weights(a, b):
 def model_of(run):
     """As sample.py loads it, in float32 on the CPU."""
     stored = open_model(str(run))
-    return load_model(stored, read_weights(stored), kept_figures(stored.path))
+    return load_model(stored, read_weights(stored), model_metadata(stored.path))
 
 
 @torch.no_grad()

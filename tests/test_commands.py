@@ -14,7 +14,9 @@ def test_every_command_has_help(cli, capsys, command):
     assert command in cli("--help")[1]
     with pytest.raises(SystemExit, match="0"):
         cli(command, "--help")
-    assert f"usage: gptlet {command}" in capsys.readouterr().out
+    usage, *entries = capsys.readouterr().out.split("\n  --")
+    assert f"usage: gptlet {command}" in usage
+    assert entries and all("." in entry.partition("Default:")[0] for entry in entries)  # each flag has a sentence
 
 
 def test_the_commands_help_does_not_wait_for_torch():

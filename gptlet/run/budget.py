@@ -116,7 +116,7 @@ class Budget:
     def is_spent(self) -> bool:
         return self.steps_done > 0 and self.progress() + self.step_progress() / 2 >= 1
 
-    def evaluation_due(self) -> bool:
+    def calls_for_evaluation(self) -> bool:
         if self.settings.eval_every:
             return self.state.step % self.settings.eval_every == 0
         if self.steps:  # never by the clock, or the best model would depend on it

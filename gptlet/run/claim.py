@@ -56,7 +56,7 @@ def content_hashes(given: dict[str, Any], text: Text) -> dict[str, str]:
     return hashes
 
 
-def claim_folder(
+def find_run(
     folder: RunFolder, kind: type[Settings], given: dict[str, Any], name: str, hashes: dict[str, str], code: Code
 ) -> Claim:
     fixed = sorted(given.keys() - {"text", *BUDGET, *EXECUTION, *NOT_STORED})

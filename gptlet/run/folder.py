@@ -157,7 +157,7 @@ def last_run(quietly: bool = False) -> str:
         folder = max(others, key=lambda path: path.stat().st_mtime).parent
     require(not (folder / DIVERGED).exists(), f"the loss of the last run, {folder}, diverged. Name the model to use.")
     if not quietly:
-        note(f"Using {folder}, the newest run.")
+        note(f"Using {folder}, the run that was trained last.")
     return str(folder)
 
 
@@ -209,8 +209,8 @@ def checkpoint_metadata(folder: Path) -> dict[str, str]:
     return _metadata(folder / CHECKPOINT, WAY_OUT)
 
 
-def kept_figures(folder: Path) -> dict[str, str]:
-    """The metadata of a folder's model. In a run: its step and its validation figures."""
+def model_metadata(folder: Path) -> dict[str, str]:
+    """That of model.safetensors. In a run it has the step and the validation loss of the model that is kept."""
     return _metadata(folder / WEIGHTS, "Restore it or, in a run, delete it: --out RUN then writes the latest weights.")
 
 
@@ -228,7 +228,7 @@ def is_free(folder: Path) -> bool:
     with suppress(Error, OSError):
         if not is_run(folder) or (folder / DIVERGED).exists():
             return is_empty(folder)
-        has_model = (folder / WEIGHTS).exists() and kept_figures(folder).get("step") not in ("0", "1")
+        has_model = (folder / WEIGHTS).exists() and model_metadata(folder).get("step") not in ("0", "1")
         has_rows = any(row["step"] > 1 for row in read_rows(folder))
         return checkpoint_metadata(folder).get("step", "0") == "0" and not (has_model or has_rows)
     return False

@@ -51,6 +51,11 @@ class StoredModel:
     config: GPTConfig
     activation: str | None  # transformers' name for GPT-2's kind of GELU, or None for an edited model
 
+    @property
+    def is_gpt2(self) -> bool:
+        """False if it was trained with an edit to model/ that changes the logits."""
+        return self.activation is not None
+
 
 def flip(name: str, weight: Tensor) -> Tensor:
     """The files keep a block's matrices as (in, out), and nn.Linear as (out, in)."""
@@ -114,7 +119,7 @@ def read_weights(stored: StoredModel) -> Weights:
     """By our names, and laid out as ours are."""
     with open_tensors(weights_file(stored.name)) as file:
         weights: dict[str, Tensor] = {key.removeprefix("transformer."): file.get_tensor(key) for key in file.keys()}
-    return {name: flip(name, w) for name, w in weights.items() if not (stored.activation and name.endswith(MASKS))}
+    return {name: flip(name, w) for name, w in weights.items() if not (stored.is_gpt2 and name.endswith(MASKS))}
 
 
 def load_model(stored: StoredModel, weights: Weights, metadata: dict[str, str]) -> GPT:
@@ -122,10 +127,10 @@ def load_model(stored: StoredModel, weights: Weights, metadata: dict[str, str]) 
     model, misfits = _filled_model(stored, weights, stored.config, GPT)
     weights.clear()  # to free their memory
     logits = metadata.get("logits", "")
-    require(stored.activation or logits, f"{stored.name} has lost its edit's logits. Train on with --init.")
+    require(stored.is_gpt2 or logits, f"{stored.name} has lost its edit's logits. Train on with --init.")
     if misfits or not computes_as_saved(model.eval(), stored.activation, logits):
         cause = f"the code in model/ computes something else than {stored.name}"
-        require(stored.activation, f"{cause}, an edited model. A run's own code is in {stored.path / 'code'}.")
+        require(stored.is_gpt2, f"{cause}, an edited model. A run's own code is in {stored.path / 'code'}.")
         raise Error(f"{cause}, which is plain GPT-2. Undo the edit, or put it behind a field of GPTConfig.")
     return model
 
@@ -142,14 +147,14 @@ def _filled_model(stored: StoredModel, weights: Weights, config: GPTConfig, kind
     """Also return the weights that only one side has, or that differ in shape."""
     damaged = f"the weights of {stored.name} do not fit the plain GPT-2 of its config.json"
     expected = (12 * config.n_layer * config.n_embd + config.vocab_size + config.context) * config.n_embd
-    has_enough = not stored.activation or sum(weight.numel() for weight in weights.values()) >= expected / 2
+    has_enough = not stored.is_gpt2 or sum(weight.numel() for weight in weights.values()) >= expected / 2
     require(has_enough, f"{damaged}: most are missing. Restore the files.")  # before that shape is allocated
     model = empty_model(config, kind)
     ours = {name: (weight.shape, weight.is_floating_point()) for name, weight in named_weights(model).items()}
     theirs = {name: (weight.shape, weight.is_floating_point()) for name, weight in weights.items()}
     misfits = sorted(name for name in ours | theirs if ours.get(name) != theirs.get(name))
     if misfits:
-        require(not (stored.activation and has_gpt2_weights(model)), f"{damaged}: see {some(misfits, 3)}. Restore it.")
+        require(not (stored.is_gpt2 and has_gpt2_weights(model)), f"{damaged}: see {some(misfits, 3)}. Restore it.")
         model = kind(config)
         initialize(model, classic=True)
     for name, weight in named_weights(model).items():

@@ -45,7 +45,7 @@ class Log:
         self.prompts = settings.prompt or (tokens.default_prompt(is_fine_tune=bool(settings.init)),)
         # Always the same seed, so that what changes from one sample to the next is the model.
         self.draw = DrawSettings(max_new_tokens=60, seed=settings.seed)
-        Sampler(model, corpus.tokenizer).begin(settings.prompt, self.draw)  # refuse one now, not in mid-run
+        Sampler(model, corpus.tokenizer).encode_prompts(settings.prompt, self.draw)  # refuse one now, not in mid-run
         self.sampled_step, self.sampled_fifth = self.state.step, int(5 * budget.progress())
 
     def open(self, bar: Callable[..., None]) -> None:
@@ -127,7 +127,8 @@ class Log:
     def _tell(self, row: Row) -> None:
         line, pace, progress = f"step {row['step']:,}", "", self.budget.progress()
         if "train_loss" in row:
-            del self.recent_losses[: -min(20, 1 + row["step"] // 20)]  # early on, a longer mean would lag far behind
+            # What is shown is a mean of up to 20 steps. Early on it is of fewer, or it would lag far behind.
+            del self.recent_losses[: -min(20, 1 + row["step"] // 20)]
             line += f"  training loss {sum(self.recent_losses) / len(self.recent_losses):.3f}"
             left = (self.state.seconds - self.state.start_seconds) * max(0, 1 / max(progress, 1e-9) - 1)
             pace = f"  {count(row['tokens_per_second'])} tokens/s  {duration(left)} left"
@@ -144,7 +145,7 @@ class Log:
             self.told_at = self.state.seconds
 
     def sample_due(self) -> bool:
-        """The last step's sample is not: it is drawn when the run is over, and off its clock."""
+        """Never at the last step: `Run.finish` draws that sample, off the budget's clock."""
         settings, step = self.plan.settings, self.state.step
         if self.budget.is_spent():
             return False
@@ -171,7 +172,7 @@ class Log:
         return Sampler(self.model, self.plan.corpus.tokenizer, cache_works(self.model), inference_mode=False)
 
     def _write_sample(self, prompt: str) -> None:
-        [row] = self.sampler.begin([prompt], self.draw)
+        [row] = self.sampler.encode_prompts([prompt], self.draw)
         for _ in self.sampler.extend([row], self.draw, self.sampler.randomness(self.draw.seed)):
             if self.budget.own_signal:
                 break

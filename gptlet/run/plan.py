@@ -1,4 +1,4 @@
-"""Settle a run before any of it is trained. `plan_run` in train.py calls these in turn."""
+"""Settle a run before any of it is trained: its settings, its model's shape, and how it fits the device."""
 
 import math
 from dataclasses import dataclass, replace
@@ -12,7 +12,7 @@ from gptlet.edits import edited_since
 from gptlet.errors import Error, require
 from gptlet.model.config import GPTConfig
 from gptlet.run.claim import Claim, refusal
-from gptlet.run.folder import RunFolder, State, kept_figures, read_rows, read_run, run_of
+from gptlet.run.folder import RunFolder, State, model_metadata, read_rows, read_run, run_of
 from gptlet.run.huggingface import StoredModel, load_model, open_model, read_weights, weights_file
 from gptlet.run.weights import count_parameters, has_gpt2_weights, outline_of
 from gptlet.runtime import Runtime, choose_device, choose_dtype, free_memory
@@ -94,7 +94,7 @@ def describe_base(stored: StoredModel, settings: Settings) -> fine_tuning.Base:
     tokens_seen = 20 * count_parameters(outline)  # as is usual, where nothing says otherwise
     if run and "init" not in trained_with:
         tokens_seen = max((row.get("token_count", 0) for row in read_rows(run)), default=0) or tokens_seen
-    is_gpt2 = bool(stored.activation) and has_gpt2_weights(outline)
+    is_gpt2 = stored.is_gpt2 and has_gpt2_weights(outline)
     return fine_tuning.Base(stored.config, trained_with, tokens_seen, is_gpt2, needs < 0.9 * free_memory(device))
 
 
@@ -138,7 +138,7 @@ def check_budget_and_code(plan: Plan, state: State) -> None:
             raise refusal(folder, f"it has trained for {state.step:,} steps, and {flag(name)} counts those too")
         if not steps and name not in state.budget and 60 * settings.minutes <= state.seconds:
             raise refusal(folder, f"it has trained for {state.seconds / 60:g} minutes, and --minutes counts those too")
-    elif state.finished and kept_figures(folder):
+    elif state.finished and model_metadata(folder):
         require(not edited, f"{folder} is finished, and the code has been edited since: {edited}. Choose a new --out.")
         note(f"{folder} is finished, and is left as it is. With --out {folder}, you can extend it or log it to wandb.")
         plan.is_finished = not settings.dry_run
@@ -151,7 +151,7 @@ def check_budget_and_code(plan: Plan, state: State) -> None:
 
 
 def loss_to_beat(folder: Path, has_other_code: bool) -> float:
-    kept = kept_figures(folder) if (folder / "config.json").exists() else {}
+    kept = model_metadata(folder) if (folder / "config.json").exists() else {}
     if "val_loss" not in kept or kept.get("step") == "0":
         return math.inf
     try:
@@ -192,12 +192,13 @@ def print_plan(plan: Plan, runtime: Runtime) -> None:
     tokens = steps * settings.batch_size * row_length if steps else recipe.planned_tokens(settings, corpus, plan.speed)
     budget = f"{plural(steps, 'step')}:" if steps else f"{settings.minutes:g} min: roughly"
     start = f", from its checkpoint at step {state.step:,}" if state else ""
+    recipe_names = [name for name in RECIPE if name != "muon_lr" or settings.optimizer == "muon"]
     lines = [
         f"Run      {plan.folder.path}{start}",
         f"Text     {names}: {corpus.describe()}. {count(scored)} validation tokens are scored",
         f"Model    {settings.init or 'new'}, {count(plan.parameter_count)} parameters: {shape}",
         f"Batch    {settings.batch_size} x {row_length:.0f} tokens, {settings.micro_batch_size} to a micro-batch",
-        f"Recipe   {listed(settings, RECIPE)}",
+        f"Recipe   {listed(settings, recipe_names)}",
         f"Device   {runtime.describe()}, about {size(plan.memory)} for tensors",
         f"Budget   {budget} {count(tokens)} tokens, {tokens / corpus.train.epoch_tokens:,.2f} epochs",
     ]

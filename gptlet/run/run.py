@@ -103,7 +103,7 @@ class Run:
         return lr_scale(self.settings, self.budget.steps_done, self.budget.progress(), self.budget.step_progress())
 
     def end_step(self, figures: Figures) -> None:
-        """Count a step, and log its figures."""
+        """Count a step, and log its figures. If an evaluation is due, its row waits for `record` to add `val_loss`."""
         self._write_pending_row()  # in case the loop has skipped an evaluation
         was_compiling = self.step == self.first_step and self.settings.compile
         self.state.step += 1
@@ -114,7 +114,7 @@ class Run:
             self._write(f"the model of step {self.step}", self._write_model_copy)
         if self.log.sample_due():
             self.log.write_samples()
-        if self.budget.is_spent() or self.budget.evaluation_due():
+        if self.budget.is_spent() or self.budget.calls_for_evaluation():
             rows = self.log.read_steps()
             self.state.pending_eval = rows.pop()
             self.log.write(rows)
@@ -125,6 +125,7 @@ class Run:
             self._check_losses(rows[-1])
 
     def evaluation_due(self) -> bool:
+        """`end_step` has decided that."""
         return self.state.pending_eval is not None and not self.budget.signal
 
     def val_batches(self) -> Batches:
@@ -192,7 +193,7 @@ class Run:
         self.log.write_samples()
         if not self.budget.steps and self.budget.steps_done >= self.budget.step_limit:
             note("Stopped early, since the text is used up. More text would help; more time would not.")
-        kept, first_row = run_files.kept_figures(folder), next(run_files.read_rows(folder), {})
+        kept, first_row = run_files.model_metadata(folder), next(run_files.read_rows(folder), {})
         note(f"Trained {plural(self.step, 'step')} in {duration(self.state.seconds)}.")
         result = f"{folder} keeps the {self.settings.keep} model, from step {int(kept.get('step', 0)):,}"
         if "val_loss" in kept:

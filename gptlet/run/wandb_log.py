@@ -12,7 +12,16 @@ from typing import Any
 from gptlet.edits import Code, code_hash
 from gptlet.errors import brief
 from gptlet.files import write_json
-from gptlet.run.folder import SAMPLES, WANDB_PROJECTS, Row, RunFolder, in_sweep, kept_figures, read_rows, wandb_projects
+from gptlet.run.folder import (
+    SAMPLES,
+    WANDB_PROJECTS,
+    Row,
+    RunFolder,
+    in_sweep,
+    model_metadata,
+    read_rows,
+    wandb_projects,
+)
 from gptlet.settings import DEFAULTS, NOT_STORED
 from gptlet.terminal import note
 
@@ -111,7 +120,7 @@ class WandbLog:
 
     def _send_results(self) -> None:
         folder = self.folder.path
-        kept = kept_figures(folder)  # left to itself the summary has the last figures, and not the kept model's
+        kept = model_metadata(folder)  # left to itself the summary has the last figures, and not the kept model's
         self.run.summary.update({key: float(kept[key]) for key in ("val_loss", "val_bits_per_byte") if key in kept})
         if "step" in kept:
             self.run.summary["best_step"] = int(kept["step"])

@@ -1,4 +1,7 @@
-"""Text in, text out: encode the prompts, put them in batches that fit in memory, and decode what is drawn."""
+"""Text in, text out: encode the prompts, put them in batches that fit in memory, and run model/generate.py on those.
+
+The ids that are drawn become text again in `Continuation.add`.
+"""
 
 import os
 import re
@@ -35,24 +38,24 @@ class Sampler:
 
     def stream(self, prompt: str, settings: DrawSettings) -> Iterator[str]:
         """Yield one sample's text as it comes, in whole characters."""
-        rows = self.begin([prompt], settings)
-        self.batch_size(rows, settings)  # which refuses what does not fit
+        rows = self.encode_prompts([prompt], settings)
+        self.batch_size(rows, settings)  # only to refuse a sample that does not fit in memory
         return filter(None, self.extend(rows, settings, self.randomness(settings.seed)))
 
     def samples(self, prompts: Sequence[str], settings: DrawSettings) -> Iterator[Sample]:
         """Yield each prompt's samples in turn. No more than a batch of them is held at a time."""
         total = len(prompts) * settings.num_samples
         require(total <= 10**6, f"{total:,} samples are past the limit of 1,000,000 at a time. Lower --num-samples.")
-        begun = self.begin(prompts, settings)
-        batch_size = self.batch_size(begun, settings)
+        encoded = self.encode_prompts(prompts, settings)
+        batch_size = self.batch_size(encoded, settings)
         for start in range(0, total, batch_size):
             stop = min(total, start + batch_size)
-            rows = [replace(begun[number // settings.num_samples]) for number in range(start, stop)]  # copies
+            rows = [replace(encoded[number // settings.num_samples]) for number in range(start, stop)]  # copies
             for _ in self.extend(rows, settings, self.randomness(settings.seed, slice(start, stop), total)):
                 pass
             yield from (row.sample() for row in rows)
 
-    def begin(self, prompts: Sequence[str], settings: DrawSettings) -> list[Continuation]:
+    def encode_prompts(self, prompts: Sequence[str], settings: DrawSettings) -> list[Continuation]:
         """A row for each prompt, with its ids and nothing drawn yet."""
         context = self.model.config.context
         rows = [self.tokenizer.continuation(prompt, settings, context) for prompt in prompts]
@@ -66,6 +69,7 @@ class Sampler:
     def extend(self, rows: list[Continuation], settings: DrawSettings, randomness: Iterator[Tensor]) -> Iterator[str]:
         """Draw tokens until every row is finished, and yield the text that each token adds."""
         end_ids = tuple(index for index in rows[0].end_ids if 0 <= index < self.model.config.vocab_size)
+        # The temperature, top_k and the other settings that shape the probabilities have the same names in both.
         options = {name: value for name, value in values_of(DrawSettings, settings).items() if hasattr(Sampling, name)}
         prompts = [row.prompt_ids + row.token_ids for row in rows]
         steps = self.draw(prompts, Sampling(**options, end_ids=end_ids), settings, randomness)

@@ -26,13 +26,14 @@ PREPARED_FORMAT = 3
 SHARD_TOKENS = 100_000_000
 ID_TYPES = {"uint16": "<u2", "uint32": "<u4"}
 IGNORE = -100  # a target that is not scored
-Rows = tuple[np.ndarray, np.ndarray]  # inputs and targets, each (rows, time)
+Batch = tuple[np.ndarray, np.ndarray]  # inputs and targets, each (rows, time)
 
 
 class Tokens:
     """Shards on disk, read as one long array of ids.
 
-    A row of a batch is a window of that array, and is known by the position at which it starts.
+    A row of a batch is a window of that array, and `rows` are the positions at which such windows start.
+    All are equally long. The methods that say so are there for a subclass whose rows are not.
     """
 
     def __init__(self, folder: Path, shards: list[dict[str, Any]], id_type: str, tokenizer: Tokenizer) -> None:
@@ -84,7 +85,7 @@ class Tokens:
         """How many targets of each row are trained on."""
         return np.full(len(rows), context)
 
-    def read(self, rows: np.ndarray, context: int) -> Rows:
+    def read(self, rows: np.ndarray, context: int) -> Batch:
         """A token's target is the token after it."""
         windows = self.windows(rows, context + 1)  # (rows, context + 1)
         return windows[:, :-1], windows[:, 1:]
@@ -93,7 +94,7 @@ class Tokens:
         """Windows that do not overlap, so that each token is scored once."""
         return context * evenly_spaced(math.ceil((len(self) - 1) / context), max_tokens / context)
 
-    def read_to_score(self, rows: np.ndarray, context: int) -> Rows:
+    def read_to_score(self, rows: np.ndarray, context: int) -> Batch:
         """End-of-text is not scored, since it is no part of the text."""
         inputs, targets = self.read(rows, min(context, len(self) - 1))
         past_the_end = rows[:, None] + 1 + np.arange(targets.shape[1]) >= len(self)

@@ -1,6 +1,7 @@
-"""The validation split. A text is cut into blocks of whole lines, and a block's own content picks its end and its side.
+"""The validation split: cut the text into blocks of about 1 kB, and hash each to a number from 0 to 1.
 
-So copies of a passage fall on one side, and a text that grows keeps its validation text. Memory stays flat.
+The blocks below 0.05 are the validation text. A block's content decides where it ends too. So all copies of a passage
+are either trained on or held out, and a text that grows keeps its validation text.
 """
 
 import hashlib
@@ -32,7 +33,7 @@ Reader = Callable[[], Iterator["Block"]]  # each call reads a text from its star
 
 
 class Block:
-    __slots__ = ("document", "lines", "number", "rank", "size")
+    __slots__ = ("document", "lines", "number", "hash", "size")
 
     def __init__(self, lines: list[str], document: object = None, number: int = 0) -> None:
         self.lines = lines  # each with its newline
@@ -40,8 +41,8 @@ class Block:
         self.number = number  # among those
         content = "".join(lines).strip().encode()
         self.size = len(content)
-        # A hash of the content, from 0 to 1. The blocks of lowest rank are the ones that are held out.
-        self.rank = int.from_bytes(hashlib.blake2b(content, digest_size=8).digest()) / 2**64
+        # From 0 to 1. The blocks of lowest hash are the ones that are held out.
+        self.hash = int.from_bytes(hashlib.blake2b(content, digest_size=8).digest()) / 2**64
 
     def continues(self, other: "Block | None") -> bool:
         """Whether it stands later in the same document."""
@@ -107,25 +108,35 @@ def cut_long_line(line: str) -> Iterator[str]:
 
 
 class Split:
-    """Read `blocks_to_train_on` as far as you like. `blocks_to_score` then has what was held out of that."""
+    """Read the training blocks first, all or only some. The validation blocks are then those held out on the way."""
 
     def __init__(self, read: Reader, read_val: Reader | None, settings: TextSettings) -> None:
         self.read, self.read_val, self.allow_overlap = read, read_val, settings.allow_overlap
         asked_for = VAL_FRACTION if settings.val_fraction is None else settings.val_fraction
         self.fraction = 0.0 if read_val else asked_for
-        self.candidates: list[Block] = []  # those of low rank, among which the validation text is chosen
+        self.candidates: list[Block] = []  # those of low hash, among which the validation text is chosen
         self.text_size = 0  # bytes that have been read
         self.left_out = 0  # bytes that are not trained on, since --val has them too
         self.shared: set[int] = set()  # hashes of the lines that both sides have. Scoring them would flatter the model
         self.unscored = 0  # bytes of those
 
-    def blocks_to_train_on(self, scratch: BinaryIO) -> Iterator[Block]:
-        """A hash of each of their lines waits in `scratch`, until the validation text is known."""
+    def training_blocks(self) -> Iterator[Block]:
+        """Each call reads the text again."""
+        self.candidates, self.text_size, self.left_out = [], 0, 0
+        if self.read_val and not self.allow_overlap:
+            return self._without(self.read_val())
+        return self._holding_out() if self.fraction else self.read()
+
+    def validation_blocks(self) -> Iterator[Block]:
+        return self.read_val() if self.read_val else iter(choose(self.candidates, self.fraction, self.text_size))
+
+    def recorded_training_blocks(self, scratch: BinaryIO) -> Iterator[Block]:
+        """`training_blocks`, with a hash of each line written to `scratch`, for `find_shared_lines`."""
         for block in self.training_blocks():
             scratch.write(array("q", map(hash, map(str.strip, block.lines))))
             yield block
 
-    def blocks_to_score(self, scratch: BinaryIO) -> Iterator[Block]:
+    def unshared_validation_blocks(self, scratch: BinaryIO) -> Iterator[Block]:
         """The validation blocks without their shared lines. A block that is mostly such lines is left out whole."""
         self.find_shared_lines(scratch)
         for block in self.validation_blocks():
@@ -158,21 +169,11 @@ class Split:
             notes.append(f"Left {size(self.unscored)} of validation text unscored, since training has the same lines.")
         return {"unscored_bytes": self.unscored, "notes": notes}
 
-    def training_blocks(self) -> Iterator[Block]:
-        """Each call reads the text again."""
-        self.candidates, self.text_size, self.left_out = [], 0, 0
-        if self.read_val and not self.allow_overlap:
-            return self._without(self.read_val())
-        return self._holding_out() if self.fraction else self.read()
-
-    def validation_blocks(self) -> Iterator[Block]:
-        return self.read_val() if self.read_val else iter(choose(self.candidates, self.fraction, self.text_size))
-
     def _without(self, val: Iterable[Block]) -> Iterator[Block]:
-        ranks = {block.rank for block in val if block.size >= SHORT_LINE}
+        in_val = {block.hash for block in val if block.size >= SHORT_LINE}
         for block in self.read():
             self.text_size += block.size
-            if block.rank in ranks:
+            if block.hash in in_val:
                 self.left_out += block.size
             else:
                 yield block
@@ -180,11 +181,11 @@ class Split:
         require(has_text_left, "--val holds all of the training text. Name another, or add --allow-overlap.")
 
     def _holding_out(self) -> Iterator[Block]:
-        limit = 1.0  # a block that ranks below this is a candidate. While the text is short, every block is
+        limit = 1.0  # a block whose hash is below this is a candidate. While the text is short, every block is
         candidates_size = 0
         for block in self.read():
             self.text_size += block.size
-            if block.rank >= limit:
+            if block.hash >= limit:
                 yield block
                 continue
             self.candidates.append(block)
@@ -192,28 +193,28 @@ class Split:
             has_too_many = limit == 1 or candidates_size > 3 * MAX_VAL
             if has_too_many and self.text_size >= SHORT_TEXT:  # so some of them go to training
                 limit = min(self.fraction, limit / 2)
-                released = [each for each in self.candidates if each.rank >= limit]
-                self.candidates = [each for each in self.candidates if each.rank < limit]
+                released = [each for each in self.candidates if each.hash >= limit]
+                self.candidates = [each for each in self.candidates if each.hash < limit]
                 candidates_size = sum(each.size for each in self.candidates)
                 yield from released
 
-        held_out = {block.rank for block in self.validation_blocks()}
-        yield from (block for block in self.candidates if block.rank not in held_out)
+        held_out = {block.hash for block in self.validation_blocks()}
+        yield from (block for block in self.candidates if block.hash not in held_out)
 
 
 def choose(candidates: list[Block], fraction: float, text_size: int) -> list[Block]:
-    """The blocks that rank below `fraction`, each once. If there is none, the lowest stands in for them."""
-    copies = Counter(block.rank for block in candidates)
-    distinct = {block.rank: block for block in candidates}
+    """The blocks whose hash is below `fraction`, each once. If there is none, the lowest stands in for them."""
+    copies = Counter(block.hash for block in candidates)
+    distinct = {block.hash: block for block in candidates}
     usual_copies = statistics.median_high(copies.values()) if copies else 1
     most = (fraction + 0.2) * text_size / usual_copies
     chosen: set[float] = set()
     chosen_size = 0
-    for rank, block in sorted(distinct.items()):
-        if (rank >= fraction and chosen) or chosen_size + block.size > MAX_VAL:
+    for _, block in sorted(distinct.items()):
+        if (block.hash >= fraction and chosen) or chosen_size + block.size > MAX_VAL:
             break
         # What a text says more often than the rest, such as the commonest name in a list, must be learned.
-        if block.size and copies[rank] <= usual_copies and chosen_size + block.size <= most:
-            chosen.add(rank)
+        if block.size and copies[block.hash] <= usual_copies and chosen_size + block.size <= most:
+            chosen.add(block.hash)
             chosen_size += block.size
-    return [block for rank, block in distinct.items() if rank in chosen]
+    return [block for block in distinct.values() if block.hash in chosen]

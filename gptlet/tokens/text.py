@@ -22,7 +22,7 @@ from gptlet.tokens.tokenizing import BYTES_PER_TOKEN, MAX_VOCAB, sample_blocks, 
 
 BUILT_IN = "python-reference"  # the name of the text that is used when none is given
 READING = ("encoding", "max_tokens", "val_fraction", "allow_overlap")  # the settings that change the tokens
-MAKE_TOKENS = ("text", "reading", "split", "tokenizer", "tokenizing", "corpus")  # the files of this folder that do
+MAKE_TOKENS = ("text", "reading", "split", "tokenizer", "tokenizing", "corpus")  # the code that decides the tokens
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Text:
 
 
 def find_text(texts: tuple[str, ...], vals: tuple[str, ...]) -> Text:
-    """Each has one name or none."""
+    """Locate and hash the text and its --val, without tokenizing. Each is one name or none."""
     path, val = (find_file(names[0]) if names else None for names in (texts, vals))
     require(not (val and is_prepared(val)), "--val cannot be a prepared folder. Give --val to gptlet prepare.")
     versions = {each: file_version(each) for each in (path, val) if each}
@@ -74,7 +74,8 @@ def load_corpus(text: Text, settings: TextSettings, tokenizer: Tokenizer | None,
         return prepared_as_asked(open_corpus(text.path), settings, READING, tokenizer)
     key = f"{hashed(text.hash, text.val_hash, tokens_code_hash()):016x}"
     request = Request(key, text.name, text.versions, settings, READING, tokenizer, max_vocab)
-    return open_corpus(find_or_write(request, partial(tokenize, text, request)), tokenizer)
+    folder = find_or_write(request, partial(tokenize, text, request))  # it calls `tokenize` unless they are cached
+    return open_corpus(folder, tokenizer)
 
 
 def tokens_code_hash() -> str:

@@ -84,7 +84,7 @@ class Tokenizer:
         return b"".join(self.token_bytes[index] for index in ids).decode(errors="replace")
 
     def continuation(self, prompt: str, settings: DrawSettings, context: int) -> Continuation:
-        """A sample that has yet to be drawn. An empty prompt begins a new document."""
+        """Encode a prompt, as the start of a sample that has yet to be drawn. An empty one begins a new document."""
         return Continuation(prompt, self.encode(prompt) or [self.eot], settings, self.token_bytes, (self.eot,))
 
     def start_and_end_ids(self) -> dict[str, Any]:

@@ -26,12 +26,12 @@ AT_ONCE = 2**16  # bytes that a thread encodes at once
 
 def sample_blocks(blocks: Iterable[Block], max_bytes: float) -> tuple[list[str], int]:
     """Text from all over the blocks' first `max_bytes`, to learn merges from. Also return the bytes that were read."""
-    heap: list[tuple[float, str]] = []  # the blocks of highest rank, which are as good as a random choice
+    heap: list[tuple[float, str]] = []  # the blocks of highest hash, which are as good as a random choice
     heap_size = length = 0
     with working("Reading", None):
         for block in blocks:
             text = "".join(block.lines)
-            heapq.heappush(heap, (block.rank, text))
+            heapq.heappush(heap, (block.hash, text))
             heap_size += len(text)
             while heap_size > MERGE_SAMPLE and len(heap) > 1:
                 heap_size -= len(heapq.heappop(heap)[1])
@@ -50,9 +50,9 @@ def vocab_sizes(length: float, given: int | None, max_vocab: int) -> dict[str, i
 def write_split(split: Split, tokenizer: Tokenizer, folder: Path, max_tokens: int | None) -> dict[str, Any]:
     """Write the training and validation shards, and return what the manifest says of them."""
     with tempfile.TemporaryFile(dir=folder) as scratch:
-        train_ids = encode_chunks(join_blocks(split.blocks_to_train_on(scratch)), tokenizer, max_tokens)
+        train_ids = encode_chunks(join_blocks(split.recorded_training_blocks(scratch)), tokenizer, max_tokens)
         train = write_shards(train_ids, tokenizer, folder / "train")
-        val_ids = encode_chunks(join_blocks(split.blocks_to_score(scratch)), tokenizer)
+        val_ids = encode_chunks(join_blocks(split.unshared_validation_blocks(scratch)), tokenizer)
         val = write_shards(val_ids, tokenizer, folder / "val")
     return {"train": train, "val": val, **split.summary()}
 

@@ -10,7 +10,7 @@ from typing import Any
 from gptlet.edits import Code, edited_files, read_copy
 from gptlet.errors import Error, brief
 from gptlet.files import RUNS, is_empty
-from gptlet.run.folder import DIVERGED, is_run, kept_figures, read_rows
+from gptlet.run.folder import DIVERGED, is_run, model_metadata, read_rows
 from gptlet.run.plot import drawing, read_curve
 from gptlet.settings import BUDGET, EXECUTION, WATCHING
 from gptlet.terminal import duration, printable
@@ -84,7 +84,7 @@ def _summarize(folder: Path, codes: list[Code]) -> Summary:
             run.steps, run.seconds = row["step"], float(row.get("seconds", 0))
     if (folder / DIVERGED).exists():
         run.status = "diverged"
-    kept = kept_figures(folder)
+    kept = model_metadata(folder)
     if all(math.isfinite(float(kept.get(key, "nan"))) for key in FIGURES):
         run.best_step = int(kept["step"])
         run.val_loss, run.val_bits_per_byte = (float(kept[key]) for key in FIGURES)

@@ -10,7 +10,7 @@ from torch import Tensor
 from gptlet.hashing import hashed
 from gptlet.runtime import Runtime
 from gptlet.settings import Settings
-from gptlet.tokens.corpus import IGNORE, Rows, Tokens
+from gptlet.tokens.corpus import IGNORE, Batch, Tokens
 
 
 @dataclass
@@ -36,7 +36,7 @@ def get_batch(tokens: Tokens, settings: Settings, step: int, runtime: Runtime) -
     for index, part in enumerate(np.array_split(mine, passes)):
         inputs, targets = tokens.read(rows[part], settings.context)
         scored = None
-        if (targets == IGNORE).any():  # The head is costly, so it skips those. A GPU would make us wait to find them.
+        if (targets == IGNORE).any():  # The costly head skips those. They are found here, to avoid a GPU sync.
             in_rows, in_columns = np.nonzero(targets != IGNORE)
             targets = targets[in_rows, in_columns]
             scored = runtime.to_device(in_rows), runtime.to_device(in_columns)
@@ -46,7 +46,7 @@ def get_batch(tokens: Tokens, settings: Settings, step: int, runtime: Runtime) -
     return batch
 
 
-def eval_batches(tokens: Tokens, context: int, batch_size: int, max_tokens: int, runtime: Runtime) -> Iterator[Rows]:
+def eval_batches(tokens: Tokens, context: int, batch_size: int, max_tokens: int, runtime: Runtime) -> Iterator[Batch]:
     """This process's part of the tokens to score. Past `max_tokens`, evenly spaced rows stand for the whole."""
     mine = tokens.scoring_rows(context, max_tokens)[runtime.rank :: runtime.world_size]
     for at in range(0, len(mine), batch_size):

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from gptlet.model.gpt import GPT, evaluating
 from gptlet.runtime import Runtime
-from gptlet.tokens.corpus import IGNORE, Rows
+from gptlet.tokens.corpus import IGNORE, Batch
 from gptlet.tokens.tokenizer import Tokenizer
 
-Batches = Iterable[Rows]
+Batches = Iterable[Batch]
 
 
 def batch_loss(model: GPT, inputs: Tensor, targets: Tensor, runtime: Runtime) -> Tensor:

@@ -1,4 +1,4 @@
-"""Other ways to do a linear layer's matrix product in training: by oneDNN, or in 16 bits. The results are the same."""
+"""Faster ways to do a linear layer's matrix product in training: by oneDNN, or in 16 bits. Only rounding differs."""
 
 import functools
 import platform

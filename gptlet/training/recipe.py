@@ -93,7 +93,7 @@ def _power_of_two(value: float) -> int:
 
 
 def affordable_tokens(settings: Settings, text_tokens: int, vocab_size: int, speed: Speed) -> float:
-    """The tokens that the budget pays for. With --steps the text alone decides, so it is repeatable."""
+    """The tokens to size a model for. The number of --steps is ignored: it is sized for up to 4 passes of the text."""
     if tokens := _tokens_asked_for(settings, text_tokens):
         return tokens
     if not settings.minutes:
@@ -125,19 +125,21 @@ def resolve(settings: S, corpus: Corpus, base: Base | None, speed: Speed) -> S:
         settings = fill(settings, context=min(fine_tuning.context_for(base, tokens), text_tokens // 8))
     else:
         settings = _choose_shape(settings, text_tokens, vocab_size, speed)
-    given = settings
+    before_recipe = settings
     if base and not is_gentle:
         settings = fine_tuning.as_a_new_model(settings, base)
 
-    tokens = affordable_tokens(settings, text_tokens, vocab_size, speed)
-    settings = fill(settings, batch_size=batch_size(settings, _least_step_tokens(settings), tokens, text_tokens, speed))
+    affordable = affordable_tokens(settings, text_tokens, vocab_size, speed)
+    least = _least_step_tokens(settings)
+    settings = fill(settings, batch_size=batch_size(settings, least, affordable, text_tokens, speed))
     tokens = planned_tokens(settings, corpus, speed)
     if not base:
         settings = _from_scratch(settings, tokens, text_tokens)
     elif is_gentle:
         settings = fine_tuning.gentle_recipe(settings, base, tokens, text_tokens)
     else:
-        settings = fine_tuning.for_training_on(given, _from_scratch(settings, tokens, text_tokens), base, tokens)
+        as_new = _from_scratch(settings, tokens, text_tokens)
+        settings = fine_tuning.for_training_on(before_recipe, as_new, base, tokens)
     val_tokens = corpus.val.epoch_tokens
     keep = "best" if val_tokens >= MIN_VAL_TOKENS else "last"
     return fill(settings, keep=keep, eval_tokens=_eval_tokens(settings, tokens, val_tokens, vocab_size))

@@ -119,22 +119,22 @@ def memory_needs(config: GPTConfig, parameters: int, settings: Settings, runtime
 
 
 def micro_batch_for(
-    fixed: float, each: float, parameters: int, settings: Settings, runtime: Runtime, given: bool
+    fixed: float, each: float, parameters: int, settings: Settings, runtime: Runtime, is_given: bool
 ) -> int:
-    """As many sequences as fit in every process. An estimate can be too careful, so one that is `given` is tried."""
+    """As many sequences as fit in every process. An estimate can be too careful, so a size that is given is tried."""
     device, free = runtime.device, free_memory(runtime.device)
     if fixed + each >= free:
         cause = f"training needs about {size(fixed + each)}, and {size(free)} is free."
         total = torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else psutil.virtual_memory().total
         may_fit = (4 if settings.lora else 16) * parameters < total
         way_out = "Choose a smaller model or --context, or try --activation-checkpointing or, to fine-tune, --lora 32."
-        if given and may_fit:
+        if is_given and may_fit:
             note(f"Memory may run out: {cause}")
         elif may_fit:
             _refuse(settings, f"{cause}\n{way_out} To try all the same, give --micro-batch-size 1.")
         else:
             _refuse(settings, f"{cause}\n{way_out}")
-    if given:
+    if is_given:
         return settings.micro_batch_size
     [fits] = runtime.all_reduce([max(1, int(0.8 * (free - fixed) / each))], "MIN")
     fast_enough = max(1, int(1.5e9 / each) if device.type == "cpu" else 2**16 // settings.context)  # more is no faster

@@ -18,7 +18,7 @@ from gptlet.errors import require
 from gptlet.settings import Settings
 from gptlet.terminal import plural, working
 from gptlet.tokens.cache import Manifest
-from gptlet.tokens.corpus import IGNORE, Corpus, Rows, Tokens, evenly_spaced, write_shards
+from gptlet.tokens.corpus import IGNORE, Batch, Corpus, Tokens, evenly_spaced, write_shards
 from gptlet.tokens.order import window_starts
 from gptlet.tokens.split import Block, Split
 from gptlet.toolbox.chat.forms import Example
@@ -103,17 +103,17 @@ class Examples(Tokens):
     def scoring_rows(self, context: int, max_tokens: int) -> np.ndarray:
         return evenly_spaced(len(self.rows), max_tokens * len(self.rows) / max(1, self.epoch_tokens))
 
-    def read(self, rows: np.ndarray, context: int) -> Rows:
+    def read(self, rows: np.ndarray, context: int) -> Batch:
         return widened(*self.padded(rows), context) if self.has_few_widths else self.padded(rows)
 
-    def read_to_score(self, rows: np.ndarray, context: int) -> Rows:
+    def read_to_score(self, rows: np.ndarray, context: int) -> Batch:
         return self.read(rows, context)
 
     def default_prompt(self, is_fine_tune: bool) -> str:
         """The first example's question. A line has none."""
         return self.first_exchange(0).prompt.rpartition("Q: ")[2].removesuffix("\nA:")
 
-    def padded(self, numbers: np.ndarray) -> Rows:
+    def padded(self, numbers: np.ndarray) -> Batch:
         """Inputs and targets, as wide as the longest. No mask is needed, since no token sees the padding after it."""
         rows = self.rows[numbers]
         places = np.arange(rows["length"].max())
@@ -139,7 +139,7 @@ class Examples(Tokens):
         return Exchange(self.tokenizer.decode(prompt), self.tokenizer.decode(targets[first:end]))
 
 
-def widened(inputs: np.ndarray, targets: np.ndarray, context: int) -> Rows:
+def widened(inputs: np.ndarray, targets: np.ndarray, context: int) -> Batch:
     """Pad to one of four widths in each doubling."""
     width = inputs.shape[1]
     multiple = max(8, 2 ** (width - 1).bit_length() // 8)
@@ -180,10 +180,10 @@ class ExampleBlock(Block):
 
 
 def has_enough_examples(blocks: Iterable[Block]) -> bool:
-    ranks = set()
+    hashes = set()
     for block in blocks:
-        ranks.add(block.rank)
-        if len(ranks) == MIN_EXAMPLES:
+        hashes.add(block.hash)
+        if len(hashes) == MIN_EXAMPLES:
             return True
     return False
 
@@ -200,7 +200,7 @@ def as_text(block: Block) -> Block:
 
 def write_example_split(split: Split, tokenizer: FullTokenizer, folder: Path, max_tokens: int | None) -> Manifest:
     with tempfile.TemporaryFile(dir=folder) as scratch:
-        examples = map(example_of, split.blocks_to_train_on(scratch))
+        examples = map(example_of, split.recorded_training_blocks(scratch))
         train = write_examples(examples, tokenizer, folder / "train", max_tokens)
         split.find_shared_lines(scratch)
     val = write_examples(to_score(split), tokenizer, folder / "val")

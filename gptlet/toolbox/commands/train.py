@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from gptlet.edits import code_in, trainer_code
-from gptlet.errors import Error, NotOnTheList, require
+from gptlet.errors import Error, NeedsToolbox, require
 from gptlet.files import PACKAGE, replacing
 from gptlet.flags import Arguments, read_config, read_flags, with_config
 from gptlet.handover import is_one_plain_text, require_own_inputs
-from gptlet.run.claim import claim_folder, settings_for
+from gptlet.run.claim import find_run, settings_for
 from gptlet.run.folder import RunFolder, is_run, with_stored_text, write_run
 from gptlet.run.huggingface import StoredModel
 from gptlet.run.plan import (
@@ -90,7 +90,7 @@ def plan_run(
     hashes = {"text": texts.train.hash, "val": texts.val.hash} | model_hashes(given)
     is_needed, toolbox_code = is_needed_for(given), code_in(PACKAGE / "toolbox", "gptlet/toolbox")
     code = trainer_code(script) | (toolbox_code if is_needed else {})
-    claim = claim_folder(folder, TrainFlags, given, name_for(given.get("text", ())), hashes, code)
+    claim = find_run(folder, TrainFlags, given, name_for(given.get("text", ())), hashes, code)
     claim = upgraded_claim(claim, texts)
     if is_needed or claim.metadata.get("toolbox"):
         claim.code |= toolbox_code
@@ -146,7 +146,7 @@ def is_needed_for(given: dict[str, Any]) -> bool:
     """Whether the toolbox makes this run's tokens or its starting model. Only then is it part of the run's code."""
     try:
         require_own_inputs(given)
-    except NotOnTheList:
+    except NeedsToolbox:
         return True
     return any(given.get(name) for name in (*RECORD_OPTIONS, "add_token", "new_token_lr"))
 

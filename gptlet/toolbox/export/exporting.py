@@ -15,7 +15,7 @@ from gptlet.files import draft_folder, is_empty, locked_beside, replacing, user_
 from gptlet.flags import read_toml
 from gptlet.hub import HUB_ID, SHORT_NAMES, is_local
 from gptlet.model.gpt import GPT
-from gptlet.run.folder import is_run, kept_figures, run_of
+from gptlet.run.folder import is_run, model_metadata, run_of
 from gptlet.run.huggingface import StoredModel, save_model
 from gptlet.run.weights import count_parameters, named_weights
 from gptlet.terminal import note, some
@@ -132,7 +132,7 @@ def model_card(name: str, model: GPT, form: str, is_gpt2: bool) -> str:
     """`name` is the MODEL that is exported. The card names no text and no local path."""
     from huggingface_hub import ModelCard, ModelCardData
 
-    run, kept = run_of(user_path(name)), kept_figures(user_path(name))
+    run, kept = run_of(user_path(name)), model_metadata(user_path(name))
     settings = read_any_run(run)[0] if run else {"init": name}
     facts = {"parameters": f"{count_parameters(model):,}"} | vars(model.config)
     facts |= {key: settings[key] for key in RECIPE if key in settings}

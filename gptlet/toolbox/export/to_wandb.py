@@ -9,7 +9,15 @@ from typing import Any
 from gptlet.edits import read_copy
 from gptlet.errors import require
 from gptlet.run.claim import IN_USE
-from gptlet.run.folder import RunFolder, in_sweep, is_run, kept_figures, open_tensors, wandb_projects, with_stored_text
+from gptlet.run.folder import (
+    RunFolder,
+    in_sweep,
+    is_run,
+    model_metadata,
+    open_tensors,
+    wandb_projects,
+    with_stored_text,
+)
 from gptlet.run.wandb_log import TIMEOUT, WandbLog, wandb_config
 from gptlet.terminal import note
 from gptlet.toolbox.export.exporting import export_folder
@@ -29,7 +37,7 @@ def take_finished_run(given: dict[str, Any], folder: RunFolder) -> bool:
         return False
     require(folder.take(path), IN_USE.format(path))
     state = read_any_state(path)
-    return bool(state and state.finished and kept_figures(path))
+    return bool(state and state.finished and model_metadata(path))
 
 
 def log_finished_run(folder: RunFolder, project: str | None, uploads_model: bool | None) -> None:

@@ -14,7 +14,7 @@ from gptlet.files import read_json
 from gptlet.hub import model_folder
 from gptlet.model.config import GPTConfig
 from gptlet.model.gpt import GPT
-from gptlet.run.folder import kept_figures, open_tensors
+from gptlet.run.folder import model_metadata, open_tensors
 from gptlet.run.huggingface import MASKS, StoredModel, describe_model, flip, load_model
 from gptlet.run.weights import Weights, count_parameters, outline_of
 from gptlet.settings import MODEL_OPTIONS
@@ -79,10 +79,10 @@ def tokenizer_of_model(stored: StoredModel, other: str | None) -> FullTokenizer:
 
 
 def load_any_model(stored: StoredModel, vocab_size: int) -> GPT:
-    """In float32 on the CPU, for sampling and scoring. Rows past `vocab_size` are padding, and go."""
+    """In float32 on the CPU, for sampling and scoring. Batch past `vocab_size` are padding, and go."""
     config = replace(stored.config, vocab_size=min(vocab_size, stored.config.vocab_size))
     weights = read_any_weights(stored, config.vocab_size)
-    metadata = {} if stored.activation else _with_stored_logits(kept_figures(stored.path), config)
+    metadata = {} if stored.is_gpt2 else _with_stored_logits(model_metadata(stored.path), config)
     return load_model(replace(stored, config=config), weights, metadata)
 
 
@@ -92,7 +92,7 @@ def read_any_weights(stored: StoredModel, vocab_size: int) -> Weights:
     for path in weight_files(stored):
         for name, weight in _read_file(stored, path).items():
             weights[PREFIXES.sub("", name)] = weight
-    if stored.activation:
+    if stored.is_gpt2:
         weights = _gpt2s_own(weights, stored)
     if "wte.weight" in weights:
         weights["wte.weight"] = _resized(weights["wte.weight"], stored, vocab_size)
@@ -121,7 +121,7 @@ def _gpt2s_own(weights: Weights, stored: StoredModel) -> Weights:
 
 
 def _resized(wte: Tensor, stored: StoredModel, vocab_size: int) -> Tensor:
-    """Rows past `vocab_size` are padding, and go. Tokens with no row get the mean of the rest."""
+    """Batch past `vocab_size` are padding, and go. Tokens with no row get the mean of the rest."""
     if wte.shape[:1] != (stored.config.vocab_size,) or not wte.is_floating_point():
         return wte  # which is then named as a misfit
     if vocab_size <= len(wte):

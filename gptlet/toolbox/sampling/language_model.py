@@ -144,7 +144,7 @@ def load_language_model(
         note(f"{name} has its own defaults for sampling: {', '.join(f'{k}={v}' for k, v in defaults.items())}.")
 
     model = load_any_model(stored, tokenizer.vocab_size)
-    use_cache = bool(stored.activation) or cache_works(model)
+    use_cache = stored.is_gpt2 or cache_works(model)
     if compile and target.type == "cpu":
         note("Going on without torch.compile, since a CPU decodes faster without it.")
         compile = False

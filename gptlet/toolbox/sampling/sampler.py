@@ -69,8 +69,8 @@ class CompiledDecode:
 class FullSampler(Sampler):
     compiled: CompiledDecode | None = None
 
-    def begin(self, prompts: Sequence[str], settings: DrawSettings) -> list[Continuation]:
-        rows = super().begin(prompts, settings)
+    def encode_prompts(self, prompts: Sequence[str], settings: DrawSettings) -> list[Continuation]:
+        rows = super().encode_prompts(prompts, settings)
         require_embeddings(self.model, self.tokenizer, (index for row in rows for index in row.prompt_ids))
         room = min((row.settings.max_new_tokens for row in rows), default=settings.max_new_tokens)
         if room < min(settings.max_new_tokens, self.model.config.context // 4):

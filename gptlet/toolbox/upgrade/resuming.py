@@ -28,7 +28,7 @@ def upgraded_claim(claim: Claim, texts: Texts) -> Claim:
     stored, metadata = for_todays_reading(*read_any_run(folder), texts)
     if not claim.state:  # it starts again, with today's split
         metadata.pop("split", None)
-    elif (folder / "config.json").exists() and not (model := open_any_model(str(folder))).activation:
+    elif (folder / "config.json").exists() and not (model := open_any_model(str(folder))).is_gpt2:
         load_any_model(model, model.config.vocab_size)  # which refuses code that lacks its edit
     if claim.state:
         metadata["tokenizer_hash"] = load_any_tokenizer(str(folder.absolute())).hash
