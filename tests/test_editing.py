@@ -380,7 +380,7 @@ def test_anything_else_that_is_tracked_resumes_too(clone, monkeypatch):
     clone.edit(*STOPPING).edit(
         "train.py", "    run.track(", f"    average = {average}\n    run.track(average=average, "
     )
-    clone.edit("train.py", "grad_clip, runtime))\n", "grad_clip, runtime))\n        average.update_parameters(model)\n")
+    clone.edit("train.py", "end_step(figures)\n", "end_step(figures)\n        average.update_parameters(model)\n")
     stop(clone, monkeypatch)
     fit(clone), fit(clone, out="unbroken")
     assert_same_weights(RUN, "unbroken")

@@ -34,7 +34,7 @@ def test_comparing_runs_does_not_import_torch(trained):
 
 def test_our_models_and_openais_open_without_transformers(trained, formats):
     hub_model("distilgpt2")
-    released = [formats / name for name in ("1/run", "2/run", "2/unfinished/fine-tune")]
+    released = [formats / name for name in ("2/run", "2/unfinished/fine-tune")]  # format 1 has no tokenizer.json
     models = [*map(str, [trained, gptlet.load(trained).save("saved"), *released]), "distilgpt2"]
     code = f"import gptlet\nfor name in {models}: gptlet.load(name)"
     assert not modules_after(code) & {"transformers", "wandb", "datasets", "matplotlib"}
