@@ -31,19 +31,32 @@ from helpers import (
 import gptlet
 
 
-def test_a_budget_in_minutes_is_kept_by_the_clock_evaluation_included(monkeypatch):
-    clock, train_step, evaluate = fake_clock(monkeypatch), script().train_step, script().evaluate
-    timing = []  # the seconds that timing the machine took, before the run
+def slow_down(monkeypatch, clock, **seconds):
+    """Make these functions of train.py take so long, by a fake clock."""
 
     def taking(seconds, work):
         return lambda *arguments: (clock.append(seconds), work(*arguments))[1]
 
+    for name in seconds:
+        monkeypatch.setattr(script(), name, taking(seconds[name], getattr(script(), name)))
+
+
+def test_a_budget_in_minutes_is_kept_by_the_clock_evaluation_included(monkeypatch):
+    clock = fake_clock(monkeypatch)
+    timing = []  # the seconds that timing the machine took, before the run
     before_step(monkeypatch, lambda step: step or timing.append(sum(clock)))
-    monkeypatch.setattr(script(), "train_step", taking(1, train_step))
-    monkeypatch.setattr(script(), "evaluate", taking(5, evaluate))
+    slow_down(monkeypatch, clock, train_step=1, evaluate=5)
     log = rows(train(minutes=1, eval_every=20, initial_weights="classic"))
     assert log[-1]["seconds"] == sum(clock) - timing[0] == pytest.approx(60, abs=1)
     assert log[-1]["lr"] < 0.1 * max(row["lr"] for row in log)
+
+
+@pytest.mark.parametrize("scoring_seconds", [20, 100])
+def test_a_fine_tunes_schedule_begins_after_the_original_is_scored(trained, monkeypatch, scoring_seconds):
+    clock = fake_clock(monkeypatch)
+    slow_down(monkeypatch, clock, train_step=1, evaluate=scoring_seconds)
+    run = gptlet.train("book.txt", init=trained, minutes=1, lr=0.001, warmup=10, device="cpu")
+    assert rows(run)[1]["lr"] == pytest.approx(0.0001)  # the first of the warm-up's ten steps
 
 
 def test_slow_saves_take_a_bounded_share_of_the_time(monkeypatch):

@@ -137,6 +137,7 @@ class Run:
     def record_original(self, figures: Figures) -> None:
         """Log the figures of the model that a fine-tune starts from. That model is never the one that is kept."""
         self.budget.eval_seconds = self.budget.tick()
+        self.state.start_seconds = self.state.seconds  # the warm-up begins with the first step
         if figures and not self.budget.signal:
             self.log.write([self.log.new_row(figures)])
 
