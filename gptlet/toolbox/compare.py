@@ -136,14 +136,12 @@ def _keep_what_differs(runs: list[Summary]) -> None:
 
 
 def as_table(runs: list[Summary]) -> str:
-    # Runs of different budgets differ in a dozen chosen settings, which would bury the one that was typed.
     differing = {name for run in runs for name in run.settings} - {*WATCHING, "micro_batch_size"}
-    typed = differing & {"text", "form", *BUDGET, *EXECUTION, *(name for run in runs for name in run.given)}
-    shown = differing if len(differing - typed) <= 3 else typed
-
+    are_few = len(differing) <= 4  # A dozen settings that gptlet chose would bury the one that was typed.
     rows = [["Run", "Code", "Steps", "Time", "Val loss", "Bits/byte", "Settings"]]
     means = [["Like", "Code", "Seeds", "Val loss", "Bits/byte", "Settings"]]
     for run in (run for run in runs if not run.error):
+        shown = differing if are_few else differing & _typed(run)
         steps = f"{run.steps:,}" if run.status == "finished" else f"{run.steps:,} ({run.status})"
         figures = ["-" if run.val_loss is None else f"{getattr(run, key):.3f}" for key in FIGURES]
         rows.append([run.run, run.code or "?", steps, duration(run.seconds or 0), *figures, _settings(run, shown)])
@@ -153,14 +151,20 @@ def as_table(runs: list[Summary]) -> str:
 
     notes = sorted({f"Code {run.code} differs from A in {', '.join(run.edited)}." for run in runs if run.edited})
     notes += [f"{run.run} cannot be read: {run.error}." for run in runs if run.error]
-    if shown != differing:
-        notes.append("Settings that gptlet chose differ too. --json has them.")
+    if not are_few:
+        notes.append("Each line has the settings that its command gave. --json has all that differ.")
     parts = [_aligned(rows), _aligned(means) if len(means) > 1 else "", "\n".join(notes)]
     return printable("\n\n".join(filter(None, parts)))
 
 
+def _typed(run: Summary) -> set[str]:
+    """`given` lacks the flags that may differ when a run resumes."""
+    changed = [name for name in EXECUTION if run.settings.get(name) != TRAIN_DEFAULTS[name]]
+    return {"text", *BUDGET, *run.given, *changed}
+
+
 def _settings(run: Summary, shown: set[str]) -> str:
-    settings = {name: value for name, value in run.settings.items() if name in shown and value is not None}
+    settings = {name: value for name, value in run.settings.items() if name in shown and value not in (None, [], ())}
     for name in settings.keys() & {"text", "val"}:
         settings[name] = ",".join(Path(path).name for path in settings[name][:3])
     words = " ".join(f"{name}={value}" for name, value in settings.items())

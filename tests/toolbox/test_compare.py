@@ -41,6 +41,16 @@ def test_runs_show_their_best_figures_with_only_what_differs(cli):
     assert Path(listed(cli, runs[0], train("other.txt"))["other"]["settings"]["text"][0]).name == "other.txt"
 
 
+def test_among_very_different_runs_each_line_has_only_what_its_own_command_said(cli):
+    train()
+    train(optimizer="adamw")
+    train(schedule="cosine", precision="bfloat16")
+    table = cli("runs")[1]
+    said = [{word for word in line.split() if "=" in word} for line in table.splitlines()[1:4]]
+    assert said == [set(), {"optimizer=adamw"}, {"schedule=cosine", "precision=bfloat16"}]
+    assert "--json" in table
+
+
 def test_runs_that_differ_only_in_their_seed_get_a_mean_and_a_spread(cli):
     arms = [[train(seed=seed, **arm) for seed in range(3)] for arm in ({}, {"schedule": "cosine"})]
     others = [train(seed=5, steps=7), train(seed=6, precision="bfloat16"), train(seed=7, steps=6)]
