@@ -142,7 +142,7 @@ class PrepareSettings(TextSettings):
 class ModelSettings:
     model: str = option()  # A run, gpt2, distilgpt2, or another GPT-2. Unset: the run that was trained last.
     device: str = "auto"  # auto, cpu, cuda, cuda:N or mps.
-    precision: Precision = "auto"  # auto is the fastest that leaves the results alone.
+    precision: Precision = "auto"  # auto is float16 where that is faster. float32 matches other tools exactly.
 
 
 @dataclass(frozen=True)

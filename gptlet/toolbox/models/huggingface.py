@@ -79,7 +79,7 @@ def tokenizer_of_model(stored: StoredModel, other: str | None) -> FullTokenizer:
 
 
 def load_any_model(stored: StoredModel, vocab_size: int) -> GPT:
-    """In float32 on the CPU, for sampling and scoring. Batch past `vocab_size` are padding, and go."""
+    """In float32 on the CPU, for sampling and scoring. Rows past `vocab_size` are padding, and go."""
     config = replace(stored.config, vocab_size=min(vocab_size, stored.config.vocab_size))
     weights = read_any_weights(stored, config.vocab_size)
     metadata = {} if stored.is_gpt2 else _with_stored_logits(model_metadata(stored.path), config)
@@ -121,7 +121,7 @@ def _gpt2s_own(weights: Weights, stored: StoredModel) -> Weights:
 
 
 def _resized(wte: Tensor, stored: StoredModel, vocab_size: int) -> Tensor:
-    """Batch past `vocab_size` are padding, and go. Tokens with no row get the mean of the rest."""
+    """Rows past `vocab_size` are padding, and go. Tokens with no row get the mean of the rest."""
     if wte.shape[:1] != (stored.config.vocab_size,) or not wte.is_floating_point():
         return wte  # which is then named as a misfit
     if vocab_size <= len(wte):
