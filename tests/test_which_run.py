@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from dataclasses import asdict
 from pathlib import Path
 
 import pytest
@@ -21,6 +22,7 @@ from helpers import (
 from safetensors.torch import load_file, save_file
 
 import gptlet
+from gptlet.settings import Settings
 
 
 def test_the_same_command_leaves_its_finished_run_as_it_is():
@@ -32,6 +34,12 @@ def test_the_same_command_leaves_its_finished_run_as_it_is():
 )
 def test_execution_flags_and_defaults_that_are_spelt_out_make_no_new_run(change):
     assert train() == train(**change) == RUN
+
+
+def test_a_fine_tune_is_found_again_with_every_default_spelt_out(trained):
+    defaults = {name: value for name, value in asdict(Settings()).items() if value is not None}
+    command = defaults | {"text": "book.txt", "init": trained, "steps": 2, "device": "cpu"}
+    assert gptlet.train(**command) == gptlet.train(**command) == RUN
 
 
 @pytest.mark.parametrize("trial", [{"max_tokens": 500}, {"lr": 1e-6}, {"steps": 3}, {"exact_gelu": True}], ids=str)

@@ -111,6 +111,8 @@ def settings_for(kind: type[S], given: dict[str, Any], claim: Claim) -> S:
     stored = checked(kind, claim.stored, file=folder / "run.toml")
     for name in sorted(given.keys() - set(MAY_DIFFER)):
         theirs, ours = stored.get(name, getattr(kind, name)), given[name]
+        if (name, ours) == ("tokenizer", "auto"):  # a fine-tune stores that as the model whose tokenizer it took
+            ours = stored.get("init", "auto")
         if name in claim.hashes and f"{name}_hash" in claim.metadata:  # a model, which may have moved
             if claim.hashes[name] != claim.metadata[f"{name}_hash"]:
                 raise refusal(folder, f"its {flag(name)} was different, or has changed since")
