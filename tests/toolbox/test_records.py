@@ -83,6 +83,13 @@ def test_with_field_json_is_read_under_any_name():
     assert documents(write("export", '{"body": "one"}\n'), field="body") == ["one"]
 
 
+@pytest.mark.parametrize("name", ["field", "split"])
+def test_a_flag_that_a_plain_text_has_no_use_for_is_named(name):
+    table = write("table.txt", "id,body\n" + "".join(f"{number},Some words\n" for number in range(99)))
+    assert f"--{name} was not used" in notes(table, **{name: ("body",) if name == "field" else "test"})
+    assert "not used" not in notes(shutil.copy(table, "table.csv"), field=("body",))
+
+
 def test_a_record_past_the_limit_is_refused(monkeypatch):
     monkeypatch.setattr(reader, "MAX_RECORD", 2_000_000)
     with pytest.raises(gptlet.Error, match="line 2: a record is over"):

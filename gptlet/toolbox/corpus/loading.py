@@ -133,6 +133,10 @@ def tokenize_any(
     notes += train.report.lines(flags.max_tokens if is_cut_short else None)
     if val:
         notes += [f"Validation text: {line}" for line in val.report.lines()]
+    if flags.field and not (train.report.fields or train.report.read["notebook"] or (val and val.report.fields)):
+        notes.append("--field was not used: the text was read as plain text. A table's name must end in .csv.")
+    if flags.split and not any(source.kind == "hub" or source.split for source in train.sources):
+        notes.append("--split was not used: only a dataset has splits.")
     used = {source for source in train.sources if source.split in ("", *train.splits)}
     if others := [source.name for source in texts.train.sources if source not in used]:
         notes.append(f"Left out of the training text, as validation text or another split: {some(others, 2)}.")
