@@ -140,7 +140,8 @@ def check_budget_and_code(plan: Plan, state: State) -> None:
             raise refusal(folder, f"it has trained for {state.seconds / 60:g} minutes, and --minutes counts those too")
     elif state.finished and model_metadata(folder):
         require(not edited, f"{folder} is finished, and the code has been edited since: {edited}. Choose a new --out.")
-        note(f"{folder} is finished, and is left as it is. To extend it, give --out {folder} and a larger budget.")
+        note(f"{folder} is finished, and is left as it is.")
+        note(f"To extend it, give --out {folder} and a larger budget. To log it, give that --out and --wandb.")
         plan.is_finished = not settings.dry_run
     if edited:
         note(f"{folder} goes on from its checkpoint, though the code has been edited since: {edited}.")
