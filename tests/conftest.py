@@ -2,6 +2,8 @@ import compileall
 import gc
 import os
 import signal
+import socket
+import sys
 from importlib import import_module
 from pathlib import Path
 
@@ -110,3 +112,59 @@ def cli(capsys):
         return status, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def counter():
+    from torch._dynamo.testing import CompileCounterWithBackend
+
+    torch.compiler.reset()
+    return CompileCounterWithBackend("aot_eager")
+
+
+@pytest.fixture
+def counting(counter, monkeypatch):
+    """torch.compile, without its slow last stage, and raising at any graph break."""
+    real = torch.compile
+    monkeypatch.setattr(
+        torch, "compile", lambda what, dynamic, **_: real(what, backend=counter, fullgraph=True, dynamic=dynamic)
+    )
+    monkeypatch.setattr("gptlet.training.accelerate.can_compile", lambda device: True)  # whose trial would count too
+    return counter
+
+
+@pytest.fixture
+def attempts(monkeypatch):
+    """Cut the network off, and list the attempts to use it."""
+    attempts = []
+
+    def unreachable(*arguments, **_):
+        attempts.append(arguments)
+        raise OSError("Network is unreachable")
+
+    monkeypatch.setattr(socket, "getaddrinfo", unreachable)
+    monkeypatch.setattr(socket.socket, "connect", unreachable)
+    pytest.importorskip("huggingface_hub").close_session()
+    return attempts
+
+
+@pytest.fixture
+def tune(trained):
+    """The settings of a fine-tune with LoRA."""
+    return {"init": trained, "lora": 2, "lr": 0.01, "keep": "last"}
+
+
+@pytest.fixture
+def offline(monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "offline")
+
+
+@pytest.fixture
+def service(monkeypatch, tmp_path):
+    """The stand-in for wandb's."""
+    yield from import_module("wandb_service").serving(monkeypatch, tmp_path)  # only now, since it imports wandb
+
+
+@pytest.fixture
+def on_loopback(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")

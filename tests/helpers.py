@@ -270,3 +270,16 @@ def fake_clock(patch):
     patch.setattr(time, "perf_counter", lambda: sum(seconds))
     patch.setattr(time, "process_time", iter(range(0, 10**18, 10**6)).__next__)  # busy, and so never suspended
     return seconds
+
+
+def logits_at_evaluations(patch, ids):
+    """A list that gets those of the model in training, each time that it is evaluated."""
+    seen, evaluate = [], script().evaluate
+
+    def noting_logits(model, *rest):
+        with torch.no_grad():
+            seen.append(model.eval()(ids))
+        return evaluate(model.train(), *rest)
+
+    patch.setattr(script(), "evaluate", noting_logits)
+    return seen

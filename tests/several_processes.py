@@ -17,7 +17,6 @@ from helpers import (
 )
 from torch.testing import assert_close
 
-LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 TWO = ("--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2")
 NOT_ON_WINDOWS = pytest.mark.skipif(sys.platform == "win32", reason="torchrun and its signals are untried on Windows")
 

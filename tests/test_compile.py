@@ -27,7 +27,6 @@ from helpers import (
     stopped,
     train,
 )
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
 
 from gptlet.model.gpt import Block
@@ -35,23 +34,6 @@ from gptlet.runtime import Runtime
 from gptlet.settings import Settings
 from gptlet.training.accelerate import accelerate
 from gptlet.training.sizing import measure_speed
-
-
-@pytest.fixture
-def counter():
-    torch.compiler.reset()
-    return CompileCounterWithBackend("aot_eager")
-
-
-@pytest.fixture
-def counting(counter, monkeypatch):
-    """torch.compile, without its slow last stage, and raising at any graph break."""
-    real = torch.compile
-    monkeypatch.setattr(
-        torch, "compile", lambda what, dynamic, **_: real(what, backend=counter, fullgraph=True, dynamic=dynamic)
-    )
-    monkeypatch.setattr("gptlet.training.accelerate.can_compile", lambda device: True)  # whose trial would count too
-    return counter
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,18 @@ import shutil
 import pytest
 import torch
 import transformers
-from helpers import RUN, TEXT, assert_same_weights, config_of, logits_of, script, stopped, train, write
+from helpers import (
+    RUN,
+    TEXT,
+    assert_same_weights,
+    config_of,
+    logits_at_evaluations,
+    logits_of,
+    script,
+    stopped,
+    train,
+    write,
+)
 from safetensors.torch import load_file
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
@@ -20,21 +31,9 @@ from gptlet.training.sizing import memory_needs
 IDS = torch.arange(64).view(4, 16)
 
 
-@pytest.fixture
-def tune(trained):
-    return {"init": trained, "lora": 2, "lr": 0.01, "keep": "last"}
-
-
 @pytest.mark.parametrize("more", [{}, {"cpu_matmul": "onednn"}])
 def test_the_saved_model_is_plain_gpt2_with_the_adapters_logits(tune, monkeypatch, more):
-    seen, evaluate = [], script().evaluate
-
-    def noting_logits(model, *rest):
-        with torch.no_grad():
-            seen.append(model.eval()(IDS))
-        return evaluate(model.train(), *rest)
-
-    monkeypatch.setattr(script(), "evaluate", noting_logits)
+    seen = logits_at_evaluations(monkeypatch, IDS)
     run = train(keep_every=12, **tune | more)
     assert config_of(run)["model_type"] == "gpt2" and (seen[-1] - seen[0]).abs().max() > 0.5
     for ours in (run, run / "checkpoints" / "step-12"):

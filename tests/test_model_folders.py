@@ -5,24 +5,10 @@ import shutil
 from pathlib import Path
 
 import pytest
-import torch
-from helpers import TEXT, UNICODE, Writer, config_of, train, write
-from torch.testing import assert_close
+from helpers import Writer, config_of, train, write
+from in_transformers import assert_transformers_agrees
 
 transformers = pytest.importorskip("transformers")
-
-
-@torch.no_grad()
-def assert_transformers_agrees(folder, texts=UNICODE):
-    lm, tokenizer = Writer.of(folder, "cpu"), transformers.AutoTokenizer.from_pretrained(folder)
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
-    assert not any(report.values())
-    assert len(tokenizer) == lm.tokenizer.vocab_size and tokenizer.eos_token_id == lm.tokenizer.eot
-    for text in [*texts, TEXT[:3000]]:
-        assert lm.tokenizer.encode(text) == tokenizer(text).input_ids
-    ids = torch.tensor([lm.tokenizer.encode(TEXT[:999])[: model.config.n_positions]])
-    assert_close(lm.model(ids), model(ids).logits[..., : len(tokenizer)], atol=1e-4, rtol=0)
-    return model
 
 
 @pytest.mark.parametrize(
@@ -30,7 +16,7 @@ def assert_transformers_agrees(folder, texts=UNICODE):
 )
 def test_transformers_opens_a_run(trained, settings):
     run = train(**settings) if settings else trained
-    config = assert_transformers_agrees(run).config
+    config = assert_transformers_agrees(Writer.of, run).config
     assert config.vocab_size == config.eos_token_id + 1 == Writer.of(run).tokenizer.vocab_size
 
 

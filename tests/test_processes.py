@@ -18,7 +18,6 @@ from helpers import (
     wait_for_step,
 )
 from several_processes import (
-    LOOPBACK,
     NOT_ON_WINDOWS,
     TWO,
     assert_same_as_one_process,
@@ -27,12 +26,7 @@ from several_processes import (
     torchrun,
 )
 
-pytestmark = NOT_ON_WINDOWS
-
-
-@pytest.fixture(autouse=True)
-def on_loopback(monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", LOOPBACK)
+pytestmark = [NOT_ON_WINDOWS, pytest.mark.usefixtures("on_loopback")]
 
 
 def test_two_processes_equal_one_with_one_all_reduce_a_step():

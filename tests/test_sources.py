@@ -1,24 +1,6 @@
 """The built-in text, and work without a network."""
 
-import socket
-
-import pytest
 from helpers import documents, hub_model, train
-
-
-@pytest.fixture
-def attempts(monkeypatch):
-    """Cut the network off, and list the attempts to use it."""
-    attempts = []
-
-    def unreachable(*arguments, **_):
-        attempts.append(arguments)
-        raise OSError("Network is unreachable")
-
-    monkeypatch.setattr(socket, "getaddrinfo", unreachable)
-    monkeypatch.setattr(socket.socket, "connect", unreachable)
-    pytest.importorskip("huggingface_hub").close_session()
-    return attempts
 
 
 def test_local_work_needs_no_network(attempts, cli):

@@ -25,17 +25,9 @@ from helpers import (
     train,
     write,
 )
-from wandb_service import config_sent, offline_records, serving, table_sent, time_outs, wandb
+from wandb_service import config_sent, offline_records, table_sent, time_outs, wandb
 
-
-@pytest.fixture(autouse=True)
-def service(monkeypatch, tmp_path):
-    yield from serving(monkeypatch, tmp_path)
-
-
-@pytest.fixture
-def offline(monkeypatch):
-    monkeypatch.setenv("WANDB_MODE", "offline")
+pytestmark = pytest.mark.usefixtures("service")
 
 
 def test_a_resumed_run_goes_on_in_the_same_wandb_run(service, capsys):

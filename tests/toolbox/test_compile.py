@@ -6,30 +6,12 @@ from dataclasses import replace
 import pytest
 import torch
 from helpers import CANNOT_COMPILE, random_model, skip_without_bfloat16, train
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
 
 import gptlet
 from gptlet.model.generate import decode, prefill
 from gptlet.sampling.half_weights import place_for_inference
 from gptlet.toolbox.sampling.sampler import CompiledDecode, StaticKVCache
-
-
-@pytest.fixture
-def counter():
-    torch.compiler.reset()
-    return CompileCounterWithBackend("aot_eager")
-
-
-@pytest.fixture
-def counting(counter, monkeypatch):
-    """torch.compile, without its slow last stage, and raising at any graph break."""
-    real = torch.compile
-    monkeypatch.setattr(
-        torch, "compile", lambda what, dynamic, **_: real(what, backend=counter, fullgraph=True, dynamic=dynamic)
-    )
-    monkeypatch.setattr("gptlet.training.accelerate.can_compile", lambda device: True)  # whose trial would count too
-    return counter
 
 
 def test_pairs_are_not_compiled_anew_for_each_length(counting):

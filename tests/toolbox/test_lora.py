@@ -1,9 +1,8 @@
 """--lora with pairs and with an added token."""
 
-import pytest
 import torch
 import transformers
-from helpers import RUN, assert_same_weights, config_of, script, stopped, train, write_records
+from helpers import RUN, assert_same_weights, config_of, logits_at_evaluations, stopped, train, write_records
 from toolbox_helpers import logits_of
 from torch.testing import assert_close
 
@@ -12,25 +11,13 @@ import gptlet
 IDS = torch.arange(64).view(4, 16)
 
 
-@pytest.fixture
-def tune(trained):
-    return {"init": trained, "lora": 2, "lr": 0.01, "keep": "last"}
-
-
 def test_it_learns_pairs(tune):
     write_records("qa.jsonl", [{"question": f"{n}?", "answer": "the object"} for n in range(30)])
     assert gptlet.load(train("qa.jsonl", steps=40, **tune)).generate("7?", temperature=0)[0].text == "the object"
 
 
 def test_with_an_added_token_the_saved_model_is_plain_gpt2_with_the_adapters_logits(tune, monkeypatch):
-    seen, evaluate = [], script().evaluate
-
-    def noting_logits(model, *rest):
-        with torch.no_grad():
-            seen.append(model.eval()(IDS))
-        return evaluate(model.train(), *rest)
-
-    monkeypatch.setattr(script(), "evaluate", noting_logits)
+    seen = logits_at_evaluations(monkeypatch, IDS)
     run = train(keep_every=12, **tune | {"add_token": "the object"})
     assert config_of(run)["model_type"] == "gpt2" and (seen[-1] - seen[0]).abs().max() > 0.5
     for ours in (run, run / "checkpoints" / "step-12"):

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import TEXT, UNICODE, config_of
+from helpers import UNICODE, config_of
+from in_transformers import assert_transformers_agrees
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models
 from toolbox_helpers import logits_of, random_lm
@@ -31,19 +32,6 @@ def edit_weights(folder, change):
     (folder / "edited").replace(folder / "model.safetensors")
 
 
-@torch.no_grad()
-def assert_transformers_agrees(folder, texts=UNICODE):
-    lm, tokenizer = gptlet.load(folder, "cpu"), transformers.AutoTokenizer.from_pretrained(folder)
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
-    assert not any(report.values())
-    assert len(tokenizer) == lm.tokenizer.vocab_size and tokenizer.eos_token_id == lm.tokenizer.eot
-    for text in [*texts, TEXT[:3000]]:
-        assert lm.tokenizer.encode(text) == tokenizer(text).input_ids
-    ids = torch.tensor([lm.tokenizer.encode(TEXT[:999])[: model.config.n_positions]])
-    assert_close(lm.model(ids), model(ids).logits[..., : len(tokenizer)], atol=1e-4, rtol=0)
-    return model
-
-
 def cut(path):
     path.write_bytes(path.read_bytes()[:-20])
 
@@ -60,9 +48,9 @@ def test_added_tokens_survive_fine_tuning(trained, add_prefix_space):
     assert not Path("theirs/vocab.json").exists() and not Path("theirs/model.safetensors").exists()
 
     texts = [*UNICODE, "x<a><b><a> néw wörd <pad></s>", "a \n<strip>  b", "cat concat cats, cat."]
-    assert_transformers_agrees("theirs", texts)
+    assert_transformers_agrees(gptlet.load, "theirs", texts)
     tuned = gptlet.train("book.txt", init="theirs", steps=2, device="cpu")
-    assert assert_transformers_agrees(tuned, texts).config.vocab_size == len(tokenizer)
+    assert assert_transformers_agrees(gptlet.load, tuned, texts).config.vocab_size == len(tokenizer)
     assert [gptlet.load(tuned).tokenizer.encode(text) for text in texts] == tokenizer(texts).input_ids
 
 
@@ -71,7 +59,7 @@ def test_ids_need_not_follow_the_order_of_the_merges(copy):
     (copy / "vocab.json").write_text(json.dumps({token: 600 - index for token, index in vocab.items()}))
     (copy / "tokenizer_config.json").write_text('{"tokenizer_class": "GPT2Tokenizer"}')
     (copy / "tokenizer.json").unlink()
-    assert_transformers_agrees(copy)
+    assert_transformers_agrees(gptlet.load, copy)
 
 
 def test_padding_rows_are_never_sampled_scored_or_saved(copy, trained, cli):

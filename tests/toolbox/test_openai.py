@@ -7,25 +7,19 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import TEXT, THOROUGH, hub_model, public_data
+from helpers import THOROUGH, hub_model, public_data
+from in_transformers import PROMPTS, PROSE, from_the_hub
 from torch.testing import assert_close
 
 import gptlet
 from gptlet.toolbox.scoring.sentences import score_endings
 
 transformers = pytest.importorskip("transformers")
-PROMPTS = ["The", "In a small village by the sea,", TEXT[:170]]
-PROSE = (
-    "The ferry left at six, as it had every morning for thirty years. Nobody on the quay looked up, "
-    "except a boy with a bucket, who counted the cars (there were 14) and wrote the number on his hand. "
-    "“Why?” asked his aunt.\n\nHe said that somebody had to, and that yesterday there had been only nine."
-)
 
 
 def both(name):
-    repo = hub_model(name)
-    theirs = transformers.AutoModelForCausalLM.from_pretrained(repo, attn_implementation="eager")
-    return gptlet.load(name, "cpu", "float32"), theirs, transformers.AutoTokenizer.from_pretrained(repo)
+    theirs, tokenizer = from_the_hub(name)
+    return gptlet.load(name, "cpu", "float32"), theirs, tokenizer
 
 
 @torch.no_grad()

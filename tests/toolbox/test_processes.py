@@ -5,7 +5,6 @@ from pathlib import Path
 
 import pytest
 from several_processes import (
-    LOOPBACK,
     NOT_ON_WINDOWS,
     TWO,
     assert_same_as_one_process,
@@ -13,12 +12,7 @@ from several_processes import (
     succeeded,
 )
 
-pytestmark = NOT_ON_WINDOWS
-
-
-@pytest.fixture(autouse=True)
-def on_loopback(monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", LOOPBACK)
+pytestmark = [NOT_ON_WINDOWS, pytest.mark.usefixtures("on_loopback")]
 
 
 def test_two_processes_weigh_pairs_by_their_scored_tokens_as_one_does():

@@ -1,7 +1,6 @@
 """Folders, globs, URLs and hub datasets."""
 
 import gzip
-import socket
 import zipfile
 from pathlib import Path
 
@@ -165,21 +164,6 @@ def test_what_is_said_to_be_read_is_what_was_read(capsys):
     assert "2 files" not in (said := capsys.readouterr().err) and "the first 500 tokens" in said
     train(["book.txt", "./book.txt", "book.txt"], dry_run=True)
     assert "more" not in capsys.readouterr().out
-
-
-@pytest.fixture
-def attempts(monkeypatch):
-    """Cut the network off, and list the attempts to use it."""
-    attempts = []
-
-    def unreachable(*arguments, **_):
-        attempts.append(arguments)
-        raise OSError("Network is unreachable")
-
-    monkeypatch.setattr(socket, "getaddrinfo", unreachable)
-    monkeypatch.setattr(socket.socket, "connect", unreachable)
-    pytest.importorskip("huggingface_hub").close_session()
-    return attempts
 
 
 def test_local_work_needs_no_network(attempts):

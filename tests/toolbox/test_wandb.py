@@ -19,19 +19,11 @@ from helpers import (
     write,
     write_records,
 )
-from wandb_service import config_sent, serving, steps_sent, wandb
+from wandb_service import config_sent, steps_sent, wandb
 
 import gptlet
 
-
-@pytest.fixture(autouse=True)
-def service(monkeypatch, tmp_path):
-    yield from serving(monkeypatch, tmp_path)
-
-
-@pytest.fixture
-def offline(monkeypatch):
-    monkeypatch.setenv("WANDB_MODE", "offline")
+pytestmark = pytest.mark.usefixtures("service")
 
 
 def test_a_finished_run_is_logged_with_its_own_code_after_the_edit_is_undone(offline):
