@@ -20,7 +20,7 @@ from gptlet.run import folder as runs
 from gptlet.settings import BUDGET, DEFAULTS, PrepareSettings, SampleSettings, Settings, flag
 from gptlet.tokens.corpus import MANIFEST, PREPARED_FORMAT, is_prepared
 from gptlet.tokens.reading import unpacked_name
-from gptlet.tokens.tokenizer import load_tokenizer
+from gptlet.tokens.tokenizer import Tokenizer, load_tokenizer
 
 HAS_TOOLBOX = (PACKAGE / "toolbox" / "__init__.py").exists()
 TOOLBOX_COMMANDS = {
@@ -92,7 +92,7 @@ def require_own_inputs(given: dict[str, Any]) -> None:
     if "init" in given:
         require_own_model(given["init"])
     tokenizer = given.get("tokenizer", "auto")
-    if tokenizer not in ("auto", "bytes") and not has_own_tokenizer(user_path(tokenizer)):
+    if tokenizer not in ("auto", "bytes") and not own_tokenizer(user_path(tokenizer)):
         require_own_model(tokenizer)
 
 
@@ -107,7 +107,8 @@ def is_one_plain_text(names: tuple[str, ...]) -> bool:
         return not path.is_dir() and unpacked_name(path).suffix.lower() not in NOT_PLAIN
     if not (path / MANIFEST).exists():
         return True
-    return not has_earlier_format(path) and read_json(path / MANIFEST).get("form") == "text" and has_own_tokenizer(path)
+    is_text = not has_earlier_format(path) and read_json(path / MANIFEST).get("form") == "text"
+    return is_text and own_tokenizer(path) is not None
 
 
 def has_earlier_format(folder: Path) -> bool:
@@ -141,16 +142,19 @@ def require_own_model(name: str) -> None:
         return
     folder, reason = user_path(name), f"{name} is not a whole model of a text, as the trainer writes one."
     decline_if(has_earlier_format(folder), f"{name} has an earlier format.")
-    is_whole = has_own_tokenizer(folder) and all((folder / file).exists() for file in ("config.json", WEIGHTS))
-    decline_if(not is_whole or any((folder / file).exists() for file in FOREIGN_FILES), reason)
-    config, eot = read_json(folder / "config.json"), load_tokenizer(name).eot
+    tokenizer = own_tokenizer(folder)
+    is_whole = all((folder / file).exists() for file in ("config.json", WEIGHTS))
+    if not tokenizer or not is_whole or any((folder / file).exists() for file in FOREIGN_FILES):
+        raise NeedsToolbox(reason)
+    config, eot = read_json(folder / "config.json"), tokenizer.eot
     has_own_ids = [config.get(key) for key in ("bos_token_id", "eos_token_id", "vocab_size")] == [eot, eot, eot + 1]
     decline_if("transformers_version" in config or not has_own_ids, reason)
 
 
-def has_own_tokenizer(folder: Path) -> bool:
-    """Whether its files are just what the trainer would write for its merges."""
+def own_tokenizer(folder: Path) -> Tokenizer | None:
+    """The folder's, if its files are just what the trainer would write for its merges."""
     with suppress(Error, OSError):
-        files = load_tokenizer(str(folder.resolve())).json_files()
-        return all(read_json(folder / name) == content for name, content in files.items())
-    return False
+        tokenizer = load_tokenizer(str(folder.resolve()))
+        if all(read_json(folder / name) == content for name, content in tokenizer.json_files().items()):
+            return tokenizer
+    return None
