@@ -5,6 +5,7 @@ import hashlib
 import itertools
 import json
 import os
+import re
 import shutil
 import tempfile
 import time
@@ -102,6 +103,12 @@ def user_path(name: str | os.PathLike[str]) -> Path:
     except (RuntimeError, ValueError) as error:  # an unknown user's home, or a NUL character
         raise Error(f"{str(name)!r:.200} is not a path ({brief(error)}). Give the full one.") from None
     return path
+
+
+def require_utf8(path: Path) -> None:
+    """safetensors can write to no other."""
+    is_utf8 = not re.search("[\ud800-\udfff]", str(path))
+    require(is_utf8, f"the path {path} is not UTF-8. Choose another, or set PYTHONUTF8=1.")
 
 
 def absolute(name: str) -> str:

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, fields
@@ -16,7 +15,17 @@ from filelock import FileLock, Timeout
 from safetensors import SafetensorError, safe_open
 
 from gptlet.errors import Error, brief, require
-from gptlet.files import RUNS, absolute, is_empty, read_json, remove_drafts, replacing, user_path, write_text
+from gptlet.files import (
+    RUNS,
+    absolute,
+    is_empty,
+    read_json,
+    remove_drafts,
+    replacing,
+    require_utf8,
+    user_path,
+    write_text,
+)
 from gptlet.flags import read_toml
 from gptlet.hub import WEIGHTS, is_local
 from gptlet.settings import DEFAULTS, MODEL_OPTIONS, NOT_STORED, Settings
@@ -115,7 +124,7 @@ def with_stored_text(given: dict[str, Any], exists: Callable[[Path], object] = P
     if "out" not in given:
         return given
     out = user_path(given["out"]) / (os.environ.get("WANDB_RUN_ID", "") if in_sweep() else "")  # a trial is a run
-    require(not re.search("[\ud800-\udfff]", str(out)), f"the path {out} is not UTF-8. Rename it, or set PYTHONUTF8=1.")
+    require_utf8(out)
     stored = read_run(out)[0] if is_run(out) else {}
     texts = {name: tuple(relocated(path, out, exists) for path in stored.get(name, ())) for name in ("text", "val")}
     return {name: paths for name, paths in texts.items() if paths} | given | {"out": str(out)}

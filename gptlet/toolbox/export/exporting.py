@@ -3,7 +3,6 @@
 import copy
 import hashlib
 import os
-import re
 import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,7 +10,16 @@ from typing import TYPE_CHECKING
 import torch
 
 from gptlet.errors import Error, require
-from gptlet.files import draft_folder, is_empty, locked_beside, replacing, user_path, write_json, write_text
+from gptlet.files import (
+    draft_folder,
+    is_empty,
+    locked_beside,
+    replacing,
+    require_utf8,
+    user_path,
+    write_json,
+    write_text,
+)
 from gptlet.flags import read_toml
 from gptlet.hub import HUB_ID, SHORT_NAMES, is_local
 from gptlet.model.gpt import GPT
@@ -48,7 +56,7 @@ def origin_of_model(stored: StoredModel) -> str:
 
 
 def export_folder(lm: "LanguageModel", folder: Path, half: bool, force: bool, card: bool = True) -> None:
-    require(not re.search("[\ud800-\udfff]", str(folder)), f"the path {folder} is not UTF-8. Choose another.")
+    require_utf8(folder)
     require(not folder.is_file(), f"{folder} is a file, and so holds something else. Choose a new or empty folder.")
     model, tokenizer = _storable(lm.model, half), lm.tokenizer
     with locked_beside(folder), draft_folder(folder.resolve()) as draft:
