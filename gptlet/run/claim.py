@@ -109,6 +109,17 @@ def settings_for(kind: type[S], given: dict[str, Any], claim: Claim) -> S:
     if unknown := sorted(claim.stored.keys() - field_types(kind).keys()):
         raise refusal(folder, f"it has {flag(unknown[0])}, which this code lacks")
     stored = checked(kind, claim.stored, file=folder / "run.toml")
+    require_same_settings(kind, given, stored, claim)
+    for name in given.keys() & BUDGET:
+        if given[name] < stored.get(name, 0):
+            raise refusal(folder, f"its {flag(name)} is {stored[name]:g}, and a budget can only grow")
+    if projects := run_files.wandb_projects(folder):  # it may have been logged only once it was finished
+        stored["wandb"] = projects[-1]
+    return kind(**overlay(stored, {name: value for name, value in given.items() if name in MAY_DIFFER}))
+
+
+def require_same_settings(kind: type[Settings], given: dict[str, Any], stored: dict[str, Any], claim: Claim) -> None:
+    folder = claim.folder.path
     for name in sorted(given.keys() - set(MAY_DIFFER)):
         theirs, ours = stored.get(name, getattr(kind, name)), given[name]
         if (name, ours) == ("tokenizer", "auto"):  # a fine-tune stores that as the model whose tokenizer it took
@@ -118,12 +129,6 @@ def settings_for(kind: type[S], given: dict[str, Any], claim: Claim) -> S:
                 raise refusal(folder, f"its {flag(name)} was different, or has changed since")
         elif theirs not in (ours, absolute(str(ours))):
             raise refusal(folder, f"its {flag(name)} is {theirs}, not {ours}")
-    for name in given.keys() & BUDGET:
-        if given[name] < stored.get(name, 0):
-            raise refusal(folder, f"its {flag(name)} is {stored[name]:g}, and a budget can only grow")
-    if projects := run_files.wandb_projects(folder):  # it may have been logged only once it was finished
-        stored["wandb"] = projects[-1]
-    return kind(**overlay(stored, {name: value for name, value in given.items() if name in MAY_DIFFER}))
 
 
 def refusal(folder: Path, difference: str) -> Error:

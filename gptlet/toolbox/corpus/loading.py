@@ -130,7 +130,15 @@ def tokenize_any(
         shutil.rmtree(train.spool, ignore_errors=True)
 
     is_cut_short = sum(shard["token_count"] for shard in manifest["train"]) >= (flags.max_tokens or math.inf)
-    notes += train.report.lines(flags.max_tokens if is_cut_short else None)
+    notes += _notes_on_reading(texts, train, val, is_cut_short)
+    manifest |= {"form": form, "text_hash": texts.train.hash, "notes": notes + manifest["notes"]}
+    manifest["val_fraction"] = None if val and not flags.val else split.fraction  # None: a folder's own split
+    return replace(tokenizer, form=form, system=train.report.system or ""), manifest
+
+
+def _notes_on_reading(texts: Texts, train: Reading, val: Reading | None, is_cut_short: bool) -> list[str]:
+    flags = train.flags
+    notes = train.report.lines(flags.max_tokens if is_cut_short else None)
     if val:
         notes += [f"Validation text: {line}" for line in val.report.lines()]
     if flags.field and not (train.report.fields or train.report.read["notebook"] or (val and val.report.fields)):
@@ -140,9 +148,7 @@ def tokenize_any(
     used = {source for source in train.sources if source.split in ("", *train.splits)}
     if others := [source.name for source in texts.train.sources if source not in used]:
         notes.append(f"Left out of the training text, as validation text or another split: {some(others, 2)}.")
-    manifest |= {"form": form, "text_hash": texts.train.hash, "notes": notes + manifest["notes"]}
-    manifest["val_fraction"] = None if val and not flags.val else split.fraction  # None: a folder's own split
-    return replace(tokenizer, form=form, system=train.report.system or ""), manifest
+    return notes
 
 
 def blocks(reading: Reading) -> Iterator[Block]:
