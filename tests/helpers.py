@@ -264,6 +264,16 @@ class Writer(Sampler):
         return DrawSettings(stop=(stop,) if isinstance(stop, str) else tuple(stop), **options)
 
 
+def bytes_of(lm, ids):
+    return b"".join(lm.tokenizer.token_bytes[index] for index in ids)
+
+
+def begins_utf8(data):
+    """Whether some ending makes it valid."""
+    endings = (b"", b"\x80", b"\x80\x80", b"\xa0\x80", b"\x80\x80\x80", b"\x90\x80\x80")
+    return any((data + ending).decode(errors="ignore").encode() == data + ending for ending in endings)
+
+
 def fake_clock(patch):
     """Time stands still, but for the seconds that are added to the list which this returns."""
     seconds = []

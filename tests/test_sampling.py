@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from helpers import Writer, set_free_memory
+from helpers import Writer, begins_utf8, bytes_of, set_free_memory
 
 import gptlet
 from gptlet.model.sampling import Sampling, filter_logits, next_tokens, penalize
@@ -12,11 +12,12 @@ from gptlet.model.sampling import Sampling, filter_logits, next_tokens, penalize
 
 @torch.no_grad()
 def uncached_greedy(lm, prompt, count):
-    """The documented rule past the context: start again from the later half of the text."""
+    """The documented rules: valid UTF-8 and, past the context, start again from the later half of the text."""
     context, drawn = lm.model.config.context, []
     text = lm.tokenizer.encode(prompt)[-context:] or [lm.tokenizer.eot]
     while len(drawn) < count and lm.tokenizer.eot not in drawn:
-        drawn.append(int(lm.model(torch.tensor([text], device=lm.model.wte.weight.device))[0, -1].argmax()))
+        ranked = lm.model(torch.tensor([text], device=lm.model.wte.weight.device))[0, -1].argsort(descending=True)
+        drawn.append(next(token for token in ranked.tolist() if begins_utf8(bytes_of(lm, [*drawn, token]))))
         text = [*(text[-(context // 2) :] if len(text) == context else text), drawn[-1]]
     return drawn
 
@@ -170,34 +171,28 @@ def test_no_part_of_a_stop_string_is_shown(monkeypatch, written, stop, text, dra
 def test_a_stream_yields_whole_characters(monkeypatch):
     lm = scripted(monkeypatch, "a🙂é")
     assert list(lm.pieces("p", max_new_tokens=7)) == ["a", "🙂", "é"]
-    assert list(lm.pieces("p", max_new_tokens=3)) == ["a", "\ufffd"]
+    assert list(lm.pieces("p", max_new_tokens=3)) == ["a"]
 
 
 def test_no_sample_ends_within_min_new_tokens(device):
     lm = Writer.random(device)
     lm.model.ln_f.weight.data.zero_()
     lm.model.wte.weight.data[lm.tokenizer.eot] = 100 * lm.model.ln_f.bias.data  # so it would always end at once
-    assert [len(s.token_ids) for n in (0, 1, 60) for s in lm.generate(["a", "bc"], min_new_tokens=n)] == [
-        1,
-        1,
-        2,
-        2,
-        61,
-        61,
-    ]
+    lm.model.wte.weight.data[lm.tokenizer.encode("x")] = 50 * lm.model.ln_f.bias.data
+    for least in (0, 1, 60):
+        assert [len(s.token_ids) for s in lm.generate(["a", "bc "], min_new_tokens=least)] == [least + 1] * 2
     [sample] = lm.generate("a", min_new_tokens=3, temperature=0)
     assert lm.generate("a", min_new_tokens=3, temperature=0, stop=sample.text[0]) == [sample]
     with pytest.raises(gptlet.Error, match="--min-new-tokens"):
         lm.generate("a", min_new_tokens=3, max_new_tokens=2)
 
 
-@pytest.mark.parametrize(("prompt", "said"), [("the ", "space"), ("word " * 100 + "end", "last 32")])
-def test_a_prompt_that_is_cut_or_ends_in_a_space_is_noted(trained, capsys, prompt, said):
+def test_a_prompt_that_is_cut_is_noted_once(trained, capsys):
     lm = Writer.of(trained)
-    lm.generate("the", max_new_tokens=1)
+    lm.generate(["the", "the "], max_new_tokens=1)
     assert capsys.readouterr().err == ""
-    lm.generate([prompt, prompt], max_new_tokens=1)
-    assert capsys.readouterr().err.count(said) == 1
+    lm.generate(["word " * 100] * 2, max_new_tokens=1)
+    assert capsys.readouterr().err.count("last 32") == 1
 
 
 def test_an_empty_prompt_gives_text_like_the_one_document_that_was_learned(trained):

@@ -1,8 +1,9 @@
 """Text in, text out: encode the prompts, put them in batches that fit in memory, and run model/generate.py on those.
 
-The ids that are drawn become text again in `Continuation.add`.
+tokens/allowed.py says which tokens may be drawn, and those become text again in `Continuation.add`.
 """
 
+import operator
 import os
 import re
 import secrets
@@ -11,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -61,36 +63,49 @@ class Sampler:
         rows = [self.tokenizer.continuation(prompt, settings, context) for prompt in prompts]
         if any(len(row.prompt_ids) > context for row in rows):
             note(f"A prompt is too long, so the model sees only its last {context:,} tokens.")
-        last_tokens = [self.tokenizer.decode(row.prompt_ids[-1:]) for row in rows if row.prompt.strip()]
-        if self.tokenizer.merges and any(token.endswith(" ") for token in last_tokens):
-            note("A prompt ends in a space, which hurts: tokens carry theirs in front. Leave it out.")
         return [replace(row, prompt_ids=row.prompt_ids[-context:]) for row in rows]
 
     def extend(self, rows: list[Continuation], settings: DrawSettings, randomness: Iterator[Tensor]) -> Iterator[str]:
         """Draw tokens until every row is finished, and yield the text that each token adds."""
-        end_ids = tuple(index for index in rows[0].end_ids if 0 <= index < self.model.config.vocab_size)
+        # Spelling a prompt's white space may take a token for each of its bytes.
+        settings = replace(settings, max_new_tokens=settings.max_new_tokens + max(len(row.owed) for row in rows))
         # The temperature, top_k and the other settings that shape the probabilities have the same names in both.
-        options = {name: value for name, value in values_of(DrawSettings, settings).items() if hasattr(Sampling, name)}
+        sampling = Sampling(**values_of(Sampling, settings))
         prompts = [row.prompt_ids + row.token_ids for row in rows]
-        steps = self.draw(prompts, Sampling(**options, end_ids=end_ids), settings, randomness)
+        steps = self.draw(prompts, sampling, settings, randomness, self.allowed_tokens(rows))
         for _ in range(settings.max_new_tokens):
+            if all(row.finish for row in rows):
+                return
             # Modes are set for one step at a time, since a stream may be abandoned at any yield.
             with torch.inference_mode(self.inference_mode), evaluating(self.model):
                 tokens = next(steps)
             for row, token in zip(rows, tokens, strict=True):
                 if not row.finish:
                     yield row.add(token)
-            if all(row.finish for row in rows):
-                return
 
     def draw(
-        self, prompts: list[list[int]], sampling: Sampling, settings: DrawSettings, randomness: Iterator[Tensor]
+        self,
+        prompts: list[list[int]],
+        sampling: Sampling,
+        settings: DrawSettings,
+        randomness: Iterator[Tensor],
+        allowed: Iterator[Tensor],
     ) -> Iterator[list[int]]:
         """Yield the next token of every row, from the decoding loop."""
         cache = None
         if settings.cache and self.use_cache:
             cache = KVCache(len(prompts), self.capacity(max(map(len, prompts)), settings), device_of(self.model))
-        return generate(self.model, prompts, cache, sampling, randomness)
+        return generate(self.model, prompts, cache, sampling, randomness, allowed)
+
+    def allowed_tokens(self, rows: list[Continuation]) -> Iterator[Tensor]:
+        """A (batch, vocab) mask for each step. It seldom changes, and is copied to the device only when it does."""
+        masks: list[np.ndarray] = []
+        while True:
+            before, masks = masks, [row.next_mask() for row in rows]
+            if not before or any(map(operator.is_not, before, masks)):
+                stacked = np.stack(masks)[:, : self.model.config.vocab_size]  # an added token may have no embedding
+                allowed = torch.from_numpy(stacked).to(device_of(self.model))
+            yield allowed
 
     def randomness(self, seed: int | None, mine: slice = slice(0, 1), total: int = 1) -> Iterator[Tensor]:
         """A random number for each row and token.
@@ -109,7 +124,7 @@ class Sampler:
     def batch_size(self, rows: list[Continuation], settings: DrawSettings) -> int:
         """How many rows like the longest of these fit in memory, with their cache, their prefill and their logits."""
         config, device = self.model.config, device_of(self.model)
-        prompt_length = max((len(row.prompt_ids) for row in rows), default=1)
+        prompt_length = max((len(row.prompt_ids) + len(row.owed) for row in rows), default=1)
         capacity = self.capacity(prompt_length, settings)
         read = prompt_length if settings.cache and self.use_cache else capacity  # the most tokens in one pass
         if capacity == config.context:  # a full row is read again from its later half

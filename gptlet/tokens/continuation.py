@@ -3,14 +3,17 @@
 import codecs
 from dataclasses import dataclass
 
+import numpy as np
+
 from gptlet.settings import DrawSettings
+from gptlet.tokens.allowed import AllowedTokens
 
 
 @dataclass(frozen=True)
 class Sample:
     prompt: str
     text: str  # the continuation, without the stop string
-    token_ids: list[int]  # all that were drawn
+    token_ids: list[int]  # those that were drawn. The first may also hold the white space that the prompt ends in
     finish: str  # "length", "stop" or "eot"
 
 
@@ -21,26 +24,45 @@ class Continuation:
     prompt: str
     prompt_ids: list[int]
     settings: DrawSettings
-    token_bytes: list[bytes]  # by id, from the tokenizer
+    allowed: AllowedTokens  # from the tokenizer
     end_ids: tuple[int, ...]
+    owed: bytes = b""  # the white space at the prompt's end that no token has spelt yet (token healing)
 
     def __post_init__(self) -> None:
         self.token_ids: list[int] = []
-        self.finish = ""
+        self.finish = "" if self.settings.max_new_tokens else "length"
         self.pieces: list[str] = []
         self.held = ""  # may yet turn out to be the start of a stop string
-        self.utf8 = codecs.getincrementaldecoder("utf-8")("replace")  # a token can end in the middle of a character
+        # It keeps the bytes of an unfinished character, so one that the sample's length cuts short is left out.
+        self.utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def next_mask(self) -> np.ndarray:
+        """(vocab,): the tokens that may be drawn now."""
+        unfinished, _ = self.utf8.getstate()
+        is_too_short = len(self.token_ids) < self.settings.min_new_tokens and not self.owed
+        return self.allowed.mask(unfinished, self.owed, banned=self.end_ids if is_too_short else ())
 
     def add(self, token: int) -> str:
         """Take a token, and return the text that is now certain."""
+        data = self.bytes_of(token)
+        if self.owed and len(data) <= len(self.owed):  # it is all the prompt's, and so no new token
+            self.utf8.decode(data)
+            self.owed = self.owed[len(data) :]
+            return ""
+        # The prompt has its own white space already.
+        self.utf8.decode(self.owed)
+        data, self.owed = data[len(self.owed) :], b""
+
         self.token_ids.append(token)
         if token in self.end_ids:
             self.finish, data = "eot", b""
-        else:
-            self.finish = "length" if len(self.token_ids) == self.settings.max_new_tokens else ""
-            data = self.newest_bytes()
+        elif len(self.token_ids) == self.settings.max_new_tokens:
+            self.finish = "length"
+        return self.release(self.held + self.utf8.decode(data))
+
+    def release(self, text: str) -> str:
+        """Return `text` up to a stop string, or up to what may be the start of one."""
         stops = self.settings.stop if len(self.token_ids) > self.settings.min_new_tokens else ()
-        text = self.held + self.utf8.decode(data, final=bool(self.finish))
         end = len(text)
         if found := [text.index(stop) for stop in stops if stop in text]:
             self.finish, end = "stop", min(found)
@@ -51,8 +73,8 @@ class Continuation:
         self.pieces.append(text[:end])
         return text[:end]
 
-    def newest_bytes(self) -> bytes:
-        return self.token_bytes[self.token_ids[-1]]
+    def bytes_of(self, token: int) -> bytes:
+        return self.allowed.token_bytes[token]
 
     def with_prompt(self) -> str:
         return self.prompt + "".join(self.pieces)

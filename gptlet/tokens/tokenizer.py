@@ -16,6 +16,7 @@ from gptlet.errors import Error, brief, require
 from gptlet.files import write_json, write_text
 from gptlet.hub import model_folder
 from gptlet.settings import DrawSettings
+from gptlet.tokens.allowed import AllowedTokens, cut_white_space
 from gptlet.tokens.continuation import Continuation
 
 END_OF_TEXT = "<|endoftext|>"  # the token that stands before each document
@@ -48,6 +49,10 @@ class Tokenizer:
     def bpe(self) -> tiktoken.Encoding:
         special = {END_OF_TEXT: len(self.ranks)}  # with no special token at all, tiktoken runs at half its speed
         return tiktoken.Encoding("gptlet", pat_str=WORDS, mergeable_ranks=self.ranks, special_tokens=special)
+
+    @cached_property
+    def allowed(self) -> AllowedTokens:
+        return AllowedTokens(self.token_bytes)
 
     @cached_property
     def hash(self) -> str:
@@ -85,7 +90,8 @@ class Tokenizer:
 
     def continuation(self, prompt: str, settings: DrawSettings, context: int) -> Continuation:
         """Encode a prompt, as the start of a sample that has yet to be drawn. An empty one begins a new document."""
-        return Continuation(prompt, self.encode(prompt) or [self.eot], settings, self.token_bytes, (self.eot,))
+        text, owed = cut_white_space(prompt)
+        return Continuation(prompt, self.encode(text) or [self.eot], settings, self.allowed, (self.eot,), owed)
 
     def start_and_end_ids(self) -> dict[str, Any]:
         """As a model's config.json has them."""

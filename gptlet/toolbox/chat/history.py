@@ -63,7 +63,7 @@ def reply(
     prompts = prompts_for(turns, tokenizer, context)
     settings = answer_settings(flags, prompts[-1], context)
     require_embeddings(sampler.model, tokenizer, prompts[0])
-    row = Answer(turns[-1].text, prompts[0], settings, tokenizer.token_bytes, tokenizer.end_ids())
+    row = Answer(turns[-1].text, prompts[0], settings, tokenizer.allowed, tokenizer.end_ids())
     return row, filter(None, _pieces(sampler, row, prompts))
 
 
@@ -76,5 +76,4 @@ def _pieces(sampler: Sampler, row: Continuation, prompts: list[list[int]]) -> It
         room = min(settings.max_new_tokens - drawn, context - len(prompt_ids) - drawn + 1)
         if room > 0 and not row.finish:
             row.prompt_ids = prompt_ids
-            least = min(room, max(0, settings.min_new_tokens - drawn))
-            yield from sampler.extend([row], replace(settings, max_new_tokens=room, min_new_tokens=least), randomness)
+            yield from sampler.extend([row], replace(settings, max_new_tokens=room, min_new_tokens=0), randomness)

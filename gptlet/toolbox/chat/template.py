@@ -73,9 +73,9 @@ def question_in(prompt: str, system: str) -> str:
 class Answer(Continuation):
     """A sample that follows the template's A:, whose space is no part of it."""
 
-    def newest_bytes(self) -> bytes:
-        data = super().newest_bytes()
-        return data.removeprefix(b" ") if len(self.token_ids) == 1 else data
+    def bytes_of(self, token: int) -> bytes:
+        data = super().bytes_of(token)
+        return data if self.token_ids else data.removeprefix(b" ")
 
     def with_prompt(self) -> str:
         return f"Q: {self.prompt:.400}\nA: {self.sample().text}"

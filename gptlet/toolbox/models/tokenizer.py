@@ -19,6 +19,7 @@ from gptlet.hub import SHORT_NAMES, is_local, model_folder
 from gptlet.model.gpt import GPT
 from gptlet.run.folder import is_run
 from gptlet.settings import DrawSettings
+from gptlet.tokens.allowed import cut_white_space
 from gptlet.tokens.continuation import Continuation
 from gptlet.tokens.corpus import is_prepared
 from gptlet.tokens.tokenizer import BYTE_OF, END_OF_TEXT, Tokenizer, hash_tokenizer, load_tokenizer, without_surrogates
@@ -139,11 +140,12 @@ class FullTokenizer(Tokenizer):
         if self.form == "pairs" and not flags.raw:
             question = ask(prompt, self.system if flags.system is None else flags.system)
             ids = self.encode_array(question, special=False).tolist()
-            return Answer(prompt, ids, answer_settings(settings, ids, context), self.token_bytes, self.end_ids())
-        ids = self.encode(prompt) if self.form == "text" else self.encode_array(prompt).tolist()
+            return Answer(prompt, ids, answer_settings(settings, ids, context), self.allowed, self.end_ids())
+        text, owed = cut_white_space(prompt)
+        ids = self.encode(text) if self.form == "text" else self.encode_array(text).tolist()
         if self.form == "lines" and ids[:1] != [self.eot]:  # every item began so
             ids.insert(0, self.eot)
-        return Continuation(prompt, ids or self.start_ids(), settings, self.token_bytes, self.end_ids())
+        return Continuation(prompt, ids or self.start_ids(), settings, self.allowed, self.end_ids(), owed)
 
     def json_files(self) -> dict[str, Any]:
         merges = [" ".join(pair) for pair in self.merges]  # as every version of every reader knows them

@@ -78,15 +78,20 @@ class FullSampler(Sampler):
         return rows
 
     def draw(
-        self, prompts: list[list[int]], sampling: Sampling, settings: DrawSettings, randomness: Iterator[Tensor]
+        self,
+        prompts: list[list[int]],
+        sampling: Sampling,
+        settings: DrawSettings,
+        randomness: Iterator[Tensor],
+        allowed: Iterator[Tensor],
     ) -> Iterator[list[int]]:
         shape = (len(prompts), self.capacity(max(map(len, prompts)), settings), device_of(self.model))
         compiled = self.compiled if settings.cache and self.use_cache else None
         if not compiled or compiled.has_failed or not (cache := compiled.take_cache(shape)):
-            yield from super().draw(prompts, sampling, settings, randomness)
+            yield from super().draw(prompts, sampling, settings, randomness, allowed)
             return
         try:
-            yield from generate(self.model, prompts, cache, sampling, randomness, compiled.step)
+            yield from generate(self.model, prompts, cache, sampling, randomness, allowed, compiled.step)
         finally:
             compiled.caches[shape] = cache
 
