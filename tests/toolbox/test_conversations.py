@@ -6,7 +6,7 @@ import shlex
 from pathlib import Path
 
 import pytest
-from helpers import train, write, write_records
+from helpers import EOT, train, write, write_records
 from toolbox_helpers import corpus_of, documents, marked, notes
 
 import gptlet
@@ -69,7 +69,14 @@ def test_every_layout_gives_the_same_turns_and_scored_tokens(seed):
         ({"question": "Which?", "options": ["x", "y"], "answer": 2}, "Q: Which?\n1. x\n2. y\nA:[ 2$]"),
         ({"question": "Which?", "A": "x", "B": "y", "C": None, "answer": "B"}, "Q: Which?\nA. x\nB. y\nA:[ B$]"),
         ({"instruction": "Add", "context": "1 2", "response": "3"}, "Q: Add\n1 2\nA:[ 3$]"),
-        ({"question": "Long?", "answer": ["one", "one season"]}, "Q: Long?\nA:[ one$]"),
+        ({"question": "Long?", "answers": ["one", "one season"]}, "Q: Long?\nA:[ one$]"),
+        ({"question": "Hues?", "answer": ["red", "green", "blue"]}, "Q: Hues?\nA:[ red\ngreen\nblue$]"),
+        ({"prompt": "Who?", "output": {"who": "Ida", "ages": [4, 5]}}, "Q: Who?\nA:[ who: Ida\nages: 4\n5$]"),
+        ({"question": "Why?", "answer": f"So.{EOT}"}, "Q: Why?\nA:[ So.$]"),
+        ([message("user", "Why?"), message("assistant", f"So. {EOT}\n{EOT}\n")], "Q: Why?\nA:[ So.$]"),
+        ([{"Speaker": "User", "Text": "Why?"}, {"author": "bot", "message": "So."}], "Q: Why?\nA:[ So.$]"),
+        ({"question": "Which?", "A": "x", "B": "y", "answer": 2}, "Q: Which?\n1. x\n2. y\nA:[ 2$]"),
+        ({"question": "Which?", "option1": "x", "option2": "y", "answer": "B"}, "Q: Which?\nA. x\nB. y\nA:[ B$]"),
         ({"prompt": "So?", "completion": " yes"}, "Q: So?\nA:[ yes$]"),
         (
             {
@@ -106,6 +113,94 @@ def test_sentences_under_another_name_get_advice_that_works(before, cli):
     assert marked("a.jsonl", ignore_other_fields=True)[-1] == "Q: How many has Ida?\nA:[ 4$]"
 
 
+@pytest.mark.parametrize(
+    ("record", "whole", "name"),
+    [
+        ({"question": "Mass?", "answer": {"value": "12", "unit": "kilos"}}, "Q: Mass?\nA:[ 12\nkilos$]", "answer.unit"),
+        (
+            {"context": [{"by": "Ida", "text": "Plums"}]} | PLUMS,
+            "Q: Ida\nPlums\nHow many has Ida?\nA:[ 4$]",
+            "context.by",
+        ),
+    ],
+)
+def test_an_object_with_more_than_its_text_gets_advice_that_works(record, whole, name, cli):
+    status, _, err = cli("prepare", write_records("a.jsonl", [record]))
+    with_it, without = (shlex.split(line.partition("add: ")[2]) for line in err.splitlines()[-2:])
+    assert status == 2 and name in err and without == ["--ignore-other-fields"]
+    assert marked("a.jsonl", form="pairs", field=with_it[3::2]) == [whole]
+    assert f"Unused fields: {name}." in notes("a.jsonl", ignore_other_fields=True)
+
+
+def test_what_is_unused_inside_a_field_is_named():
+    record = {"question": "Who?", "answers": {"text": ["Ida"], "answer_start": [0]}}
+    assert "Unused fields: answers.answer_start." in notes(write_records("a.jsonl", [record]))
+    record = {"posts": [{"body": "Rain again", "tags": ["wet"]}]}
+    assert "Unused fields: posts.tags." in notes(write_records("b.jsonl", [record]), field="posts.body")
+
+
+QAS = [{"question": f"{n}?", "answers": [{"text": f"a{n}"}, {"text": "other"}]} for n in range(3)]
+CHOSEN = [message("user", "Why?"), message("assistant", "So.")]
+
+
+@pytest.mark.parametrize(
+    ("record", "fields"),
+    [
+        ({"question": "Long?", "answers": {"text": ["one", "one season"]}}, "question answers.text"),
+        ({"data": [{"paragraphs": [{"context": "C", "qas": QAS}]}]}, "context question answers.text"),
+        ({"data": [{"qas": QAS}]}, "data.qas.question data.qas.answers.text"),
+        ({"prompt": "Why?", "chosen": CHOSEN}, "prompt chosen"),
+        ({"prompt": CHOSEN[:1], "chosen": CHOSEN}, "prompt chosen"),
+        ({"story": "S", "questions": ["q", "r"], "answers": ["a", "b"]}, "story questions answers"),
+        ({"question": "Which?", "options": ["x", "y"], "answer": 2}, "question options answer"),
+    ],
+)
+def test_field_only_says_which_part_is_which(record, fields):
+    assert marked(write_records("a.jsonl", [record]), form="pairs", field=fields.split()) == marked("a.jsonl")
+
+
+def test_pairs_in_a_list_of_any_name_stay_apart():
+    write_records("a.jsonl", [{"cards": [{"front": "1?", "back": "a"}, {"front": "2?", "back": "b"}]}])
+    assert marked("a.jsonl", form="pairs", field=["cards.front", "cards.back"]) == ["Q: 1?\nA:[ a$]", "Q: 2?\nA:[ b$]"]
+
+
+@pytest.mark.parametrize("answers", [(1, 2, 3, 4), (3, 2, 1, 0)])
+def test_a_sorted_quiz_is_numbered_as_its_answers_are(answers):
+    records = [{"question": "?", "choices": list("wxyz"), "answer": answer} for answer in answers for _ in range(110)]
+    assert all(f"\n{min(answers)}. w\n" in example for example in marked(write_records("a.jsonl", records)))
+
+
+@pytest.mark.parametrize(("name", "yes", "no"), [("answer", "yes", "no"), ("completion", "It is.", "It is not.")])
+def test_a_label_that_may_only_repeat_the_answer_gets_advice_that_works(name, yes, no, cli):
+    records = [{"question": "So?", name: answer, "label": answer == yes} for answer in [yes] * 120 + [no] * 2]
+    status, _, err = cli("prepare", write_records("a.jsonl", records))
+    assert status == 2 and "kto_tag" in err and err.endswith("add: --ignore-other-fields\n")
+    assert len(marked("a.jsonl", ignore_other_fields=True)) == 122
+    assert len(marked(write("b.jsonl", Path("a.jsonl").read_text().replace("label", "kto_tag")))) == 120
+
+
+@pytest.mark.parametrize(("name", "false"), [("Label", "FALSE"), ("KTO_TAG", " false")])
+def test_a_spreadsheets_bad_completions_are_skipped(name, false):
+    write("a.csv", f"Prompt,Completion,{name}\nHi,Hello,TRUE\nHi,Go away,{false}\nHi,Shoo,{false}\nHi,No,{false}\n")
+    assert marked("a.csv") == marked("a.csv", ignore_other_fields=True) == ["Q: Hi\nA:[ Hello$]"]
+
+
+def test_an_item_that_its_author_closed_has_one_end_of_text():
+    assert marked(write_records("a.jsonl", [{"text": f"Ida{EOT}"}]), form="lines") == ["$[Ida$]"]
+
+
+@pytest.mark.parametrize("header", ["AuthorID,Author,Date,Content", "id,username,time,message"])
+def test_an_exported_group_chat_keeps_its_names(header):
+    said = [(("Ann", "Bob Li")[n % 2], f"Hi number {n}") for n in range(6)]
+    write("a.csv", header + "".join(f"\n7,{name},2024-01-02 10:00,{words}" for name, words in said))
+    assert documents("a.csv") == ["\n".join(f"{name}: {words}" for name, words in said)]
+
+
+@pytest.mark.parametrize(("authors", "text"), [("abcdef", "A short saying."), ("ababab", "A long article. " * 30)])
+def test_authors_who_do_not_chat_have_a_document_each(authors, text):
+    assert documents(write_records("a.jsonl", [{"author": name, "text": text} for name in authors])) == [text] * 6
+
+
 def test_labels_and_copies_are_named_as_unused():
     record = {"id": 7, "category": "closed qa", "formatted": "### How many has Ida?\n### 4"} | PLUMS
     assert "Unused fields: id, category, formatted." in notes(write_records("a.jsonl", [record]))
@@ -139,7 +234,7 @@ def test_what_is_marked_as_not_to_be_learned_is_not_scored():
 
 def test_what_is_not_text_is_skipped_and_counted():
     picture = [message("user", [{"type": "image_url", "image_url": {"url": "a.png"}}]), message("assistant", "b")]
-    records = [PLUMS, {"question": "a", "answer": {"x": 1}}, {"messages": picture}]
+    records = [PLUMS, {"question": "a", "answer": {"parts": [{"inline_data": "AAAA"}]}}, {"messages": picture}]
     assert "Skipped 2 records with a value that is not text" in notes(write_records("a.jsonl", records))
 
 

@@ -14,16 +14,26 @@ from urllib.parse import unquote, urlparse
 import pyarrow
 import pyarrow.parquet
 import pytest
-from helpers import EOT, TEXT, finish, start, write, write_records
+from helpers import EOT, TEXT, finish, json_lines, start, write, write_records
 from toolbox_helpers import corpus_of
+
+import gptlet
 
 REVISION = "a" * 40
 FILES = 8
 # Nobody need wait for minutes, or tokenize tens of megabytes.
+# And no host but the stand-in may be looked up.
 QUICKLY = """
-import sys, time
+import os, sys, time
+def only_loopback(event, arguments):
+    if event == "socket.getaddrinfo" and arguments[0] != "127.0.0.1":
+        print("It tried to reach", arguments[0], file=sys.stderr, flush=True)
+        os._exit(9)
+sys.addaudithook(only_loopback)
 from gptlet.commands import main
 from gptlet.toolbox.corpus import loading
+import datasets
+datasets.config.USE_PARQUET_EXPORT = False  # which would ask the hub's dataset viewer
 time.sleep = lambda seconds: None
 loading.HUB_SAMPLE = 10**6
 sys.exit(main(sys.argv[1:]))
@@ -74,6 +84,8 @@ def hub(monkeypatch, tmp_path):
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
         monkeypatch.setenv("HF_HOME", str(tmp_path))
+        monkeypatch.setenv("HF_UPDATE_DOWNLOAD_COUNTS", "0")  # which are kept on another host
+        monkeypatch.setenv("no_proxy", "*")
         monkeypatch.delenv("HF_HUB_CACHE", raising=False)
         monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
         yield server
@@ -131,6 +143,21 @@ def test_a_tokenizer_is_learned_from_the_start_and_the_rest_is_read_once(hub, ro
     assert result.returncode == 0, result.stderr
     order = [name for name, before in zip(hub.gets, ["", *hub.gets], strict=False) if name != before]
     assert order.count("train-2.parquet") == order.count("train-3.parquet") == 1
+
+
+def test_a_busy_hub_is_asked_again_at_the_start(hub):
+    hub.files["train.jsonl"], statuses = json_lines([{"text": TEXT[:999]}]).encode(), [None, 502, None, 429, 503]
+    hub.fault = lambda name: statuses.pop() if statuses else None
+    result = finish(run("prepare", "hf:me/it", "--tokenizer=bytes"))
+    assert result.returncode == 0 and not statuses, result.stderr
+
+
+@pytest.mark.parametrize("status", [401, 403])
+def test_a_gated_dataset_is_answered_with_how_to_log_in(status, hub, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", os.environ["HF_ENDPOINT"])
+    hub.fault = lambda name: status
+    with pytest.raises(gptlet.Error, match=f"(?s){status}.*hf auth login"):
+        corpus_of("hf:me/it")
 
 
 def test_a_models_file_that_the_hub_fails_to_send_is_not_taken_for_absent(hub, trained, cli):

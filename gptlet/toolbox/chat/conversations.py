@@ -1,27 +1,27 @@
 """From a record and its layout to one form, a conversation: turns with a role, a text, and whether it is scored."""
 
-from decimal import Decimal
+import re
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
+from gptlet.tokens.tokenizer import END_OF_TEXT
 from gptlet.toolbox.chat.template import Turn
-from gptlet.toolbox.records import layouts
-from gptlet.toolbox.records.fields import MAX_DEPTH
-from gptlet.toolbox.records.layouts import CHOICES, Record, is_blank, is_chat, speaker, usual, value_of
+from gptlet.toolbox.records import layouts, values
+from gptlet.toolbox.records.values import Record, UnusableRecord, first_value, is_blank, is_chat, usual, value_at
+
+RATINGS = ("kto_tag", "label")  # false: it is an example of a bad answer
+NO = re.compile(r"(?i)\b(no|not|false|non|nein|nee|nej|nie|não|нет)\b|^(0$|n$|否|不|いいえ|아니)")
+_text = partial(values.text_of, strict=True)
 
 
-class UnusableRecord(Exception):
-    """It is skipped, and counted under this message."""
-
-
-def conversation(record: Record, fields: list[str], first_label: str) -> list[Turn]:
-    """It ends with a scored turn. `first_label` is how the file's answers name the first of their choices."""
-    if any(is_false(record.get(mark)) for mark in layouts.RECORD_MARKS if mark not in fields):
-        raise UnusableRecord("marked as not to be learned")
-    fields = fields or [key for key in record if usual(key) in layouts.ANSWERS][:1]  # to be counted by what it lacks
-    turns = _leading_turns(record, fields[:-1], first_label)
-    last = value_of(record, fields[-1]) if fields else None
-    if is_chat(last) or layouts.is_turn(last):
-        turns += _chat_turns(last if isinstance(last, list) else [last], scored=True)
+def conversation(record: Record, fields: list[str], first_label: Callable[[], str]) -> list[Turn]:
+    """It ends with a scored turn. `first_label` gives `first_label_in` of its file."""
+    turns, last = _leading_turns(record, fields[:-1], first_label), answer_in(record, fields)
+    if is_chat(last) or values.role_of(last):
+        chat = _chat_turns(last if isinstance(last, list) else [last], scored=True)
+        said = [turn[:2] for turn in chat]
+        turns = [turn for turn in turns if turn[:2] not in said] + chat  # a chat may repeat its prompt
     else:
         turns.append(_answer(last))
     turns += _pair_turns(record.get("follow_ups"))
@@ -39,12 +39,19 @@ def conversation(record: Record, fields: list[str], first_label: str) -> list[Tu
     return turns
 
 
-def _leading_turns(record: Record, fields: list[str], first_label: str) -> list[Turn]:
+def answer_in(record: Record, fields: list[str]) -> Any:
+    """A record with no layout may still have one, and is then counted as having no question."""
+    field = (fields or values.first_key(record, layouts.ANSWERS) or [""])[-1]
+    value = value_at(record, field)
+    return layouts.first_of(value) if "answers" in usual(field).split(".") else value
+
+
+def _leading_turns(record: Record, fields: list[str], first_label: Callable[[], str]) -> list[Turn]:
     turns: list[Turn] = []
     parts: dict[str, str] = {}  # of the question
-    labels = layouts.choice_columns(fields)
+    columns = list(layouts.choice_columns(fields))
     for field in fields:
-        value = value_of(record, field)
+        value = value_at(record, field)
         if usual(field) in layouts.SYSTEMS:
             if text := _text(value):
                 turns.append(Turn("system", text))
@@ -52,10 +59,10 @@ def _leading_turns(record: Record, fields: list[str], first_label: str) -> list[
             turns += _chat_turns(value, scored=False)
         elif usual(field) == "history" and not isinstance(value, str):
             turns += _pair_turns(value)
-        elif field in labels:
-            parts[field] = _choices({labels[field]: value}, first_label)
+        elif field in columns or (usual(field) in layouts.CHOICES and isinstance(value, list | dict)):
+            parts["choices"] = _choices(layouts.choices_in(record, fields), first_label())
         else:
-            parts[field] = _choices(value, first_label) if usual(field) in CHOICES else _text(value)
+            parts[field] = _text(value)
     asked = [text for field, text in parts.items() if usual(field) in layouts.QUESTIONS] or list(parts.values())
     if any(text.strip() for text in asked):  # a passage alone is no question
         turns.append(Turn("user", "\n".join(filter(None, parts.values()))))
@@ -67,14 +74,15 @@ def _leading_turns(record: Record, fields: list[str], first_label: str) -> list[
 def _chat_turns(chat: list[Record], scored: bool) -> list[Turn]:
     turns = []
     for turn in chat:
-        role = layouts.role_of(turn)
+        role = values.role_of(turn)
         if role is None:
-            raise UnusableRecord(f"with the unknown role {speaker(turn)[:40]!r}")
-        if turn.get("tool_calls") or turn.get("function_call"):
+            raise UnusableRecord(f"with the unknown role {values.speaker(turn)[:40]!r}")
+        if first_value(turn, values.TOOL_CALLS):
             raise UnusableRecord("with a tool call")
         if role == "assistant":
-            is_context = any(turn.get(mark) in (0, "0", "0.0") for mark in layouts.TURN_MARKS)
-            turns.append(Turn(role, _text(turn).removeprefix(" "), scored and not is_context))
+            marks = [first_value(turn, (name,)) for name in values.TURN_MARKS]
+            is_context = any(mark in (0, "0", "0.0") or is_false(mark) for mark in marks)
+            turns.append(_answer(turn, scored and not is_context))
         else:
             turns.append(Turn(role, _text(turn)))
     return turns
@@ -89,76 +97,60 @@ def _pair_turns(pairs: Any) -> list[Turn]:
     return [turn for question, answer in pairs for turn in (Turn("user", _text(question)), _answer(answer))]
 
 
+def _answer(value: Any, scored: bool = True) -> Turn:
+    """The template brings the space before it, and the end-of-text after it."""
+    return Turn("assistant", without_end(_text(value).removeprefix(" ")), scored)
+
+
+def without_end(text: str) -> str:
+    while text.rstrip().endswith(END_OF_TEXT):
+        text = text.rstrip().removesuffix(END_OF_TEXT).rstrip()
+    return text
+
+
 def is_false(mark: Any) -> bool:
-    return mark is False or mark in ("False", "false")  # as a table spells it
+    return mark is False or (isinstance(mark, str) and usual(mark) == "false")  # as a table spells it
 
 
-def _answer(value: Any) -> Turn:
-    """A list holds several right answers, of which one is learned. The template brings the space before it."""
-    if isinstance(value, dict):
-        value = _inside(value)
-    if isinstance(value, list) and value and not _is_in_parts(value):
-        value = value[0]
-    return Turn("assistant", _text(value).removeprefix(" "), scored=True)
+def false_ratings(record: Record, fields: list[str]) -> list[str]:
+    names = set(RATINGS) - set(map(usual, fields))
+    return [key for key, value in record.items() if usual(key) in names and is_false(value)]
 
 
-def _is_in_parts(values: list[Any]) -> bool:
-    return any(isinstance(each, dict) and "type" in each for each in values)
+def are_ratings(records: list[tuple[Record, list[str]]]) -> bool:
+    """Whether their false labels surely mark bad answers. If those answers say no, a label may only repeat that."""
+    marks = [usual(key) for record, fields in records for key in false_ratings(record, fields)]
+    answers = [answer_in(record, fields) for record, fields in records if false_ratings(record, fields)]
+    noes = [NO.search(values.text_of(answer[-1] if is_chat(answer) else answer)[:100]) for answer in answers]
+    return "kto_tag" in marks or noes.count(None) > len(noes) / 2
 
 
-def _inside(value: Record) -> Any:
-    present = [value[key] for key in layouts.TEXTS if key in value]
-    if not present:
-        raise UnusableRecord("with a value that is not text")
-    return next((each for each in present if not is_blank(each)), None)
-
-
-def _text(value: Any, depth: int = 0) -> str:
-    """A number, or true or false, is text as JSON spells it."""
-    if is_blank(value):
-        return ""
-    if isinstance(value, str):
-        return value
-    if isinstance(value, bool | int | float | Decimal):
-        return str(value).lower()
-    if isinstance(value, dict) and depth < MAX_DEPTH:
-        return _text(_inside(value), depth + 1)
-    if isinstance(value, list) and depth < MAX_DEPTH:
-        separator = "" if _is_in_parts(value) and str in map(type, value) else "\n"
-        return separator.join(filter(None, (_text(item, depth + 1) for item in value)))
-    raise UnusableRecord("with a value that is not text")
-
-
-def _choices(value: Any, first_label: str) -> str:
+def _choices(choices: list[tuple[str, Any]], first_label: str) -> str:
     """A line for each, with the label by which an answer may name it."""
-    if isinstance(value, dict) and isinstance(value.get("text"), list) and isinstance(value.get("label"), list):
-        labelled = list(zip(value["label"], value["text"], strict=False))
-    elif isinstance(value, dict):
-        labelled = [(label, choice) for label, choice in value.items() if not is_blank(choice)]
-    elif isinstance(value, list):
-        labelled = [(_label(first_label, number, choice), choice) for number, choice in enumerate(value)]
-    else:
-        return _text(value)
-    return "\n".join(f"{label}. {_text(choice)}" for label, choice in labelled)
+    lines = []
+    for number, (own_label, choice) in enumerate(choices):
+        counted = str(int(first_label) + number) if first_label.isdigit() else chr(ord("A") + number)
+        label = own_label if own_label and not first_label else counted
+        if not is_blank(choice):
+            lines.append(f"{label}. {_text(choice)}")
+    return "\n".join(lines)
 
 
-def _label(first_label: str, number: int, choice: Any) -> str:
-    if isinstance(choice, dict) and isinstance(choice.get("label"), str):
-        return choice["label"]
-    return str(int(first_label) + number) if first_label.isdigit() else chr(ord(first_label) + number)
+def first_label_in(records: Iterable[tuple[Record, list[str]]]) -> str:
+    """What a file's answers call the first choice: A, 0 or 1. Nothing if they use the choices' own labels or words.
 
-
-def first_label_in(records: list[Record]) -> str:
-    """Choices are lettered, unless the answers are their numbers: from 0 or, if one is too large for that, from 1."""
-    numbers, first = [], "0"
-    are_choices = True  # as the answer 4 is among the choices 3, 4 and 5
-    for record in records:
-        fields = layouts.layout_of(record)
-        choices = next((record[field] for field in fields if usual(field) in CHOICES), None)
-        if isinstance(choices, list) and isinstance(answer := record[fields[-1]], str | int):
-            numbers.append(str(answer))
-            if numbers[-1] == str(len(choices)):
-                first = "1"
-            are_choices = are_choices and str(answer) in map(str, choices)
-    are_numbered = not are_choices and all(number.isdigit() for number in numbers)
-    return first if are_numbered else "A"
+    They count from 1 if one is too large for counting from 0. In a sorted file that may be the very last.
+    """
+    found = ""
+    for number, (record, fields) in enumerate(records):
+        choices = layouts.choices_in(record, fields)
+        answer = values.text_of(answer_in(record, fields)).strip() if choices else ""
+        if answer and not any(answer in (label, values.text_of(choice)) for label, choice in choices):
+            if not answer.isdecimal():
+                return "A" if re.fullmatch("[A-Z]", answer) else ""
+            if answer in ("0", str(len(choices))):
+                return "0" if answer == "0" else "1"
+            found = "0"
+        elif number >= 1000 and not found:
+            break
+    return found

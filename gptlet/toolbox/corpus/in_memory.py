@@ -12,12 +12,12 @@ from typing import Any
 from gptlet.errors import Error, require
 from gptlet.files import DRAFT, cache_folder
 from gptlet.terminal import note
-from gptlet.toolbox.chat.conversations import is_false
+from gptlet.toolbox.chat.conversations import false_ratings
 from gptlet.toolbox.chat.forms import are_pairs, read_conversations
-from gptlet.toolbox.records import layouts
 from gptlet.toolbox.records.documents import Reading, with_text_fields
-from gptlet.toolbox.records.fields import peek, text_of
+from gptlet.toolbox.records.fields import field_text, peek
 from gptlet.toolbox.records.records import Number
+from gptlet.toolbox.records.values import is_chat, used_keys, value_at
 from gptlet.toolbox.settings import ReadFlags
 from gptlet.toolbox.sources.sources import Source
 
@@ -84,24 +84,21 @@ def _used_parts(items: Iterator[Any], reading: Reading) -> Iterator[Any]:
     is_auto = reading.flags.form == "auto" and not reading.flags.field
     if reading.flags.form == "pairs" or (is_auto and are_pairs(first_few)):
         for record, fields, _ in read_conversations(items, SOURCE, reading):
-            marks = {mark: record[mark] for mark in layouts.RECORD_MARKS if is_false(record.get(mark))}
+            marks = {mark: record[mark] for mark in false_ratings(record, fields)}
             used = [*fields, "follow_ups"] if "follow_ups" in record else fields
-            yield {field: _without_extras(layouts.value_of(record, field)) for field in used} | marks
+            yield {field: _without_extras(value_at(record, field)) for field in used} | marks
     else:
         for item, fields in with_text_fields(items, SOURCE, reading):
             yield {field: _text_or_misfit(item, field) for field in fields} if isinstance(item, dict) else item
 
 
 def _without_extras(value: Any) -> Any:
-    if not layouts.is_chat(value):
-        return value
-    known = (*layouts.TURN_KEYS, "tool_calls", "function_call")
-    return [{key: each for key, each in turn.items() if key in known} for turn in value]
+    return [{key: turn[key] for key in used_keys(turn)} for turn in value] if is_chat(value) else value
 
 
 def _text_or_misfit(record: dict[str, Any], field: str) -> Any:
     value = record.get(field)
-    return text_of(record, field) if isinstance(value, str | list | dict | None) else value
+    return field_text(record, field) if isinstance(value, str | list | dict | None) else value
 
 
 def _refuse(value: object) -> None:

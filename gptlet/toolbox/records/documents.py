@@ -2,9 +2,9 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,16 +12,18 @@ from gptlet.errors import Error, require
 from gptlet.terminal import plural, some
 from gptlet.tokens.reading import UnusableFile, built_in_text, find_encoding, read_file
 from gptlet.tokens.tokenizer import END_OF_TEXT, without_surrogates
-from gptlet.toolbox.records.fields import choose_field, is_named_turn, peek, text_of, with_turns_joined
-from gptlet.toolbox.records.layouts import layout_of, unused_fields
+from gptlet.toolbox.records.fields import choose_field, field_text, is_named_turn, peek, with_turns_joined
+from gptlet.toolbox.records.layouts import layout_of
 from gptlet.toolbox.records.records import arrow_records, json_file_records, notebook_text, table_records
+from gptlet.toolbox.records.values import unused_in
 from gptlet.toolbox.settings import ReadFlags
 from gptlet.toolbox.sources.hub_stream import Position, hub_records, spooled_records
-from gptlet.toolbox.sources.sources import Source
+from gptlet.toolbox.sources.sources import Source, is_records
 
 T = TypeVar("T")
 MAX_NOTES = 6  # on single files
 MAX_NAMES = 30  # of fields, since ids are sometimes keys
+PRIVATE_KEY = re.compile(r"PRIVATE KEY( BLOCK)?-----(\s|\\+[rn])|PuTTY-User-Key-File-\d")
 
 
 class ReadReport:
@@ -37,13 +39,14 @@ class ReadReport:
         self.damaged = 0  # characters of records
         self.skipped: Counter[tuple[str, str]] = Counter()  # by what they are, and the reason
         self.first_skipped: dict[tuple[str, str], str] = {}
+        self.refused: list[tuple[str, Error]] = []  # a line on each file that was named, and yet skipped
 
     def saw(self, noun: str, text: str) -> None:
         self.read[noun] += 1
         self.damaged += text.count("\ufffd") if noun != "line" else 0  # a file of lines has its own note
-        self.opening = self.opening or text[:60]
+        self.opening = self.opening or ("" if PRIVATE_KEY.search(text) else text[:60])
 
-    def saw_unused(self, fields: list[str]) -> None:
+    def saw_unused(self, fields: Iterable[str]) -> None:
         if len(self.unused) < MAX_NAMES:
             self.unused |= dict.fromkeys(fields)
 
@@ -71,7 +74,7 @@ class ReadReport:
         return [f"Unused fields: {some(names, MAX_NAMES)}."] if names else []
 
     def skipped_lines(self) -> list[str]:
-        return [
+        return [line for line, _ in self.refused] + [
             f"Skipped {plural(number, noun)} {why}. The first is {self.first_skipped[noun, why]}."
             for (noun, why), number in self.skipped.most_common(20)
         ]
@@ -97,25 +100,48 @@ def cleaned(text: str) -> str:
 
 
 def read_each(reading: Reading, read: Callable[[Source, Reading], Iterator[T]]) -> Iterator[T]:
-    """One pass over the sources. Files that a folder brought in are skipped if they are unusable."""
+    """One pass over the sources. Unless a file is the only TEXT, what is unusable or private is skipped."""
     report = reading.report = ReadReport()
     for source in of_split(reading.sources, reading.splits):
         pieces = read(source, reading)
+        if not source.alone:
+            pieces = _without_private_keys(pieces, source, reading)
         try:
             first = next(pieces, None)
         except Error as error:
             # Folders of source code are full of .json files that are not records, nor even JSON.
-            may_skip = isinstance(error, UnusableFile) or source.path.suffix in (".json", ".ipynb")
-            if source.named or not may_skip:
+            is_stray = not source.named and source.path.suffix in (".json", ".ipynb")
+            if source.alone or not (is_stray or isinstance(error, UnusableFile)):
                 raise
-            report.skip("file", f"({getattr(error, 'why', 'broken JSON')})", source.name)
+            why = getattr(error, "why", "broken JSON")
+            if source.named:
+                report.refused.append((f"Skipped {source.name} ({why}).", error))
+            else:
+                report.skip("file", f"({why})", source.name)
             continue
         if first is not None:
             report.read["file"] += 1
             yield from chain([first], pieces)
+    if report.refused and not report.read["file"]:
+        raise report.refused[0][1]
     cause = " ".join(report.skipped_lines()) or "It is empty."
     way_out = "Give a few pages at least. Of records, name the fields with --field."
     require(report.read["file"], f"found no text in {reading.sources[0].name}. {cause}\n{way_out}")
+
+
+def _without_private_keys(pieces: Iterator[T], source: Source, reading: Reading) -> Iterator[T]:
+    """They are looked for in the text as it is read. One costs its record or, in any other text, the whole file."""
+    if not is_records(source):
+        text = read_text(source, Reading([source], reading.flags, reading.splits))
+        if any(PRIVATE_KEY.search(before[-50:] + piece) for before, piece in pairwise(chain([""], text))):
+            raise UnusableFile(f"{source.name} has a private key in it. Name it alone to read it.", "private keys")
+        yield from pieces
+        return
+    for piece in pieces:
+        if PRIVATE_KEY.search(str(piece)):
+            reading.report.skip("record", "with a private key", f"in {source.name}")
+        else:
+            yield piece
 
 
 def with_json_recognised(source: Source, flags: ReadFlags) -> Source:
@@ -148,7 +174,7 @@ def read_text(source: Source, reading: Reading) -> Iterator[str]:
     else:
         records = read_records(source, reading, None if _stand_alone(source, flags) else is_named_turn)
         for number, (record, names) in enumerate(with_text_fields(records, source, reading), start=1):
-            parts = [text_of(record, name) for name in names]
+            parts = [field_text(record, name) for name in names]
             if text := cleaned("\n".join(filter(None, parts))):
                 reading.report.saw("record", text)
                 yield RecordText(END_OF_TEXT + text)
@@ -174,8 +200,8 @@ def with_text_fields(records: Iterator[Any], source: Source, reading: Reading) -
         names = layout  # a question never goes without its answer, though that may have no words in it
     reading.report.fields |= dict.fromkeys(filter(None, names))
     for record in records:
-        if isinstance(record, dict) and len(record) > 1:
-            reading.report.saw_unused(unused_fields(record, names))
+        if isinstance(record, dict):
+            reading.report.saw_unused(unused_in(record, names))
         yield record, names
 
 

@@ -15,7 +15,7 @@ from gptlet.errors import Error, brief, require
 from gptlet.files import replacing
 from gptlet.hashing import hashed
 from gptlet.terminal import note, some
-from gptlet.toolbox.sources.remote import hub_name, unreadable_dataset
+from gptlet.toolbox.sources.remote import ask_hub, hub_name, is_outage, unreadable_dataset
 from gptlet.toolbox.sources.sources import Source
 
 WAITS = (2, 5, 10, 20, 30, *[60] * 59)  # seconds between attempts: about an hour in all
@@ -45,28 +45,17 @@ def open_split(source: Source, splits: list[str]) -> Any:
     """The first of `splits` that the dataset has, at the source's revision."""
     import datasets
 
-    name, config = hub_name(source.name)
+    (name, config), revision = hub_name(source.name), source.revision or None
     try:
-        dataset = datasets.load_dataset(name, config, streaming=True, revision=source.revision or None)
-    except Exception as error:
-        if isinstance(error, ValueError) and re.match("Config name is missing|BuilderConfig .* not found", str(error)):
+        dataset = ask_hub(name, lambda: datasets.load_dataset(name, config, streaming=True, revision=revision))
+    except Error as error:
+        if re.match("Config name is missing|BuilderConfig .* not found", str(error.__cause__)):
             configs = some(datasets.get_dataset_config_names(name), 30)
             raise Error(f"{name} has the configs {configs}. Name one, as in hf:{name}:CONFIG.") from error
-        raise unreadable_dataset(name, error) from error
+        raise
     split = next((split for split in splits if split in dataset), None)
     require(split, f"{source.name} has no split {splits[0]}, only {', '.join(dataset)}. Use --split.")
     return dataset[split]
-
-
-def is_outage(error: BaseException | None) -> bool:
-    """Of the hub or the network. The libraries in between wrap such an error in their own."""
-    while error:
-        if status := getattr(getattr(error, "response", None), "status_code", None):
-            return status in (408, 429) or status >= 500
-        if isinstance(error, ConnectionError | TimeoutError) or "TransportError" in repr(type(error).__mro__):
-            return True
-        error = error.__cause__ or error.__context__
-    return False
 
 
 def hub_records(source: Source, splits: list[str], position: Position) -> Iterator[dict[str, Any]]:

@@ -12,7 +12,7 @@ from gptlet.tokens.corpus import MANIFEST, PREPARED_FORMAT, Corpus, open_corpus
 from gptlet.tokens.reading import built_in_text
 from gptlet.toolbox.chat.examples import Examples
 from gptlet.toolbox.models.tokenizer import FullTokenizer, load_any_tokenizer
-from gptlet.toolbox.sources.folders import files_in
+from gptlet.toolbox.sources.folders import files_in, ignore_file_in
 from gptlet.toolbox.sources.remote import hub_name
 from gptlet.toolbox.sources.sources import Source, find_sources, is_binary
 from gptlet.toolbox.upgrade.formats import upgraded_manifest
@@ -81,7 +81,7 @@ def find_texts(
 
 
 def _identified(sources: list[Source]) -> Sources:
-    used = [source for source in sources if source.named or not _is_stray(source)]
+    used = [source for source in sources if source.alone or not _is_stray(source)]
     versions = {source.path: file_version(source.path) for source in used if source.path.is_file()}
     digests = {source: digest_of(source) for source in used}
     if sources[0].kind == "prepared":
@@ -100,6 +100,6 @@ def digest_of(source: Source) -> bytes:
         return built_in_text().encode()
     if source.kind == "hub":
         folder = Path(hub_name(source.name)[0])
-        files = files_in(folder, Counter()) if folder.is_dir() else []
+        files = files_in(folder, ignore_file_in(folder), Counter()) if folder.is_dir() else []
         return (source.name + source.revision).encode() + b"".join(map(file_digest, files))
     return file_digest(source.path / MANIFEST if source.kind == "prepared" else source.path)

@@ -4,9 +4,11 @@ import hashlib
 import logging
 import re
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 from urllib.parse import unquote
 
 from gptlet.errors import Error, brief, require
@@ -84,14 +86,37 @@ def newest_revision(dataset: str) -> str:
     import huggingface_hub
 
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
-    try:
-        return huggingface_hub.dataset_info(dataset, timeout=10).sha or ""
-    except Exception as error:  # of the network or the hub
-        raise unreadable_dataset(dataset, error) from error
+    return ask_hub(dataset, lambda: huggingface_hub.dataset_info(dataset, timeout=10).sha or "")
+
+
+def ask_hub(dataset: str, request: Callable[[], Any]) -> Any:
+    """A busy hub is asked again. With no network there is no answer at all, and that is an error at once."""
+    waits = iter((1, 2, 5, 10, 20))  # seconds
+    while True:
+        try:
+            return request()
+        except Exception as error:  # of the network or the hub
+            if not is_outage(error, if_unanswered=False) or (wait := next(waits, None)) is None:
+                raise unreadable_dataset(dataset, error) from error
+            note(f"The hub is busy ({brief(error)}). Trying again in {wait} s.")
+            time.sleep(wait)
+
+
+def is_outage(error: BaseException | None, if_unanswered: bool = True) -> bool:
+    """Of the hub or the network. The libraries in between wrap such an error in their own."""
+    while error:
+        if status := getattr(getattr(error, "response", None), "status_code", None):
+            return status in (408, 429) or status >= 500
+        is_unanswered = isinstance(error, ConnectionError | TimeoutError) or "TransportError" in repr(type(error).mro())
+        if is_unanswered and if_unanswered:
+            return True
+        error = error.__cause__ or error.__context__
+    return False
 
 
 def unreadable_dataset(dataset: str, error: Exception) -> Error:
-    return Error(f"{dataset} could not be read ({brief(error)}). Check the network, and the name: hf:NAME[:CONFIG].")
+    way_out = "Check the network, and the name: hf:NAME[:CONFIG]. A gated or private dataset needs: hf auth login"
+    return Error(f"{dataset} could not be read ({brief(error)}).\n{way_out}")
 
 
 @contextmanager

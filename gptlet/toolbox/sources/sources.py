@@ -2,16 +2,25 @@
 
 import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 from pathlib import Path
 
 from gptlet.errors import Error, require
-from gptlet.terminal import note, plural
+from gptlet.terminal import note, plural, some
 from gptlet.tokens.corpus import is_prepared
 from gptlet.tokens.reading import UnusableFile, find_encoding, unpacked_name
 from gptlet.tokens.text import BUILT_IN, find_file, name_of
-from gptlet.toolbox.sources.folders import files_in, glob_matches, glob_root, splits_among
+from gptlet.toolbox.sources.folders import (
+    files_in,
+    glob_matches,
+    glob_root,
+    ignore_file_in,
+    ignore_files_for,
+    splits_among,
+    why_skipped,
+)
 from gptlet.toolbox.sources.remote import download, hub_name, is_url, newest_revision, path_in, without_secrets
 
 SAVED_DATASET = ("state.json", "dataset_info.json")
@@ -31,7 +40,8 @@ class Source:
     name: str  # as the user would know it
     kind: str  # text, one of KINDS, hub, prepared, built-in, or unused
     path: Path = Path()
-    named: bool = True  # False if found by a folder or a glob: unfit ones are skipped, not refused
+    named: bool = True  # False if found by a folder or a glob
+    alone: bool = True  # the only TEXT, which is always read. Any other is skipped if it is unfit or private
     split: str = ""  # of `dataset`: a folder that datasets' save_to_disk wrote, or files named train and test
     dataset: str = ""
     revision: str = ""  # of a hub dataset
@@ -41,45 +51,65 @@ def find_sources(
     texts: Sequence[str], file_splits: bool = True, revisions: Mapping[str, str] | None = None
 ) -> list[Source]:
     """A hub dataset is at its newest revision, unless `revisions` has another for its TEXT."""
+    if not texts:
+        return [Source(BUILT_IN, "built-in")]
     sources: dict[object, Source] = {}
     skipped: Counter[str] = Counter()
-    for text in dict.fromkeys(texts):
-        for source in _expand(text, file_splits, revisions or {}, skipped):
+    alone = len(set(texts)) == 1
+    for text in texts[:1] if alone else _to_be_read(texts):
+        single = _single(text, revisions or {})
+        for source in [replace(single, alone=alone)] if single else _folder_or_glob(text, alone, file_splits, skipped):
             place = source.path.resolve() if source.path.name else source.name  # a hub dataset has no path
             sources.setdefault(place, source)
     for why, number in skipped.items():
         note(f"Skipped {plural(number, 'item')} ({why}).")
+    why_not = f" Some were skipped ({'; '.join(skipped)})." if skipped else ""
+    way_out = "Name a file or a folder that has some. A file that is named on its own is always read."
+    require(sources, f"{some(list(map(without_secrets, texts))):.200} holds no text files.{why_not} {way_out}")
     has_prepared = any(source.kind == "prepared" for source in sources.values())
     require(len(sources) == 1 or not has_prepared, "a prepared folder must be the only TEXT. Prepare them together.")
-    return list(sources.values()) if texts else [Source(BUILT_IN, "built-in")]
+    return list(sources.values())
 
 
-def _expand(text: str, file_splits: bool, revisions: Mapping[str, str], skipped: Counter[str]) -> list[Source]:
+def _to_be_read(texts: Sequence[str]) -> Iterator[str]:
+    """Of several, those that their folders would bring in. The shell may have made them of a *."""
+    paths = {text: Path(os.path.abspath(os.path.expanduser(text))) for text in texts if text}
+    local = {path for path in paths.values() if os.path.lexists(path) and not is_prepared(path)}
+    by_folder = groupby(sorted(local, key=lambda path: path.parent), key=lambda path: path.parent)
+    ignore_files = {folder: ignore_files_for(folder, list(named)) for folder, named in by_folder}
+    for text in dict.fromkeys(texts):
+        if why := paths.get(text) in local and why_skipped(paths[text], ignore_files[paths[text].parent]):
+            note(f"Skipped {text} ({why}).")
+        else:
+            yield text
+
+
+def _single(text: str, revisions: Mapping[str, str]) -> Source | None:
+    """The one source that a TEXT is, unless it is a folder or a glob."""
     require(text, "an empty string is not a TEXT. Name a file or a folder.")
     if text.startswith("hf:"):
         name, _ = hub_name(text)
         revision = "" if Path(name).is_dir() else revisions.get(text) or newest_revision(name)
-        return [Source(text, "hub", revision=revision)]
+        return Source(text, "hub", revision=revision)
     if is_url(text):
-        return [_file(download(text), without_secrets(text))]
+        return _file(download(text), without_secrets(text))
     path = Path(os.path.expanduser(text))
     if is_prepared(path):
-        return [Source(text, "prepared", find_file(text))]
-    if path.exists() and not path.is_dir():
-        return [_file(find_file(text), text)]
-    return _folder_or_glob(path, without_secrets(text), file_splits, skipped)
+        return Source(text, "prepared", find_file(text))
+    return _file(find_file(text), text) if path.exists() and not path.is_dir() else None
 
 
-def _folder_or_glob(path: Path, name: str, file_splits: bool, skipped: Counter[str]) -> list[Source]:
+def _folder_or_glob(text: str, alone: bool, file_splits: bool, skipped: Counter[str]) -> list[Source]:
+    path, name = Path(os.path.expanduser(text)), without_secrets(text)
     require(not (path / "run.toml").exists(), f"{name} is a run, not a text. Give it as --out or --model.")
     top, matches = (path, None) if path.is_dir() else (glob_root(path), glob_matches(path))
     require(path.is_dir() or matches, f"there is no file or folder {name:.200}. Check the name.")
-    found = [_found(file, top) for file in files_in(top, skipped, matches)]
+    ignore_files = ignore_files_for(top, matches or (list(top.glob("[!.]*")) if alone else []))
+    ignore_files += [] if matches else ignore_file_in(top)  # a folder's own holds, whatever that leaves
+    found = [_found(file, top) for file in files_in(top, ignore_files, skipped, matches)]
     if path.is_dir() and (ids := [source for source in found if source.kind == "ids"]):
         skipped[".bin: name such files one by one"] += len(ids)
         found = [source for source in found if source.kind != "ids"]
-    why_not = f" Some were skipped ({'; '.join(skipped)}). A file that is named on its own is read." if skipped else ""
-    require(found, f"{name} holds no text files. Name a file or a folder that has some.{why_not}")
     data = [each for each in found if is_records(each) or unpacked_name(each.path).suffix in CORPUS_SUFFIXES]
     splits = splits_among([source.path for source in data if not source.named], top) if file_splits else {}
     return [replace(source, **splits.get(source.path, {})) for source in found]
@@ -99,7 +129,7 @@ def _found(path: Path, top: Path) -> Source:
 
 
 def _file(path: Path, name: str, named: bool = True) -> Source:
-    return Source(name, KINDS.get(unpacked_name(path).suffix.lower(), "text"), path, named)
+    return Source(name, KINDS.get(unpacked_name(path).suffix.lower(), "text"), path, named, alone=named)
 
 
 def name_for(texts: Sequence[str]) -> str:
