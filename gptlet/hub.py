@@ -47,4 +47,4 @@ def model_folder(model: str, wanted: list[str]) -> Path:
         return Path(snapshot_download(repo, allow_patterns=files, ignore_patterns="*/*"))
     except Exception as error:  # of the network, the hub or the disk
         cause = f"{repo} is not a folder, and could not be downloaded from the Hugging Face hub ({brief(error)})."
-        raise Error(f"{cause}\nCheck the name and the network, or name a folder that holds the model.") from error
+        raise Error(f"{cause}\nCheck the name and the network. For a gated model, run: hf auth login") from error

@@ -73,12 +73,13 @@ class Script:
 
 
 class Clone:
-    """Its model/ is inside gptlet/, where the link would lead, since Windows may not allow links."""
+    """It has no links, as on Windows, where git writes gptlet/model as a file that holds the link's target."""
 
     def __init__(self, name="clone"):
         self.root = Path(name).absolute()
         shutil.copytree(ROOT / "gptlet", self.root / "gptlet", ignore=shutil.ignore_patterns("model"))
-        shutil.copytree(ROOT / "model", self.root / "gptlet/model")
+        shutil.copytree(ROOT / "model", self.root / "model")
+        (self.root / "gptlet/model").write_text("../model")
         (self.root / "data").mkdir()
         for script in ("train.py", "sample.py", "data/prepare.py"):
             shutil.copy(ROOT / script, self.root / script)

@@ -39,9 +39,12 @@ def check(sampler, prompts, settings):
     for weight in sampler.model.parameters():
         weight.data += 0.2 * torch.randn_like(weight)  # so that the text depends on its context
     for each in sampler.samples(prompts, settings):
-        text = sampler.tokenizer.encode(each.prompt)
+        [row] = sampler.encode_prompts([each.prompt], settings)
+        text = row.prompt_ids
         for token in each.token_ids:
-            assert sampler.model(torch.tensor([text]))[0, -1].argmax() == token
+            logits = sampler.model(torch.tensor([text]))[0, -1]
+            assert logits.where(torch.from_numpy(row.next_mask()), -torch.inf).argmax() == token
+            row.add(token)
             text = [*(text[-8:] if len(text) == 16 else text), token]
     raise SystemExit
 
@@ -74,8 +77,7 @@ def with_experiment(clone, number):
     if not shutil.which("git"):
         pytest.skip("git is not installed")
     diff, commands = experiments[number]
-    in_clone = re.sub(r"(?m)^(... [ab]/)model/", r"\1gptlet/model/", diff)
-    subprocess.run(["git", "apply", "-"], input=in_clone.encode(), cwd=clone.root, check=True)
+    subprocess.run(["git", "apply", "-"], input=diff.encode(), cwd=clone.root, check=True)
     for line in commands.splitlines():
         program, *arguments = shlex.split(line)
         yield program, arguments + ["book.txt", *flags(steps=12, tokenizer="bytes")] * (arguments[0] == "train.py")

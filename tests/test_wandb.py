@@ -1,6 +1,7 @@
 """The real wandb package: offline, and online against a stand-in for its service on loopback."""
 
 import json
+import signal
 import sys
 import time
 import tomllib
@@ -216,3 +217,11 @@ def test_training_goes_on_though_wandb_exits(service, monkeypatch):
         patch.setattr(wandb, "teardown", lambda real=wandb.teardown: (real(), sys.exit(1)))
         patch.setattr(wandb.Run, "log", lambda *_: sys.exit(1))
         assert is_finished(train(wandb="demo"))
+
+
+@pytest.mark.parametrize(("number", "raised"), [(signal.SIGTERM, SystemExit), (signal.SIGINT, KeyboardInterrupt)])
+def test_wandb_is_told_the_exit_code_of_a_stopped_run(number, raised, offline, monkeypatch):
+    before_step(monkeypatch, lambda step: step == 3 and signal.raise_signal(number))
+    with pytest.raises(raised):
+        train(wandb="demo")
+    assert [record["exit"]["exit_code"] for record in offline_records() if "exit" in record] == [128 + number]

@@ -173,3 +173,16 @@ def test_with_no_model_a_diverged_run_is_refused(cli):
     cli("train", "book.txt", *flags(steps=12, lr=1000))
     status, out, err = cli("sample", "a")
     assert (status, out) == (2, "") and "book-2" in err and "diverged" in err
+
+
+@pytest.mark.parametrize("out", [{}, {"out": "mine"}])
+def test_a_finished_runs_command_makes_it_the_one_to_sample(out, cli):
+    first = train(**out)
+    train(seed=1)
+    assert train(**out) == first and f"Using {first}," in cli("sample", "--max-new-tokens=1")[2]
+
+
+@pytest.mark.parametrize("longer", [{"steps": 20}, {"epochs": 0.2}])
+def test_after_a_run_is_extended_its_first_command_gets_its_own_budget(longer):
+    extended = gptlet.train(out=train(), **longer)
+    assert rows(train())[-1]["step"] == 12 < rows(extended)[-1]["step"]

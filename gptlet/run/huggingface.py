@@ -73,6 +73,7 @@ def save_model(model: GPT, tokenizer: Tokenizer, folder: Path, metadata: dict[st
         metadata = metadata | {"logits": json.dumps(few_logits(model))}
     values |= {name: getattr(config, name) for name in ("vocab_size", "n_layer", "n_head", "n_embd", *MODEL_OPTIONS)}
     values |= {"n_positions": config.context, "n_ctx": config.context}  # llama.cpp's converter reads the second
+    values["max_length"] = config.context  # or transformers' pipeline writes past the last position
     values |= {"embd_pdrop": config.dropout, "resid_pdrop": config.dropout, "attn_pdrop": 0.0}
 
     tensors = {f"transformer.{name}": flip(name, weight) for name, weight in weights.items()}

@@ -12,7 +12,7 @@ from contextlib import suppress
 from torch import Tensor
 from torch.optim import Optimizer
 
-from gptlet.errors import brief
+from gptlet.errors import Error, brief
 from gptlet.model.gpt import GPT, evaluating
 from gptlet.run.budget import Budget
 from gptlet.run.folder import METRICS, SAMPLES, Row, in_sweep, read_run
@@ -64,7 +64,11 @@ class Log:
         with suppress(OSError):
             plot_losses(self.plan.folder.path)
         if self.wandb:
-            self.wandb.finish(exit_code=1 if raised else 0)
+            number = self.budget.signal or self.budget.own_signal
+            status = 128 + number if number else 0  # that the process will end with
+            if raised:
+                status = 2 if issubclass(raised, Error) else 1
+            self.wandb.finish(exit_code=status)
 
     def refresh(self) -> None:
         """So that a long run can be watched, draw loss.png and send wandb the samples every five minutes."""

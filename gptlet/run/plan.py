@@ -12,7 +12,7 @@ from gptlet.edits import edited_since
 from gptlet.errors import Error, require
 from gptlet.model.config import GPTConfig
 from gptlet.run.claim import Claim, refusal
-from gptlet.run.folder import RunFolder, State, model_metadata, read_rows, read_run, run_of
+from gptlet.run.folder import RunFolder, State, model_metadata, read_rows, read_run, run_of, set_last_run
 from gptlet.run.huggingface import StoredModel, load_model, open_model, read_weights, weights_file
 from gptlet.run.weights import count_parameters, has_gpt2_weights, outline_of
 from gptlet.runtime import Runtime, choose_device, choose_dtype, free_memory
@@ -143,6 +143,8 @@ def check_budget_and_code(plan: Plan, state: State) -> None:
         note(f"{folder} is finished, and is left as it is.")
         note(f"To extend it, give --out {folder} and a larger budget. To log it, give that --out and --wandb.")
         plan.is_finished = not settings.dry_run
+        if plan.is_finished:  # so that `sample` means this command's run
+            set_last_run(folder)
     if edited:
         note(f"{folder} goes on from its checkpoint, though the code has been edited since: {edited}.")
     if edited or state.budget != settings.budget:  # no command alone would train this run again

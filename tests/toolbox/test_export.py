@@ -304,3 +304,12 @@ def test_llama_cpp_gives_our_ids_and_our_greedy_text(which, trained, cli):
         mode = ["--jinja", "--single-turn"] if which == "pairs" else ["-no-cnv"]
         written = llama("llama-completion", *greedy, *mode, "--no-escape", "-p", text).replace("[end of text]", "")
         assert written.strip() == lm.generate(text, max_new_tokens=8, temperature=0)[0].text.strip()
+
+
+@pytest.mark.parametrize("folder", ["runs/book", "runs/book/checkpoints/step-2", "exported"])
+def test_transformers_pipeline_ends_within_the_context(folder, cli):
+    cli("export", train(context=64, steps=2, keep_every=2, tokenizer="bytes"), "--out=exported")
+    write_on = pytest.importorskip("transformers").pipeline("text-generation", folder, device="cpu")
+    for prompt in ("a", "b" * 50):
+        [result] = write_on(prompt, return_tensors=True, suppress_tokens=[256])
+        assert len(result["generated_token_ids"]) == 64

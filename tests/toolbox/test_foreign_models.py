@@ -4,12 +4,16 @@ import contextlib
 import json
 import os
 import random
+import sys
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import EOT, TEXT, UNICODE, config_of, hub_model, ids_of, random_model, rows, write
+from clones import Script
+from helpers import EOT, TEXT, UNICODE, begins_utf8, bytes_of, config_of, hub_model, ids_of, random_model, rows, write
 from toolbox_helpers import corpus_of
 from torch.testing import assert_close
 
@@ -48,6 +52,11 @@ def edit_json(name, **changes):
     path.write_text(json.dumps((json.loads(path.read_text("utf-8")) if path.exists() else {}) | changes))
 
 
+def valid_tokens(lm, prompt_length, row, ids):
+    drawn, pieces = bytes_of(lm, ids[prompt_length:]), lm.tokenizer.token_bytes[: lm.model.config.vocab_size]
+    return [index for index, piece in enumerate(pieces) if begins_utf8(drawn + piece)]
+
+
 @torch.no_grad()
 def assert_agrees(folder="theirs", **options):
     lm, tokenizer = (
@@ -60,7 +69,9 @@ def assert_agrees(folder="theirs", **options):
     for sample in samples:
         ids = torch.tensor([tokenizer(sample.prompt).input_ids])
         assert_close(lm.model(ids), model(ids).logits, atol=1e-4, rtol=0)
-        theirs = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=20, do_sample=False)
+        only_utf8 = partial(valid_tokens, lm, ids.shape[1])
+        greedy = {"max_new_tokens": 20, "do_sample": False, "prefix_allowed_tokens_fn": only_utf8}
+        theirs = model.generate(ids, attention_mask=torch.ones_like(ids), **greedy)
         assert sample.token_ids == theirs[0, ids.shape[1] :].tolist()
     return samples
 
@@ -293,6 +304,20 @@ def test_nanogpts_checkpoint_is_a_model_like_any_other(bias, cli):
         assert cli("sample", "Hello", "--model=out/", "--max-new-tokens=3")[1].startswith("Hello")
         run = gptlet.train("book.txt", init="out/", steps=2, batch_size=2, eval_tokens=64)
         assert config_of(run)["activation_function"] == "gelu" and rows(run)[0]["step"] == 0
+
+
+def test_the_advice_for_a_checkpoint_of_build_nanogpt_works(monkeypatch):
+    hub_model("gpt2")
+    theirs, ids = nanogpt_checkpoint(50304, bias=True), torch.arange(0, 50_000, 2000)[None]
+    saved, kind = torch.load("out/ckpt.pt"), type("GPTConfig", (SimpleNamespace,), {"__module__": "__main__"})
+    monkeypatch.setattr(sys.modules["__main__"], "GPTConfig", kind, raising=False)
+    torch.save({"model": saved["model"], "config": kind(**saved["model_args"]), "step": 5}, "it's 00005.pt")
+    with pytest.raises(gptlet.Error, match="could run code") as refusal:
+        gptlet.load("it's 00005.pt")
+    assert Script(Path(write("advice.py", str(refusal.value).partition("\n")[2])).absolute()).finish().status == 0
+    for block in theirs.transformer.h:
+        block.mlp.act = torch.nn.GELU("tanh")
+    assert_close(gptlet.load("plain.pt").model(ids), theirs(ids).logits[..., :50257], atol=1e-4, rtol=0)
 
 
 def test_a_character_level_checkpoint_is_named_as_such(cli):

@@ -62,7 +62,7 @@ def export_folder(lm: "LanguageModel", folder: Path, half: bool, force: bool, ca
     with locked_beside(folder), draft_folder(folder.resolve()) as draft:
         tokenizer.save(draft)
         is_gpt2 = save_model(model, tokenizer, draft, {}, half)
-        token_ids = tokenizer.start_and_end_ids() | {"pad_token_id": tokenizer.eot}
+        token_ids = tokenizer.start_and_end_ids() | {"pad_token_id": tokenizer.eot, "max_length": model.config.context}
         write_json(draft / "generation_config.json", token_ids | tokenizer.generation.settings)
         try:
             load_any_model(open_any_model(str(draft)), tokenizer.vocab_size)

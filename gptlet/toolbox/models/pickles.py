@@ -14,6 +14,11 @@ from gptlet.files import user_path
 from gptlet.hub import SHORT_NAMES
 
 GPT2_VOCABS = (50257, *range(50304, 51201, 64))  # as it is, and padded for speed
+TO_PLAIN = """run this in Python, and then name plain.pt. It is for a checkpoint of build-nanogpt.
+import torch
+class GPTConfig: pass
+saved = torch.load({!r}, "cpu", weights_only=False)
+torch.save(dict(model=saved["model"], config=vars(saved["config"])), "plain.pt")"""
 
 
 def _load(path: Path) -> Any:
@@ -22,7 +27,8 @@ def _load(path: Path) -> Any:
             return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except pickle.UnpicklingError:
         cause = f"{path} holds more than tensors and plain values, and loading it could run code."
-        raise Error(f"{cause} If you trust it, load it with the code that made it, and save its state dict.") from None
+        way_out = TO_PLAIN.format(str(path)) if path.suffix != ".bin" else "save the model's state dict in its place."
+        raise Error(f"{cause} If you trust it, {way_out}") from None
     except Exception as error:  # a damaged pickle can fail in any way
         raise Error(f"{path} is cut short or damaged ({brief(error)}). Copy or download it again.") from error
 
@@ -38,17 +44,18 @@ def pickled_weights(path: Path, key: str | None = None) -> dict[str, Tensor]:
 
 
 def nanogpt_config(path: Path) -> dict[str, Any]:
-    """As a config.json would have it. nanoGPT's model has the exact GELU."""
+    """As a config.json would have it. nanoGPT's model has the exact GELU, and build-nanogpt's the tanh one."""
     checkpoint = _load(path)
-    is_theirs = isinstance(checkpoint, dict) and {"model", "model_args"} <= checkpoint.keys()
-    require(is_theirs, f"{path} is not a checkpoint of nanoGPT. Name the folder that holds a model.")
-    values = checkpoint["model_args"]
+    is_theirs = isinstance(checkpoint, dict) and "model" in checkpoint
+    values: Any = is_theirs and checkpoint.get("model_args", checkpoint.get("config"))
+    require(isinstance(values, dict), f"{path} is not a checkpoint of nanoGPT. Name the folder that holds a model.")
     shape = {name: values.get(name) for name in ("vocab_size", "n_layer", "n_head", "n_embd")}
     rows = shape["vocab_size"]
     if isinstance(rows, int) and rows not in GPT2_VOCABS:
         cause = "it is a character-level model" if rows < 1000 else "its tokenizer is not GPT-2's"
         raise Error(f"{path} has {rows:,} tokens, so {cause}. Train again on its text: gptlet train input.txt")
-    return {"model_type": "gpt2", "n_positions": values.get("block_size"), "activation_function": "gelu", **shape}
+    gelu = "gelu" if "model_args" in checkpoint else "gelu_new"
+    return {"model_type": "gpt2", "n_positions": values.get("block_size"), "activation_function": gelu, **shape}
 
 
 def nanogpt_weights(path: Path) -> dict[str, Tensor]:
