@@ -45,13 +45,12 @@ class Continuation:
     def add(self, token: int) -> str:
         """Take a token, and return the text that is now certain."""
         data = self.bytes_of(token)
-        if self.owed and len(data) <= len(self.owed):  # it is all the prompt's, and so no new token
-            self.utf8.decode(data)
-            self.owed = self.owed[len(data) :]
-            return ""
-        # The prompt has its own white space already.
-        self.utf8.decode(self.owed)
-        data, self.owed = data[len(self.owed) :], b""
+        if self.owed:  # the prompt has those bytes already, so they are no part of the text
+            spelt, data = data[: len(self.owed)], data[len(self.owed) :]
+            self.utf8.decode(spelt)
+            self.owed = self.owed[len(spelt) :]
+            if not data:  # it is all the prompt's, and does not count as a new token
+                return ""
 
         self.token_ids.append(token)
         if token in self.end_ids:
@@ -66,7 +65,7 @@ class Continuation:
         end = len(text)
         if found := [text.index(stop) for stop in stops if stop in text]:
             self.finish, end = "stop", min(found)
-        elif not self.finish:
+        elif stops and not self.finish:
             possible_starts = (at for at in range(end) if any(stop.startswith(text[at:]) for stop in stops))
             end = next(possible_starts, end)
         self.held = text[end:]
