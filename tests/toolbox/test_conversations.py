@@ -170,19 +170,32 @@ def test_a_sorted_quiz_is_numbered_as_its_answers_are(answers):
     assert all(f"\n{min(answers)}. w\n" in example for example in marked(write_records("a.jsonl", records)))
 
 
-@pytest.mark.parametrize(("name", "yes", "no"), [("answer", "yes", "no"), ("completion", "It is.", "It is not.")])
+@pytest.mark.parametrize(
+    ("name", "yes", "no"), [("answer", "yes", "no"), ("completion", "It is.", "It is not."), ("answer", "Even", "Odd")]
+)
 def test_a_label_that_may_only_repeat_the_answer_gets_advice_that_works(name, yes, no, cli):
-    records = [{"question": "So?", name: answer, "label": answer == yes} for answer in [yes] * 120 + [no] * 2]
+    records = [{"question": "So?", name: answer, "label": answer == yes} for answer in [yes] * 90 + [no] * 32]
     status, _, err = cli("prepare", write_records("a.jsonl", records))
     assert status == 2 and "kto_tag" in err and err.endswith("add: --ignore-other-fields\n")
     assert len(marked("a.jsonl", ignore_other_fields=True)) == 122
-    assert len(marked(write("b.jsonl", Path("a.jsonl").read_text().replace("label", "kto_tag")))) == 120
+    assert len(marked(write("b.jsonl", Path("a.jsonl").read_text().replace("label", "kto_tag")))) == 90
 
 
-@pytest.mark.parametrize(("name", "false"), [("Label", "FALSE"), ("KTO_TAG", " false")])
+@pytest.mark.parametrize(("name", "false"), [("Label", "FALSE"), ("KTO_TAG", " false"), ("kto_tag", "0")])
 def test_a_spreadsheets_bad_completions_are_skipped(name, false):
     write("a.csv", f"Prompt,Completion,{name}\nHi,Hello,TRUE\nHi,Go away,{false}\nHi,Shoo,{false}\nHi,No,{false}\n")
     assert marked("a.csv") == marked("a.csv", ignore_other_fields=True) == ["Q: Hi\nA:[ Hello$]"]
+
+
+def test_a_label_of_0_is_in_doubt_only_beside_a_completion():
+    assert marked(write_records("a.jsonl", [PLUMS | {"label": 0}]))
+    with pytest.raises(gptlet.Error, match="rename the field to kto_tag"):
+        marked(write_records("b.jsonl", [{"prompt": "Hi", "completion": "Shoo", "label": 0}]))
+
+
+def test_a_second_answer_is_offered_as_the_answer():
+    with pytest.raises(gptlet.Error, match="the answer, add: --form pairs --field question --field solution\n"):
+        marked(write_records("a.jsonl", [PLUMS | {"solution": "She has two and two."}]))
 
 
 def test_an_item_that_its_author_closed_has_one_end_of_text():
@@ -229,7 +242,7 @@ def test_what_is_marked_as_not_to_be_learned_is_not_scored():
     records = [{"messages": weighted}, {"prompt": earlier, "completion": [message("assistant", "d")]}]
     records += [{"prompt": "a", "completion": "b", "label": False}, {"messages": weighted[:2]}]
     assert marked(write_records("a.jsonl", records)) == ["Q: a\nA: b$Q: c\nA:[ d$]"] * 2
-    assert "Skipped 2 records marked as not to be learned" in notes("a.jsonl")
+    assert notes("a.jsonl").count("Skipped 1 record marked as not to be learned") == 2
 
 
 def test_what_is_not_text_is_skipped_and_counted():

@@ -12,6 +12,7 @@ from gptlet.toolbox.records.values import Record, UnusableRecord, first_value, i
 
 RATINGS = ("kto_tag", "label")  # false: it is an example of a bad answer
 NO = re.compile(r"(?i)\b(no|not|false|non|nein|nee|nej|nie|não|нет)\b|^(0$|n$|否|不|いいえ|아니)")
+ZEROS = (0, "0", "0.0")
 _text = partial(values.text_of, strict=True)
 
 
@@ -81,7 +82,7 @@ def _chat_turns(chat: list[Record], scored: bool) -> list[Turn]:
             raise UnusableRecord("with a tool call")
         if role == "assistant":
             marks = [first_value(turn, (name,)) for name in values.TURN_MARKS]
-            is_context = any(mark in (0, "0", "0.0") or is_false(mark) for mark in marks)
+            is_context = any(mark in ZEROS or is_false(mark) for mark in marks)
             turns.append(_answer(turn, scored and not is_context))
         else:
             turns.append(Turn(role, _text(turn)))
@@ -113,16 +114,24 @@ def is_false(mark: Any) -> bool:
 
 
 def false_ratings(record: Record, fields: list[str]) -> list[str]:
-    names = set(RATINGS) - set(map(usual, fields))
-    return [key for key, value in record.items() if usual(key) in names and is_false(value)]
+    """Beside anything but a completion, a label of 0 is more likely the number of a class."""
+    used = set(map(usual, fields))
+    zero_is_false = RATINGS if "completion" in used else ("kto_tag",)
+    marks = {key: value for key, value in record.items() if usual(key) in RATINGS and usual(key) not in used}
+    return [key for key, mark in marks.items() if is_false(mark) or (mark in ZEROS and usual(key) in zero_is_false)]
 
 
 def are_ratings(records: list[tuple[Record, list[str]]]) -> bool:
-    """Whether their false labels surely mark bad answers. If those answers say no, a label may only repeat that."""
-    marks = [usual(key) for record, fields in records for key in false_ratings(record, fields)]
-    answers = [answer_in(record, fields) for record, fields in records if false_ratings(record, fields)]
-    noes = [NO.search(values.text_of(answer[-1] if is_chat(answer) else answer)[:100]) for answer in answers]
-    return "kto_tag" in marks or noes.count(None) > len(noes) / 2
+    """Whether their false labels surely mark bad answers. Beside a no, a label may only be the answer again."""
+    marked = [(record, fields) for record, fields in records if false_ratings(record, fields)]
+    if any(values.first_key(record, ("kto_tag",)) for record, _ in marked):
+        return True
+    answers = [answer_in(record, fields) for record, fields in marked]
+    texts = [values.text_of(answer[-1] if is_chat(answer) else answer)[:100] for answer in answers]
+    record, fields = marked[-1]
+    is_one_answer = len(texts) > 2 and len(set(texts)) == 1 and "answer" in map(usual, fields)
+    mostly_no = sum(bool(NO.search(text)) for text in texts) >= len(texts) / 2
+    return is_false(first_value(record, RATINGS)) and not (is_one_answer or mostly_no)
 
 
 def _choices(choices: list[tuple[str, Any]], first_label: str) -> str:

@@ -110,8 +110,8 @@ def read_conversations(
         if has_ratings is None and false_ratings(record, fields):
             has_ratings = are_ratings([*first_few, (record, fields)])
         try:
-            if has_ratings and false_ratings(record, fields):
-                raise UnusableRecord("marked as not to be learned")
+            if has_ratings and (marks := false_ratings(record, fields)):
+                raise UnusableRecord(f"marked as not to be learned, by a false {marks[0]!r}")
             turns = conversation(record, fields, first_label)
         except UnusableRecord as fault:
             report.skip("record", str(fault), f"record {number} of {source.name}")
@@ -148,9 +148,11 @@ def _doubt(record: Record, fields: list[str], unused: dict[str, Any], turns: lis
         return "add: --form pairs " + " ".join(f"--field {shlex.quote(name)}" for name in names)
 
     if labels := false_ratings(record, fields):
-        return f"has a {labels[0]!r} that is false. If that marks a bad answer, rename the field to kto_tag."
+        return f"has a {labels[0]!r} that is false or 0. If that marks a bad answer, rename the field to kto_tag."
     for field in fields:
-        is_object = usual(field) not in ("questions", "answers") and not is_chat(value := value_at(record, field))
+        is_object = usual(field) not in ("questions", "answers", *layouts.CHOICES) and not is_chat(
+            value := value_at(record, field)
+        )
         inside = [name for name in unused if usual(name).startswith(f"{usual(field)}.")]
         if inside and is_object and not role_of(value):
             whole = [f"{name}.*" if name == field else name for name in fields]
@@ -159,5 +161,7 @@ def _doubt(record: Record, fields: list[str], unused: dict[str, Any], turns: lis
     if others and not are_given:
         opening = [field for field in fields if usual(field) in (*layouts.SYSTEMS, "history")]
         cause = f"also has sentences in {', '.join(map(repr, others))[:200]}, and gptlet cannot tell what for."
+        if usual(others[0]) in layouts.ANSWERS:
+            return f"{cause}\nIf they are the answer, {add([*fields[:-1], others[0]])}"
         return f"{cause}\nIf they are part of the question, {add([*opening, *others, *fields[len(opening) :]])}"
     return ""

@@ -14,7 +14,7 @@ from gptlet.toolbox.sources.sources import Source
 MAX_RECORD = 100_000_000  # characters
 TOO_LARGE = f"a record is over {MAX_RECORD:,} characters. Split it, or save it as plain text"
 NUMBER = re.compile(r"[-+]?[\d.,:/ T-]*\d")  # or a date
-KNOWN_NAMES = {"text", "prompt", "question", "instruction", "query", "input"}
+KNOWN_NAMES = {"text", "prompt", "question", "instruction", "query", "input", "content", "message"}
 ASIDE = re.compile(r"\s*$|# |sep=.$|```")  # lines above a table that are no part of it
 ONE_COLUMN = "\x1f"  # a delimiter that no text has, since the commas of a lone column belong to its text
 
