@@ -1,8 +1,10 @@
 """The `gptlet` command. train, sample and prepare run the scripts of those names. The others are the toolbox's."""
 
+import ctypes
 import importlib.util
 import io
 import os
+import platform
 import sys
 from collections.abc import Callable
 from functools import cache
@@ -55,6 +57,7 @@ def exit_status(main: Callable[[list[str]], object], arguments: list[str]) -> in
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # whatever the locale, no character may crash us
             stream.reconfigure(encoding=stream.encoding if stream.isatty() else "utf-8", errors="replace")
+    keep_freed_memory()
     status = 0
     try:
         with as_errors():
@@ -69,3 +72,14 @@ def exit_status(main: Callable[[list[str]], object], arguments: list[str]) -> in
     if status and int(os.environ.get("WORLD_SIZE", 1)) > 1:
         os._exit(status)  # a clean exit would wait for all-reduces that the failed process will never join
     return status
+
+
+def keep_freed_memory() -> None:
+    """glibc gives a large tensor's memory back to Linux, which must clear it again for the next step, page by page.
+
+    Keeping it makes a step 10 to 25% faster. That cannot be undone, so only a command does it, and not `gptlet.train`.
+    """
+    if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
+        trim_threshold, mmap_max = -1, -4  # the numbers of these two settings
+        ctypes.CDLL(None).mallopt(trim_threshold, -1)  # never shrink the heap
+        ctypes.CDLL(None).mallopt(mmap_max, 0)  # and put every tensor in it

@@ -8,18 +8,19 @@ import re
 import shutil
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
-from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
+import psutil
 import torch
 import torch.distributed as dist
 
 from gptlet.errors import Error, require
 from gptlet.terminal import note_once, plural
+from gptlet.threads import cgroup_limits, sharing_the_cpu
 
 T = TypeVar("T")
 CPU = torch.device("cpu")
@@ -85,7 +86,7 @@ class Runtime:
 @contextmanager
 def start_processes() -> Iterator[Runtime]:
     """Yield a Runtime on the CPU. Under torchrun it knows this process's rank, and can reach the others."""
-    with own_torch_state():
+    with own_torch_state(), sharing_the_cpu():
         if int(os.environ.get("WORLD_SIZE", 1)) == 1:
             yield Runtime(CPU)
             return
@@ -204,13 +205,8 @@ def free_memory(device: torch.device) -> int:
     if device.type == "cuda":
         idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + idle
-    import psutil
-
     free = psutil.virtual_memory().available
-    # A container's or a Slurm job's limit, which psutil does not see.
-    with suppress(OSError, IndexError):
-        group = Path("/sys/fs/cgroup" + Path("/proc/self/cgroup").read_text().split("0::")[1].strip())
-        for limit in (folder / "memory.max" for folder in (group, *group.parents)):
-            if limit.exists() and limit.read_text().strip().isdigit():
-                free = min(free, int(limit.read_text()) - psutil.Process().memory_info().rss)
+    for limit in cgroup_limits("memory.max"):  # a container's or a Slurm job's, which psutil does not see
+        if limit.isdigit():
+            free = min(free, int(limit) - psutil.Process().memory_info().rss)
     return free // int(os.environ.get("LOCAL_WORLD_SIZE", 1))

@@ -26,6 +26,7 @@ from gptlet.run.weights import count_parameters
 from gptlet.runtime import device_of, free_memory, own_torch_state
 from gptlet.settings import DrawSettings, SampleSettings, values_of
 from gptlet.terminal import note, size
+from gptlet.threads import sharing_the_cpu
 from gptlet.tokens.continuation import Continuation, Sample
 from gptlet.tokens.reading import decoded
 from gptlet.tokens.tokenizer import Tokenizer
@@ -73,15 +74,16 @@ class Sampler:
         sampling = Sampling(**values_of(Sampling, settings))
         prompts = [row.prompt_ids + row.token_ids for row in rows]
         steps = self.draw(prompts, sampling, settings, randomness, self.allowed_tokens(rows))
-        for _ in range(settings.max_new_tokens):
-            if all(row.finish for row in rows):
-                return
-            # Modes are set for one step at a time, since a stream may be abandoned at any yield.
-            with torch.inference_mode(self.inference_mode), evaluating(self.model):
-                tokens = next(steps)
-            for row, token in zip(rows, tokens, strict=True):
-                if not row.finish:
-                    yield row.add(token)
+        with sharing_the_cpu():
+            for _ in range(settings.max_new_tokens):
+                if all(row.finish for row in rows):
+                    return
+                # Modes are set for one step at a time, since a stream may be abandoned at any yield.
+                with torch.inference_mode(self.inference_mode), evaluating(self.model):
+                    tokens = next(steps)
+                for row, token in zip(rows, tokens, strict=True):
+                    if not row.finish:
+                        yield row.add(token)
 
     def draw(
         self,

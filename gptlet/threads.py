@@ -1,0 +1,101 @@
+"""Share the CPU with other programs.
+
+Between two operations torch's threads spin, since waking a sleeping one takes time. But when another program takes a
+core, they spin while they wait for the thread that has none, and a step can take three times as long.
+So while the CPU is crowded they are made to sleep. Their number stays, and so no result changes.
+"""
+
+import functools
+import math
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import torch
+
+INTERVAL = 0.1  # seconds between two looks at the load
+
+
+@contextmanager
+def sharing_the_cpu() -> Iterator[None]:
+    """Keep within a container's quota, and follow the load. Afterwards all is as it was."""
+    with ExitStack() as cleanup:
+        is_users_choice = os.environ.keys() & {"OMP_NUM_THREADS", "MKL_NUM_THREADS"}
+        if not is_users_choice and (quota := cpu_quota()) < torch.get_num_threads():
+            cleanup.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(max(1, round(quota)))
+        has_own_policy = os.environ.keys() & {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT"}
+        if torch.get_num_threads() > 1 and sys.platform == "linux" and not has_own_policy:  # it takes GNU's OpenMP
+            is_over = threading.Event()
+            watcher = threading.Thread(target=_follow_load, args=(torch.get_num_threads(), is_over), daemon=True)
+            watcher.start()
+            cleanup.callback(watcher.join, timeout=1)
+            cleanup.callback(is_over.set)
+        yield
+
+
+def _follow_load(thread_count: int, is_over: threading.Event) -> None:
+    cores = os.sched_getaffinity(0)
+    while not is_over.is_set():
+        if _free_cores(cores, is_over) < thread_count - 0.4:
+            with _threads_asleep(math.ceil(len(cores) / (thread_count - 1))):
+                while _free_cores(cores, is_over) < thread_count - 0.25:
+                    pass
+
+
+def _free_cores(cores: set[int], is_over: threading.Event) -> float:
+    """How many of these cores other programs leave to this one, over the next interval."""
+
+    def seconds_of_others() -> float:
+        times = [each for core, each in enumerate(psutil.cpu_times(percpu=True)) if core in cores]
+        return sum(each.user + each.nice + each.system for each in times) - time.process_time()
+
+    before, started = seconds_of_others(), time.monotonic()
+    if is_over.wait(INTERVAL):
+        return math.inf
+    return len(cores) - (seconds_of_others() - before) / (time.monotonic() - started)
+
+
+@contextmanager
+def _threads_asleep(team_count: int) -> Iterator[None]:
+    """OMP_WAIT_POLICY is read only once. But OpenMP also stops spinning while it has more threads than there are cores.
+
+    A Python thread that runs an operation gets its own team of OpenMP threads, which stay, idle, until it ends.
+    """
+    release = threading.Event()
+
+    def hold_a_team() -> None:
+        torch.ones(2**17)  # large enough to be filled in parallel
+        release.wait()
+
+    holders = [threading.Thread(target=hold_a_team, daemon=True) for _ in range(team_count)]
+    for holder in holders:
+        holder.start()
+    yield
+    release.set()
+    for holder in holders:
+        holder.join()
+
+
+@functools.cache
+def cpu_quota() -> float:
+    """The cores' worth of time that a container may use, which torch does not see."""
+    limits = [text.split() for text in cgroup_limits("cpu.max")]
+    limits += map(list, zip(cgroup_limits("cpu.cfs_quota_us"), cgroup_limits("cpu.cfs_period_us"), strict=True))  # v1
+    return min((int(quota) / int(period) for quota, period in limits if quota.isdigit()), default=math.inf)
+
+
+def cgroup_limits(name: str, root: Path = Path("/")) -> list[str]:
+    """What the files of this name say, in this process's control groups and those above them."""
+    limits = []
+    with suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            group = root / f"sys/fs/cgroup/{controllers}{path}"
+            limits += [(each / name).read_text().strip() for each in (group, *group.parents) if (each / name).exists()]
+    return limits
