@@ -1,7 +1,7 @@
 """The rules that choose what the user left unset. `gptlet train --dry-run` prints what they choose."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gptlet.errors import Error
 from gptlet.model.config import GPTConfig
@@ -146,16 +146,24 @@ def resolve(settings: S, corpus: Corpus, base: Base | None, speed: Speed) -> S:
 
 
 def _choose_shape(settings: S, text_tokens: int, vocab_size: int, speed: Speed) -> S:
-    """The largest that gets enough tokens for its weights, and has enough text for them."""
+    """The largest that gets enough tokens for its weights, and has enough text for them.
+
+    On a text that is read many times, too small a shape costs little and too large a one much. So --minutes, which goes
+    by a noisy timing, asks for more passes before it takes a larger one.
+    """
+    enough_passes = 16 if settings.minutes else 8
     shapes = [with_shape(settings, layers, width, min(context, text_tokens // 8)) for layers, width, context in SHAPES]
-    chosen = shapes[0]
+    chosen, passes = shapes[0], 0.0
     for shaped in shapes:
         weights = 12 * shaped.n_layer * shaped.n_embd**2
         tokens_per_weight = min(3 * (weights / 4e5) ** 0.35, 20)
-        enough = min(tokens_per_weight * weights, 8 * text_tokens)
-        if weights > 10 * text_tokens or affordable_tokens(shaped, text_tokens, vocab_size, speed) < enough:
+        enough = min(tokens_per_weight * weights, enough_passes * text_tokens)
+        tokens = affordable_tokens(shaped, text_tokens, vocab_size, speed)
+        if weights > 10 * text_tokens or tokens < enough:
             break
-        chosen = shaped
+        chosen, passes = shaped, tokens / text_tokens
+    if settings.minutes and not settings.context and chosen.n_layer > 1 and passes > 12:  # it has time for more context
+        return replace(chosen, context=max(chosen.context, min(128, text_tokens // 8)))
     return chosen
 
 
