@@ -55,7 +55,7 @@ def main(arguments: list[str]) -> None:
     weights = read_weights(stored)
     model = load_model(stored, weights, model_metadata(stored.path))  # and check that model/ computes what was saved
     use_cache = stored.is_gpt2 or cache_works(model)  # an edit to the model can break the KV cache
-    place_for_inference(model, device, settings.precision)
+    place_for_inference(model, device, settings.precision, stored.is_gpt2)
     print_samples(Sampler(model, tokenizer, use_cache), prompts, settings)
 
 

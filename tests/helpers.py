@@ -247,7 +247,7 @@ class Writer(Sampler):
 
     @classmethod
     def of(cls, run, device="cpu", precision="auto"):
-        place_for_inference(model := model_of(run), torch.device(device), precision)
+        place_for_inference(model := model_of(run), torch.device(device), precision, open_model(str(run)).is_gpt2)
         return cls(model, load_tokenizer(str(run)))
 
     @classmethod

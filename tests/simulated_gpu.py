@@ -1,7 +1,7 @@
 """A simulated CUDA card: CPU tensors that say they are on cuda:0. Nothing in the package knows of it.
 
 A tensor's storage carries a mark. Every operator passes the mark on, and refuses to mix marked tensors with others,
-as CUDA does. The card also counts its memory, and each time that the host has to wait for it.
+as CUDA does. The card also counts its memory, its kernels, and each time that the host has to wait for it.
 
 It shows mistakes of placement, and not of arithmetic: the kernels, autocast's lists and the random generator are
 the CPU's. It cannot compile, record CUDA graphs or run NCCL.
@@ -23,6 +23,7 @@ CUDA = torch.device("cuda", 0)
 STAND_IN = torch.device("cpu", 1)
 PROFILES = {"T4": ((7, 5), 15e9), "H100": ((9, 0), 80e9)}  # compute capability, and bytes of memory
 READING = {aten._local_scalar_dense, aten.equal, aten.nonzero, aten.masked_select}
+NO_KERNEL = {aten._unsafe_view, aten.empty, aten.empty_like, aten.empty_strided}
 INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
 
 
@@ -35,6 +36,8 @@ class Card:
     peak: int = 0
     reads: int = 0  # of values on the card, by the host
     uploads: int = 0  # that were not queued from pinned memory, and so make the host wait too
+    kernels: int = 0  # that were launched
+    traffic: int = 0  # the bytes that those read and wrote
     generators: dict = field(default_factory=dict)
     making: bool = False  # whether a call that named the card is running
 
@@ -90,7 +93,16 @@ class Operators(TorchDispatchMode):
         self.card = card
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        card, kwargs, operator = self.card, kwargs or {}, func.overloadpacket
+        result = self.run(func, args, kwargs or {})
+        outputs = list(tensors_in([result]))
+        if not func.is_view and func.overloadpacket not in NO_KERNEL and any(map(on_card, outputs)):
+            inputs = [] if func.overloadpacket is aten.embedding else tensors_in(args)
+            self.card.kernels += 1
+            self.card.traffic += sum(tensor.nbytes for tensor in (*inputs, *outputs))
+        return result
+
+    def run(self, func, args, kwargs):
+        card, operator = self.card, func.overloadpacket
         inputs = list(tensors_in([*args, *kwargs.values()]))
         any_on_card = any(map(on_card, inputs))
         if operator is aten.copy_:

@@ -1,13 +1,17 @@
 """Sixteen-bit weights for inference, added at load time.
 
-Decoding reads every weight once for each token, so halving them nearly halves its time. Only the
-matrix products change: sums of residuals, LayerNorm and softmax stay in float32.
+Decoding reads every weight once for each token, so halving them nearly halves its time. There are three modes:
+
+products   The matrix products are in 16 bits, and the residual stream, LayerNorm and softmax stay in float32.
+sampling   The same, but only with a KV cache. This is a CPU's default, so its scores are those of float32.
+stream     The residual stream is in 16 bits too, and the head in float32. Uncompiled, a GPU's time goes into launching
+           kernels, and casting around each product would add two thirds as many. An edit may need float32 there.
 """
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -21,6 +25,7 @@ from gptlet.terminal import size
 from gptlet.training.matmul import is_onednn_faster, onednn_linear
 
 Product = Callable[[Tensor], Tensor]
+Mode = Literal["products", "sampling", "stream"]
 BAG = 192  # outputs, whose sums fit in a processor's registers
 
 
@@ -33,7 +38,7 @@ def _product(weight: Tensor, bias: Tensor | None, dtype: torch.dtype, one_row: b
         return _one_row_product(weight, bias)
     if dtype == torch.float16 and _can_pack(weight.device):  # float16 weights, float32 sums
         packed = torch.ops.quantized.linear_prepack_fp16(weight, bias)
-        multiply = torch.ops.quantized.linear_dynamic_fp16.default
+        multiply = torch.ops.quantized.linear_dynamic_fp16.default.op  # without Python's checks of each call
         return lambda x: multiply(x, packed)
     half_weight = weight.to(dtype)
     half_bias = None if bias is None else bias.to(dtype)
@@ -41,7 +46,7 @@ def _product(weight: Tensor, bias: Tensor | None, dtype: torch.dtype, one_row: b
 
 
 def _one_row_product(weight: Tensor, bias: Tensor | None) -> Product:
-    """For one row, W x is a sum of W's columns, weighted by x. torch's kernel for that reads memory the fastest."""
+    """For one row, W x is a sum of W's columns, weighted by x. With AVX-512 that kernel is the fastest."""
     n_out, n_in = weight.shape
     padded = F.pad(weight.half(), (0, 0, 0, -n_out % BAG)).view(-1, BAG, n_in)  # (bags, BAG, n_in)
     bags = len(padded)  # each has n_in pieces of columns, and sums them into BAG outputs
@@ -67,46 +72,75 @@ def _head_product(wte: Tensor, dtype: torch.dtype, one_row: bool) -> Product:
     return lambda x: torch.cat([product(x) for product in slices], dim=-1).add_(F.linear(x, mean))
 
 
-class HalfWeights:
-    """Gives a model's linear layers and its head products with 16-bit copies of their weights."""
+def _in_half_stream(layer: Any, dtype: torch.dtype) -> Product:
+    weight = layer.weight.to(dtype)
+    if isinstance(layer, nn.Embedding):
+        return lambda ids: F.embedding(ids, weight)
+    bias = layer.bias.to(dtype)
+    if isinstance(layer, nn.Linear):
+        return lambda x: F.linear(x.to(dtype), weight, bias)
+    return lambda x: F.layer_norm(x.to(dtype), weight.shape, weight, bias, layer.eps)
 
-    def __init__(self, model: GPT, dtype: torch.dtype, decoding_only: bool) -> None:
-        self.dtype, self.head = dtype, model.wte
-        # On a CPU, reading a prompt is bound by arithmetic and not by memory, so it need not wait for the copies.
-        self.decoding_only = decoding_only
+
+class HalfWeights:
+    """Gives a model's layers and its head 16-bit copies of their weights."""
+
+    def __init__(self, model: GPT, dtype: torch.dtype, mode: Mode) -> None:
+        self.dtype, self.mode, self.head = dtype, mode, model.wte
+        self.has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+        self.has_cache = False  # in the forward pass that is running
         self.products: dict[bool, dict[nn.Module, Product]] = {}  # by whether they are for one row, and by layer
-        self.layers = [layer for layer in model.modules() if type(layer) is nn.Linear]  # a subclass may differ
+        kinds = (nn.Linear, nn.LayerNorm, nn.Embedding) if mode == "stream" else (nn.Linear,)
+        # By their exact type, since a subclass may compute something else.
+        self.layers = [layer for layer in model.modules() if type(layer) in kinds and layer is not model.ln_f]
         for layer in self.layers:
-            layer.forward = partial(self.linear, layer)  # type: ignore[method-assign]
-        model.head_linear = self.head_linear
-        if not decoding_only:
+            layer.forward = partial(self.forward, layer)
+        if mode == "stream":
+            model.ln_f.register_forward_pre_hook(_to_float32)
+        else:
+            model.head_linear = self.head_linear
+        if mode == "sampling":
+            model.register_forward_pre_hook(self._note_cache, with_kwargs=True)
+        else:
             self.convert(one_row=False)
 
-    def linear(self, layer: Any, x: Tensor) -> Tensor:
-        is_decoding = x.ndim == 3 and x.shape[1] == 1
-        if self.decoding_only and not is_decoding:
-            multiply = onednn_linear if is_onednn_faster() and x.numel() >= 64 * x.shape[-1] else F.linear
-            return multiply(x, layer.weight, getattr(layer, "bias", None))
-        one_row = self.decoding_only and len(x) == 1
+    def _note_cache(self, model: GPT, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.has_cache = kwargs.get("cache") is not None
+
+    def forward(self, layer: Any, x: Tensor) -> Tensor:
+        one_row = False
+        if self.mode == "sampling":
+            is_decoding = x.ndim == 3 and x.shape[1] == 1
+            # With AVX-512 one row has its own copies, and a prompt is not worth a second set.
+            if not self.has_cache or (self.has_avx512 and not is_decoding):
+                multiply = onednn_linear if is_onednn_faster() and x.numel() >= 64 * x.shape[-1] else F.linear
+                return multiply(x, layer.weight, getattr(layer, "bias", None))
+            one_row = self.has_avx512 and len(x) == 1
         if one_row not in self.products:
             self.convert(one_row)
         return self.products[one_row][layer](x)
 
     def head_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         is_tied = weight is self.head.weight and bias is None  # an edited model's may not be
-        return self.linear(self.head, x) if is_tied else F.linear(x, weight, bias)
+        return self.forward(self.head, x) if is_tied else F.linear(x, weight, bias)
 
     def convert(self, one_row: bool) -> None:
         @torch.no_grad()
         def product_of(layer: Any) -> Product:
+            if self.mode == "stream":
+                return _in_half_stream(layer, self.dtype)
             if layer is self.head:
                 return _head_product(layer.weight, self.dtype, one_row)
             return _product(layer.weight, layer.bias, self.dtype, one_row)
 
-        layers = [self.head, *self.layers]
+        layers = list(dict.fromkeys([self.head, *self.layers]))
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # packing a matrix takes one core
             map_layers = pool.map if self.head.weight.is_cpu else map  # MPS allows only one thread
             self.products[one_row] = dict(zip(layers, map_layers(product_of, layers), strict=True))
+
+
+def _to_float32(layer: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+    return inputs[0].float()
 
 
 def _move(model: GPT, device: torch.device, precision: str) -> None:
@@ -124,16 +158,18 @@ def _move(model: GPT, device: torch.device, precision: str) -> None:
 
 
 @torch.no_grad()
-def place_for_inference(model: GPT, device: torch.device, precision: str, kind: type = HalfWeights) -> Any:
+def place_for_inference(
+    model: GPT, device: torch.device, precision: str, is_eager_gpt2: bool = False, kind: type = HalfWeights
+) -> Any:
     """Move a model from the CPU to `device`, and return the 16-bit weights that `precision` gives it, if any."""
-    decoding_only = False
+    mode: Mode = "sampling" if precision == "auto" and _can_pack(device) else "products"
     if precision == "auto":  # never bfloat16, whose 8 bits of precision do change the results
         parameters = count_parameters(model)
-        decoding_only = _can_pack(device)
-        has_kernels = decoding_only or (device.type == "cuda" and torch.cuda.get_device_capability(device) >= (7, 0))
-        is_faster = has_kernels and parameters > 10_000_000  # a smaller model fits in the processor's cache
+        has_tensor_cores = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (7, 0)
+        is_faster = (_can_pack(device) or has_tensor_cores) and parameters > 10_000_000  # or it fits in the cache
         is_too_large = device.type != "cpu" and 5 * parameters > free_memory(device)
         precision = "float16" if is_faster or is_too_large else "float32"
     if device.type != "cpu":
         _move(model, device, precision)
-    return None if precision == "float32" else kind(model, getattr(torch, precision), decoding_only)
+        mode = "stream" if precision == "float16" and is_eager_gpt2 else mode
+    return None if precision == "float32" else kind(model, getattr(torch, precision), mode)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
-from gptlet.errors import brief
+from gptlet.errors import brief, is_out_of_memory
 from gptlet.model.gpt import GPT
 from gptlet.run.weights import has_gpt2_weights
 from gptlet.runtime import Runtime
@@ -33,7 +33,7 @@ def accelerate(model: GPT, settings: Settings, tokens: Tokens, runtime: Runtime)
     if settings.compile:
         note("The first step compiles the model, which can take minutes.")
         rows_differ_in_length = tokens.row_length(settings.context) != settings.context
-        network = torch.compile(model, dynamic=rows_differ_in_length)
+        network = _compiled(model, dynamic=rows_differ_in_length)
 
     if runtime.world_size > 1:
         backend = "nccl" if runtime.device.type == "cuda" and dist.is_nccl_available() else "gloo"
@@ -44,6 +44,28 @@ def accelerate(model: GPT, settings: Settings, tokens: Tokens, runtime: Runtime)
             # GPT-2 uses all of its weights in every pass. Make this True if your edit leaves one of those out.
             find_unused_parameters=not has_gpt2_weights(model),
         )
+    return network
+
+
+def _compiled(model: GPT, dynamic: bool) -> nn.Module:
+    """torch compiles at the first call. If that fails, a note says so, and the model's own forward takes over."""
+    from torch._functorch import config
+
+    network: Any = torch.compile(model, dynamic=dynamic)
+    compiled_forward = network.forward
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        try:
+            with config.patch(force_non_lazy_backward_lowering=True):  # so that the backward pass fails here too
+                return compiled_forward(*args, **kwargs)
+        except Exception as error:  # torch raises many kinds
+            if is_out_of_memory(error):
+                raise
+            note(f"Going on without torch.compile, which failed ({brief(error)}).", every_process=True)
+        network.forward = model.__call__
+        return model(*args, **kwargs)
+
+    network.forward = forward
     return network
 
 

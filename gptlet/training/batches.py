@@ -32,14 +32,17 @@ def get_batch(tokens: Tokens, settings: Settings, step: int, runtime: Runtime) -
         mine, fractions = np.arange(1), 0 * fractions
 
     batch = []
-    passes = math.ceil(len(mine) / settings.micro_batch_size)
-    for index, part in enumerate(np.array_split(mine, passes)):
+    parts = np.array_split(mine, math.ceil(len(mine) / settings.micro_batch_size))  # they differ by a row at most
+    for index, part in enumerate(parts):
         inputs, targets = tokens.read(rows[part], settings.context)
         scored = None
         if (targets == IGNORE).any():  # The costly head skips those. They are found here, to avoid a GPU sync.
             in_rows, in_columns = np.nonzero(targets != IGNORE)
             targets = targets[in_rows, in_columns]
             scored = runtime.to_device(in_rows), runtime.to_device(in_columns)
+        elif settings.compile and len(part) < len(parts[0]):  # a second shape would be compiled anew
+            inputs = np.concatenate([inputs, inputs[:1]])
+            targets = np.concatenate([targets, np.full_like(targets[:1], IGNORE)])
         fraction = float(fractions[part].sum())
         seed = hashed("dropout", settings.seed, step, runtime.rank, index)
         batch.append(MicroBatch(runtime.to_device(inputs), runtime.to_device(targets), scored, fraction, seed))

@@ -37,7 +37,7 @@ def choose_products(model: GPT, settings: Settings, runtime: Runtime) -> None:
     wants_onednn = settings.cpu_matmul == "onednn" if settings.cpu_matmul else is_onednn_faster()
     has_onednn = runtime.device.type == "cpu" and torch.backends.mkldnn.is_available() and not settings.compile
     if runtime.dtype != torch.float32:
-        model.head_linear = CentredHead(runtime.dtype)
+        model.head_linear = CentredHead(runtime.dtype) if settings.init else padded_linear
     elif wants_onednn and has_onednn:
         model.head_linear = onednn_linear
         for layer in model.modules():
@@ -84,10 +84,20 @@ class _OneDNNLinear(torch.autograd.Function):
         return x_grad, weight_grad, bias_grad
 
 
+def padded_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Tensor cores are fastest on multiples of 64, so in 16 bits on CUDA the vocabulary is padded for the product."""
+    padding = -len(weight) % 64
+    if not (padding and weight.is_cuda and bias is None and torch.is_autocast_enabled("cuda")):
+        return F.linear(x, weight, bias)
+    padded = F.pad(weight.to(torch.get_autocast_dtype("cuda")), (0, 0, 0, padding))
+    return F.linear(x, padded)[..., : len(weight)]
+
+
 class CentredHead:
-    """The head's product in mixed precision. OpenAI's logits sit near -100, where 16 bits are too coarse.
+    """A fine-tune's head in mixed precision. OpenAI's logits sit near -100, where 16 bits are too coarse.
 
     So the mean embedding is taken out of the 16-bit product, and its part of the logits is added back in float32.
+    That costs a float32 copy of the logits, which a new model is spared: its logits start near 0.
     """
 
     def __init__(self, dtype: torch.dtype) -> None:
@@ -99,15 +109,12 @@ class CentredHead:
             return F.linear(x, weight, bias)
         is_frozen_on_a_cpu = weight.is_cpu and not weight.requires_grad and not torch.compiler.is_compiling()
         mean, centred = self._centre_once(weight) if is_frozen_on_a_cpu else self._centre(weight)
-        logits = F.linear(x, centred)[..., : len(weight)] + (x.float() * mean).sum(dim=-1, keepdim=True)
+        logits = padded_linear(x, centred) + (x.float() * mean).sum(dim=-1, keepdim=True)
         return logits if bias is None else logits + bias
 
     def _centre(self, weight: Tensor) -> tuple[Tensor, Tensor]:
         mean = weight.detach().mean(dim=0)
-        centred = (weight - mean).to(self.dtype)
-        if weight.is_cuda:  # tensor cores are fastest on multiples of 64
-            centred = F.pad(centred, (0, 0, 0, -len(weight) % 64))
-        return mean, centred
+        return mean, (weight - mean).to(self.dtype)
 
     def _centre_once(self, weight: Tensor) -> tuple[Tensor, Tensor]:
         """Centring would be half of a small fine-tuning step."""

@@ -54,12 +54,13 @@ def make_optimizer(model: nn.Module, settings: Settings, dtype: torch.dtype) -> 
     return Combined(adamw, muon)
 
 
-def orthogonalize(x: Tensor) -> Tensor:
-    """Bring every singular value of (matrices, rows, columns) near 1, by Newton-Schulz steps."""
+def orthogonalize(x: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    """Bring every singular value of (matrices, rows, columns) near 1, by Newton-Schulz steps in `dtype`."""
     tall = x.shape[1] > x.shape[2]
     if tall:
         x = x.mT  # so that the Gram matrix is the small one
     x = x / (x.norm(dim=(1, 2), keepdim=True) + 1e-7)
+    x = x.to(dtype)  # only now, since a small gradient would be zero in float16
     a, b, c = 3.4445, -4.775, 2.0315
     for _ in range(5):  # three save a tenth of a small model's time, and lose about as much
         gram = x @ x.mT
@@ -95,10 +96,7 @@ class Muon(Optimizer):
             nesterov = torch.stack(torch._foreach_lerp(grads, momenta, beta))  # (weights, out, in)
 
             n_out, n_in = nesterov.shape[1] // group["parts"], nesterov.shape[2]
-            updates = nesterov.view(-1, n_out, n_in)
-            if self.dtype == torch.float16:  # in which a small gradient would be zero
-                updates = updates / (updates.norm(dim=(1, 2), keepdim=True) + 1e-7)
-            updates = orthogonalize(updates.to(self.dtype))
+            updates = orthogonalize(nesterov.view(-1, n_out, n_in), self.dtype)
             updates = updates.reshape(nesterov.shape).to(nesterov.dtype).contiguous()
             torch._foreach_mul_(weights, 1 - lr * group["weight_decay"])
             scale = math.sqrt(max(1, n_out / n_in))

@@ -42,7 +42,7 @@ def test_the_decode_step_is_one_graph_at_any_position(real_device, counter, weig
 @CANNOT_COMPILE
 def test_a_cuda_graph_writes_what_the_eager_step_does(trained, capsys):
     plain, graphed = (gptlet.load(trained, "cuda", "float32", compile=on) for on in (False, True))
-    for prompts in (["The", "A longer prompt"], ["and", "again"]):
+    for prompts in (["The", "A longer prompt"], ["and ", "again\n"]):
         assert graphed.generate(prompts, temperature=0) == plain.generate(prompts, temperature=0)
     allocated = torch.cuda.memory_allocated()
     for _ in range(20):
@@ -80,7 +80,7 @@ def test_decoding_survives_a_compiled_step_that_fails_half_way(trained, monkeypa
 
 def test_compiled_sampling_compiles_once_for_many_calls(trained, counting):
     plain, compiled = plain_and_compiled(trained)
-    for prompt in ("A rather long prompt comes first", "The", "and"):
+    for prompt in ("A rather long prompt comes first", "The ", "and\n  "):
         assert compiled.generate(prompt, seed=0, max_new_tokens=40) == plain.generate(prompt, seed=0, max_new_tokens=40)
     assert counting.frame_count == 1
 

@@ -20,6 +20,7 @@ from gptlet.runtime import choose_device, device_of, own_torch_state
 from gptlet.sampling.half_weights import place_for_inference
 from gptlet.sampling.sampler import Sampler, cache_works
 from gptlet.terminal import note
+from gptlet.threads import sharing_the_cpu
 from gptlet.tokens.continuation import Sample
 from gptlet.toolbox.chat.history import reply, turns_of
 from gptlet.toolbox.export.exporting import export_folder, origin_of_model
@@ -83,7 +84,7 @@ class LanguageModel:
     def evaluate(self, text: Paths | None = None, **options: Any) -> dict[str, Any]:
         """The figures of `gptlet eval --json`, whose flags are the options. With no text, on a run's own split."""
         require(text not in ([], ()), "the list of texts to score is empty. Name a file.")
-        with as_errors(), own_torch_state():
+        with as_errors(), own_torch_state(), sharing_the_cpu():
             return tasks.evaluate(self, EvalFlags(**checked(EvalFlags, {"text": text, **options})))
 
     def attention(self, prompt: str) -> Tensor:
@@ -148,6 +149,6 @@ def load_language_model(
     if compile and target.type == "cpu":
         note("Going on without torch.compile, since a CPU decodes faster without it.")
         compile = False
-    half_weights = place_for_inference(model, target, flags.precision, LiveHalfWeights)
     compiled = CompiledDecode() if compile and can_compile(target) else None
+    half_weights = place_for_inference(model, target, flags.precision, stored.is_gpt2 and not compiled, LiveHalfWeights)
     return LanguageModel(model, tokenizer, origin_of_model(stored), name, half_weights, compiled, use_cache)

@@ -9,23 +9,25 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gptlet.model.gpt import GPT
-from gptlet.sampling.half_weights import HalfWeights
+from gptlet.sampling.half_weights import HalfWeights, Mode
 
 
 class LiveHalfWeights(HalfWeights):
     is_on = True
 
-    def __init__(self, model: GPT, dtype: torch.dtype, decoding_only: bool) -> None:
-        super().__init__(model, dtype, decoding_only)
+    def __init__(self, model: GPT, dtype: torch.dtype, mode: Mode) -> None:
+        super().__init__(model, dtype, mode)
         model.register_forward_pre_hook(self._drop_if_changed, with_kwargs=True)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy of the model converts its own weights."""
         return vars(self) | {"products": {}}
 
-    def linear(self, layer: Any, x: Tensor) -> Tensor:
+    def forward(self, layer: Any, x: Tensor) -> Tensor:
         if self.is_on and not torch.is_grad_enabled():
-            return super().linear(layer, x)
+            return super().forward(layer, x)
+        if self.mode == "stream" and not isinstance(layer, torch.nn.Linear):
+            return type(layer).forward(layer, x)
         return F.linear(x, layer.weight.to(x.dtype), getattr(layer, "bias", None))
 
     def convert(self, one_row: bool) -> None:
@@ -46,16 +48,13 @@ class LiveHalfWeights(HalfWeights):
         cache = kwargs.get("cache")
         if not self.products or (cache is not None and cache.longest > 0):
             return
-        if self.decoding_only and cache is None and args and args[0].shape[1] > 1:  # the copies will not be used
+        if self.mode == "sampling" and cache is None:  # the copies will not be used
             return
         if not self.made_from.equal(self._checksum()):
             self.products = {}
 
     def _checksum(self) -> Tensor:
-        """Each matrix times one fixed input, and each bias. It shows any change, at the cost of reading them once."""
-        parts: list[Tensor] = [layer.bias for layer in self.layers if layer.bias is not None]
-        with torch.no_grad(), torch.autocast(self.head.weight.device.type, enabled=False):
-            for weight in (self.head.weight, *(layer.weight for layer in self.layers)):
-                x = torch.arange(1, weight.shape[1] + 1, device=weight.device).float().sin()
-                parts.append(F.linear(x.to(weight.dtype), weight).float())
-            return torch.cat(parts)
+        """Each vector, and the sums of each matrix's rows, whose rounding shows even a change of order."""
+        layers = dict.fromkeys([self.head, *self.layers])
+        weights = [weight.detach() for layer in layers for weight in layer.parameters(recurse=False)]
+        return torch.cat([each.sum(dim=1, dtype=torch.float32) if each.ndim == 2 else each.float() for each in weights])
