@@ -3,11 +3,11 @@ import os
 import tempfile
 from pathlib import Path
 
-from benchmarks import kernels, machine, pairs, precision, prepare, quality, sampling, training
+from benchmarks import busy, kernels, machine, pairs, precision, prepare, quality, sampling, training
 from gptlet import Error
 from gptlet.runtime import choose_device
 
-NAMES = ("sampling", "training", "cache", "kernels", "prepare", "quality", "pairs", "precision")
+NAMES = ("sampling", "training", "busy", "cache", "kernels", "prepare", "quality", "pairs", "precision")
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Time gptlet beside its rivals.")
 parser.add_argument("which", nargs="*", help=f"any of {', '.join(NAMES)}. Unset: the first two")
 parser.add_argument("--device", default="auto")
@@ -39,6 +39,8 @@ with tempfile.TemporaryDirectory() as name:
         sampling.report(device, arguments.rounds, scratch, arguments.text)
     if "training" in which:
         training.report(device, arguments.rounds, scratch, flops)
+    if "busy" in which:
+        busy.report(arguments.rounds, scratch)
     if "cache" in which:
         sampling.report_cache(device, arguments.rounds, scratch, arguments.text)
     if "kernels" in which:

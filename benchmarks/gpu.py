@@ -46,12 +46,14 @@ else:  # two cards are simulated, and slowly
 PARTS = [
     Part("Training and sampling from the command line", measuring("commands"), 60),
     TESTS,
-    Part("GPT-2 124M: training, eager", measuring("train", "eager"), 60),
-    Part("GPT-2 124M: training in transformers", measuring("train", "transformers"), 50),
+    Part("GPT-2 124M: training, eager", measuring("train", "gptlet", "eager", "adamw"), 50),
+    Part("GPT-2 124M: training in transformers, eager", measuring("train", "transformers", "eager", "adamw"), 50),
     Part("GPT-2 124M: decoding, eager and in transformers", measuring("decode", "eager"), 70),
     Part("GPT-2 124M: a LoRA fine-tune", measuring("lora"), 50),
-    Part("GPT-2 124M: training, compiled", measuring("train", "compiled"), 130),
+    Part("GPT-2 124M: training, compiled", measuring("train", "gptlet", "compiled", "adamw"), 130),
+    Part("GPT-2 124M: training, compiled, with Muon", measuring("train", "gptlet", "compiled", "muon"), 60),
     Part("GPT-2 124M: decoding, compiled", measuring("decode", "compiled"), 130),
+    Part("GPT-2 124M: training in transformers, compiled", measuring("train", "transformers", "compiled", "adamw"), 99),
     Part("Tests that compile", [*PYTEST, "cuda and compiles"], 200),
 ]
 

@@ -59,20 +59,19 @@ def commands(scratch: Path) -> None:
     )
 
 
-def train(scratch: Path, how: str) -> None:
-    if how == "transformers" and not find_spec("transformers"):
+def train(scratch: Path, who: str, how: str, optimizer: str) -> None:
+    if who == "transformers" and not find_spec("transformers"):
         print("transformers is not installed.")
         return
     shape = batch, context, _ = training.shape(CUDA) if REAL else (2, 32, 4)
     folder, peak_flops = random_folder(scratch, CONFIG), machine.peak_flops(CUDA) if REAL else 1
     runtime = Runtime(CUDA, choose_dtype("auto", CUDA))
     print(f"{batch} x {context} tokens a step on {runtime.describe()}")
-    optimizer, estimate = "muon" if how == "compiled" else "adamw", ""
-    if how == "transformers":
-        seconds, peak = training.theirs(folder, CUDA, shape)
-    else:
-        with saying_if_eager():
-            seconds, peak = training.ours(folder, CUDA, shape, optimizer, compile=how == "compiled")
+    measure = training.theirs if who == "transformers" else partial(training.ours, optimizer=optimizer)
+    with saying_if_eager():
+        seconds, peak = measure(folder, CUDA, shape, compile=how == "compiled")
+    estimate = ""
+    if who == "gptlet":
         fixed, each = memory_needs(
             CONFIG, count_parameters(outline_of(CONFIG)), Settings(context=context, batch_size=batch), runtime
         )

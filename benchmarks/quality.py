@@ -2,16 +2,16 @@
 
 import math
 import statistics
+import subprocess
+import sys
 import time
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-import gptlet
 from benchmarks.common import print_table, text_of
 from gptlet.run.folder import read_rows
 
@@ -98,12 +98,10 @@ def report(
     for budget in budgets:
         results = []
         for seed in range(rounds if budget < 10 else 1):  # short runs are the noisy ones
-            options: dict[str, Any] = {
-                "val": scratch / "val.txt",
-                "out": scratch / f"run-{budget}-{seed}",
-                "seed": seed,
-            }
-            run = gptlet.train(scratch / "train.txt", minutes=budget / 60, device=str(device), **options)
+            run = scratch / f"run-{budget}-{seed}"
+            flags = [f"--minutes={budget / 60}", f"--seed={seed}", f"--device={device}", f"--out={run}"]
+            command = [sys.executable, "-m", "gptlet", "train", "train.txt", "--val=val.txt", *flags]
+            subprocess.run(command, cwd=scratch, check=True)
             log = list(read_rows(run))
             results.append((log[-1]["seconds"], min(row.get("val_bits_per_byte", math.inf) for row in log)))
         seconds, bits = map(statistics.median, zip(*results, strict=True))

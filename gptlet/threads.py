@@ -83,10 +83,11 @@ def _threads_asleep(team_count: int) -> Iterator[None]:
 
 
 @functools.cache
-def cpu_quota() -> float:
+def cpu_quota(root: Path = Path("/")) -> float:
     """The cores' worth of time that a container may use, which torch does not see."""
-    limits = [text.split() for text in cgroup_limits("cpu.max")]
-    limits += map(list, zip(cgroup_limits("cpu.cfs_quota_us"), cgroup_limits("cpu.cfs_period_us"), strict=True))  # v1
+    limits = [text.split() for text in cgroup_limits("cpu.max", root)]
+    quotas, periods = (cgroup_limits(f"cpu.cfs_{name}_us", root) for name in ("quota", "period"))  # as cgroup v1 has it
+    limits += map(list, zip(quotas, periods, strict=True))
     return min((int(quota) / int(period) for quota, period in limits if quota.isdigit()), default=math.inf)
 
 

@@ -4,6 +4,7 @@ import copy
 import shutil
 import sysconfig
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -48,6 +49,32 @@ def test_training_compiles_one_graph_that_gives_the_eager_result(counting, setti
 def test_micro_batches_and_evaluations_need_no_second_graph(counting, trained):
     train(compile=True, eval_every=2, steps=4, micro_batch_size=2, init=trained, lora=2)
     assert counting.frame_count == 1
+
+
+@pytest.mark.parametrize(("batch_size", "micro_batch_size"), [(8, 3), (5, 2)])
+def test_a_batch_that_its_micro_batch_does_not_divide_compiles_once(counting, batch_size, micro_batch_size):
+    settings = {"batch_size": batch_size, "micro_batch_size": micro_batch_size, "n_layer": 1, "steps": 4}
+    eager, compiled = (train(out=str(on), compile=on, **settings) for on in (False, True))
+    assert_close(logits_of(compiled), logits_of(eager), atol=1e-3, rtol=0)
+    assert counting.frame_count == 1
+
+
+@pytest.mark.parametrize("failing", ["fw_compiler", "bw_compiler"])
+def test_if_compiling_fails_training_goes_on_eagerly(failing, monkeypatch, capsys):
+    from torch._dynamo.backends.common import aot_autograd
+    from torch._dynamo.backends.debugging import boxed_nop
+
+    def broken(graph, inputs):
+        if len(graph.graph.nodes) > 9:  # so a trial of one addition works
+            raise RuntimeError("out of registers")
+        return boxed_nop(graph, inputs)
+
+    torch.compiler.reset()
+    backend = aot_autograd(**{"fw_compiler": boxed_nop, "bw_compiler": boxed_nop, failing: broken})
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+    run = train(compile=True, n_layer=1, dropout=0.1)
+    assert capsys.readouterr().err.count("without torch.compile, which failed") == 1
+    assert_same_weights(run, train(out="eager", n_layer=1, dropout=0.1))
 
 
 def test_compiling_is_not_charged_to_the_budget(counting, monkeypatch):

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 import torch
-from helpers import Writer, skip_without_bfloat16, train
+from helpers import Writer, random_model, skip_without_bfloat16, train
 from torch.testing import assert_close
 
 import gptlet
@@ -28,9 +28,26 @@ def test_16_bit_weights_stay_close(trained, device, precision, tolerance):
         assert 0 < (exact(ids) - low(ids)).abs().max() < tolerance
 
 
+@torch.no_grad()
+def test_float16_launches_one_cast_more_than_float32_and_moves_fewer_bytes(card):
+    costs = []
+    for precision in ("float32", "float16"):
+        place_for_inference(model := random_model(n_layer=6), CUDA, precision, is_eager_gpt2=True)
+        cache, token = KVCache(1, 2, CUDA), torch.zeros(1, dtype=torch.long, device=CUDA)
+        decode(model, cache, token)
+        card.kernels = card.traffic = 0
+        decode(model, cache, token)
+        costs.append((card.kernels, card.traffic))
+    (kernels, traffic), (half_kernels, half_traffic) = costs
+    assert half_kernels <= kernels + 1 and half_traffic < 0.6 * traffic
+
+
+@pytest.mark.parametrize("capability", ["AVX2", "AVX512"])
 @pytest.mark.parametrize("batch", [1, 3])
 @torch.no_grad()
-def test_auto_precision_reads_and_decodes_as_float32_does(batch):
+def test_auto_precision_reads_and_decodes_as_float32_does(batch, capability, monkeypatch):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
+    monkeypatch.setattr(half_weights, "is_onednn_faster", lambda: False)
     torch.manual_seed(0)
     exact = GPT(GPTConfig(vocab_size=20_011, context=80, n_layer=3, n_head=5, n_embd=330)).eval()  # nothing is round
     initialize(exact)
@@ -40,12 +57,13 @@ def test_auto_precision_reads_and_decodes_as_float32_does(batch):
     ids, cache = torch.randint(20_011, (batch, 76)), KVCache(batch, 76, torch.device("cpu"))
     logits = [fast(ids[:, :70], cache=cache), *(decode(fast, cache, ids[:, i])[:, None] for i in range(70, 76))]
     assert_close(torch.cat(logits, dim=1), exact(ids), atol=3e-3, rtol=0)
+    assert fast(ids[:, :9]).equal(exact(ids[:, :9]))  # as in scoring, which has no cache
 
 
 def test_off_the_cpu_weights_are_converted_in_one_thread(gpu, trained, monkeypatch):
     threads, product = set(), half_weights._product
     monkeypatch.setattr(half_weights, "_product", lambda *args: threads.add(threading.get_ident()) or product(*args))
-    Writer.of(trained, gpu, "float16")
+    place_for_inference(random_model(), torch.device(gpu), "float16")
     assert threads == {threading.get_ident()}
 
 

@@ -13,6 +13,7 @@ from gptlet.settings import Settings
 from gptlet.training.accelerate import accelerate
 
 SETTINGS = Settings(context=9, n_embd=32, batch_size=2, micro_batch_size=2, steps=1)
+FINE_TUNE = replace(SETTINGS, init="gpt2")
 
 
 def loss_and_gradients(model, ids, targets):
@@ -64,7 +65,7 @@ def test_a_bfloat16_head_stays_accurate_with_logits_near_minus_100(device):
     exact = gradient()
     with low.autocast:
         plain = gradient()
-    accelerate(model, SETTINGS, None, low)
+    accelerate(model, FINE_TUNE, None, low)
     with low.autocast:
         ours = gradient()
     assert (ours - exact).norm() < 0.01 * exact.norm() < (plain - exact).norm()
@@ -74,15 +75,29 @@ def test_a_16_bit_head_gives_the_logits_themselves_and_not_only_their_softmax(de
     model, low = like_openais(device), Runtime(torch.device(device), torch.float16)
     x = torch.randn(5, 16, device=device) + 2
     exact = model.logits(x)
-    accelerate(model, SETTINGS, None, low)
+    accelerate(model, FINE_TUNE, None, low)
     with low.autocast:
         assert_close(model.logits(x), exact, atol=0.01, rtol=0)
+
+
+def test_a_new_models_16_bit_head_makes_no_float32_copy_of_the_logits(card):
+    model, low = random_model("cuda", vocab_size=2001), Runtime(torch.device("cuda", 0), torch.float16)
+    x, traffic = torch.randn(1000, 32, device="cuda"), []
+    exact = model.logits(x)
+    for settings in (SETTINGS, FINE_TUNE):
+        accelerate(model, settings, None, low)
+        before = card.traffic
+        with low.autocast:
+            logits = model.logits(x)
+        traffic.append((card.traffic - before) / logits.numel())
+        assert_close(logits.float(), exact, atol=0.02, rtol=0)
+    assert traffic[0] < 3 and traffic[1] > 8  # bytes for each logit
 
 
 def test_a_frozen_head_in_bfloat16_follows_a_change_to_its_weights():
     model, low, x = random_model(), Runtime(torch.device("cpu"), torch.bfloat16), torch.randn(5, 32)
     model.wte.requires_grad_(False)
-    accelerate(model, SETTINGS, None, low)
+    accelerate(model, FINE_TUNE, None, low)
     for _ in range(2):
         with low.autocast:
             logits = model.logits(x)

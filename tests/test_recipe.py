@@ -35,6 +35,14 @@ def test_the_model_grows_with_the_budget():
     assert widths == sorted(widths) and widths[0] <= 64 and widths[-1] == 768
 
 
+@pytest.mark.parametrize("text_tokens", [200_000, 370_000])
+def test_a_noisy_timing_does_not_take_a_large_shape_for_a_text_that_is_read_many_times(text_tokens):
+    flops = 1.3e11 * text_tokens / 370_000  # about 25 passes of the small shape in ten minutes
+    shapes = [sized(text_tokens, noise * flops, minutes=10) for noise in (0.75, 1, 1.2)]
+    assert {(each.n_layer, each.n_embd, each.context) for each in shapes} == {(2, 160, 128)}
+    assert sized(text_tokens, flops, minutes=10, context=64).context == 64
+
+
 def test_a_short_text_keeps_the_model_small_whatever_the_budget():
     assert sized(10**5, 1e15, minutes=60).n_embd <= 192
 

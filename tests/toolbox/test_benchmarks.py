@@ -1,5 +1,6 @@
 """The benchmarks' own arithmetic, and the report of `make gpu`."""
 
+import os
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -30,11 +31,24 @@ def test_a_part_of_the_gpu_report_that_fails_or_overruns_loses_nothing():
     assert str(gpu.ROOT) not in report and gpu.SECONDS < 600
 
 
+def test_each_way_that_transformers_is_timed_has_gptlet_beside_it():
+    ways = {
+        who: [part.arguments[4:] for part in gpu.PARTS if who in part.arguments] for who in ("gptlet", "transformers")
+    }
+    assert len(ways["transformers"]) == 2 and all(way in ways["gptlet"] for way in ways["transformers"])
+
+
+def test_timed_training_writes_no_model(trained, monkeypatch):
+    monkeypatch.setattr("gptlet.run.checkpoint.save_file", None)
+    seconds, _ = training.ours(trained, torch.device("cpu"), (2, 16, 3), compile=False, optimizer="adamw")
+    assert seconds > 0 and os.listdir() == ["book.txt"]
+
+
 @THOROUGH
 def test_the_gpu_reports_measurements_are_rehearsed_with_no_timings(monkeypatch):
     """The compiled parts differ from these only in a flag, and `make gpu` rehearses them all."""
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "-1")
-    parts = [part for part in gpu.PARTS if part.arguments[-1] in ("commands", "eager")]
+    parts = [part for part in gpu.PARTS if {"commands", "eager"} & set(part.arguments)]
     done = gpu.write_report([replace(part, seconds=250) for part in parts], Path("report.md"), 750)
     report = Path("report.md").read_text("utf-8")
     assert done and "gptlet estimates" in report and "Batch 16, gptlet, eager" in report, report

@@ -22,6 +22,7 @@ EDITS = {
     "zeroed": lambda model: model.h[0].mlp.c_proj.weight.data.zero_(),
     "negated": lambda model: model.h[0].mlp.c_proj.weight.data.neg_(),
     "rows reordered": lambda model: model.wte.weight.data.copy_(model.wte.weight.data.roll(1, 0)),
+    "columns reordered": lambda model: model.wte.weight.data.copy_(model.wte.weight.data.roll(64, 1)),
     "a bias": lambda model: model.h[0].attn.c_proj.bias.data.copy_(model.wte.weight[9] * 50),
 }
 
