@@ -35,7 +35,7 @@ def busy_processes(count: int) -> Iterator[None]:
 
 
 def tokens_per_second(run_count: int, budget: str, environment: dict[str, str], scratch: Path) -> float:
-    """The mean of some runs that start together. Their first steps, which also save, are not timed."""
+    """The mean of some runs that start together. The first tenth of their steps is not timed."""
     folders = [Path(tempfile.mkdtemp(dir=scratch)) for _ in range(run_count)]
     command = [sys.executable, str(shipped("train.py")), *MODEL, budget, "--device=cpu", "--sample-every=1000000"]
     start = partial(subprocess.Popen, env=os.environ | environment, cwd=scratch, stderr=subprocess.PIPE, text=True)
@@ -45,7 +45,8 @@ def tokens_per_second(run_count: int, budget: str, environment: dict[str, str], 
         _, said = run.communicate()
         if run.returncode:
             raise RuntimeError(said)
-        _, first, *_, last = read_rows(folder)
+        rows = [{"token_count": 0, "seconds": 0.0}, *read_rows(folder)]
+        first, last = rows[len(rows) // 10], rows[-1]
         speeds.append((last["token_count"] - first["token_count"]) / (last["seconds"] - first["seconds"]))
     return statistics.mean(speeds)
 
@@ -58,12 +59,13 @@ def report(rounds: int, scratch: Path) -> None:
         rivals[f"Always {threads} spinning"] = (MINUTES, fixed)
 
     columns = []
-    for run_count, busy_count in LOADS.values():
+    for load, (run_count, busy_count) in LOADS.items():
         speeds = defaultdict(list)
         with busy_processes(busy_count):
             for _ in range(rounds):
                 for name, (budget, environment) in rivals.items():
                     speeds[name].append(tokens_per_second(run_count, budget, environment, scratch))
+                    print(f"{load}, {name}: {speeds[name][-1]:,.0f}", file=sys.stderr)
         medians = [statistics.median(each) for each in speeds.values()]
         columns.append([f"{speed:,.0f} ({speed / max(medians[2:]):.2f})" for speed in medians])
     title = "Training, in tokens/s (and as a share of the best fixed number of threads)"
