@@ -149,14 +149,14 @@ def _choose_shape(settings: S, text_tokens: int, vocab_size: int, speed: Speed) 
     """The largest that gets enough tokens for its weights, and has enough text for them.
 
     On a text that is read many times, too small a shape costs little and too large a one much. So --minutes, which goes
-    by a noisy timing, asks for more passes before it takes a larger one.
+    by a noisy timing, asks for more passes before it takes a deeper one.
     """
-    enough_passes = 16 if settings.minutes else 8
     shapes = [with_shape(settings, layers, width, min(context, text_tokens // 8)) for layers, width, context in SHAPES]
     chosen, passes = shapes[0], 0.0
     for shaped in shapes:
         weights = 12 * shaped.n_layer * shaped.n_embd**2
         tokens_per_weight = min(3 * (weights / 4e5) ** 0.35, 20)
+        enough_passes = 16 if settings.minutes and shaped.n_layer > 1 else 8
         enough = min(tokens_per_weight * weights, enough_passes * text_tokens)
         tokens = affordable_tokens(shaped, text_tokens, vocab_size, speed)
         if weights > 10 * text_tokens or tokens < enough:
