@@ -75,11 +75,11 @@ class Settings(TextSettings, GPTConfig):
     micro_batch_size: int = option(1)  # Sequences in each forward pass. Unset: as many as fit.
     optimizer: Literal["muon", "adamw"] = option()  # Unset: muon, or adamw to fine-tune a large model.
     lora: int = option(0, 4096)  # With --init: train only a change of this rank to each matrix (LoRA). 0 is off.
-    lr: float = option(0, 10**6)  # AdamW's peak learning rate. With muon, AdamW trains embeddings and vectors.
+    lr: float = option(0, 10**6)  # AdamW's peak learning rate. From scratch, unset rates move along with it.
     position_lr: float = option(0, 10**6)  # The position embeddings' own. Unset: a fifth of --lr after a quick start.
     freeze_embeddings: bool = option()  # Do not train the token embeddings. Unset: with LoRA, or in a short fine-tune.
     match_frequencies: bool = option()  # With --init: first fit the head to how common each token is in the text.
-    muon_lr: float = option(0, 10**6)  # Muon's peak learning rate.
+    muon_lr: float = option(0, 10**6)  # Muon's peak learning rate, for the blocks' matrices.
     muon_momentum: float = option(0, 0.999)  # Muon's Nesterov momentum.
     beta1: float = option(0, 0.999)  # The decay of AdamW's mean gradient.
     beta2: float = option(0, 0.99999)  # The decay of AdamW's mean squared gradient.

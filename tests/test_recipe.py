@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import corpus_of, random_model, rows
+from helpers import corpus_of, random_model, rows, settings_of
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -41,6 +41,27 @@ def test_a_noisy_timing_does_not_take_a_large_shape_for_a_text_that_is_read_many
     shapes = [sized(text_tokens, noise * flops, minutes=10) for noise in (0.75, 1, 1.2)]
     assert {(each.n_layer, each.n_embd, each.context) for each in shapes} == {(2, 160, 128)}
     assert sized(text_tokens, flops, minutes=10, context=64).context == 64
+
+
+@pytest.mark.parametrize("budget", [{"steps": 9}, {"minutes": 2}], ids=str)
+@pytest.mark.parametrize("text_tokens", [180_000, 470_000])
+@pytest.mark.parametrize("given", [{"n_layer": 2, "n_embd": 128}, {"n_layer": 2}, {"n_embd": 64}], ids=str)
+def test_a_depth_or_a_width_changes_nothing_else_of_the_shape(given, text_tokens, budget):
+    usual, shaped = (vars(sized(text_tokens, 1.3e11, **budget, **each)) for each in ({}, given))
+    assert all(shaped[name] == (usual | given)[name] for name in ("n_layer", "n_embd", "context"))
+
+
+@pytest.mark.parametrize("factor", [0.25, 3])
+def test_from_scratch_lr_moves_every_rate_that_is_not_given(factor):
+    usual = sized(10**5, 0, steps=500)
+    moved, held = (sized(10**5, 0, steps=500, lr=factor * usual.lr, **each) for each in ({}, {"muon_lr": 0.007}))
+    assert moved.muon_lr == pytest.approx(factor * usual.muon_lr, rel=1e-3) and held.muon_lr == 0.007
+    assert moved.position_lr == pytest.approx(factor * usual.position_lr, rel=0.06)
+
+
+def test_with_init_lr_leaves_muons_rate_alone(trained):
+    runs = [gptlet.train("book.txt", init=trained, steps=1, optimizer="muon", lr=lr) for lr in (0.001, 0.01)]
+    assert settings_of(runs[0])["muon_lr"] == settings_of(runs[1])["muon_lr"]
 
 
 def test_a_short_text_keeps_the_model_small_whatever_the_budget():

@@ -124,7 +124,10 @@ def resolve(settings: S, corpus: Corpus, base: Base | None, speed: Speed) -> S:
         tokens = affordable_tokens(at_full_context, text_tokens, vocab_size, speed)
         settings = fill(settings, context=min(fine_tuning.context_for(base, tokens), text_tokens // 8))
     else:
-        settings = _choose_shape(settings, text_tokens, vocab_size, speed)
+        # Chosen as if no depth or width were given, so that such a flag changes nothing else of the shape.
+        unshaped = replace(settings, n_layer=None, n_head=None, n_embd=None)  # type: ignore[arg-type]
+        usual = _choose_shape(unshaped, text_tokens, vocab_size, speed)
+        settings = with_shape(settings, usual.n_layer, usual.n_embd, usual.context)
     before_recipe = settings
     if base and not is_gentle:
         settings = fine_tuning.as_a_new_model(settings, base)
@@ -134,11 +137,11 @@ def resolve(settings: S, corpus: Corpus, base: Base | None, speed: Speed) -> S:
     settings = fill(settings, batch_size=batch_size(settings, least, affordable, text_tokens, speed))
     tokens = planned_tokens(settings, corpus, speed)
     if not base:
-        settings = _from_scratch(settings, tokens, text_tokens)
+        settings = _from_scratch(settings, tokens, text_tokens, muon_follows_lr=True)
     elif is_gentle:
         settings = fine_tuning.gentle_recipe(settings, base, tokens, text_tokens)
     else:
-        as_new = _from_scratch(settings, tokens, text_tokens)
+        as_new = _from_scratch(settings, tokens, text_tokens, muon_follows_lr=False)
         settings = fine_tuning.for_training_on(before_recipe, as_new, base, tokens)
     val_tokens = corpus.val.epoch_tokens
     keep = "best" if val_tokens >= MIN_VAL_TOKENS else "last"
@@ -204,7 +207,7 @@ def _eval_tokens(settings: Settings, tokens: float, val_tokens: int, vocab_size:
     return max(1, min(val_tokens, max(int(affordable), 4 * settings.context)))
 
 
-def _from_scratch(settings: S, tokens: float, text_tokens: int) -> S:
+def _from_scratch(settings: S, tokens: float, text_tokens: int, muon_follows_lr: bool) -> S:
     steps = tokens / (settings.batch_size * settings.context)
     epochs = tokens / text_tokens
     short = steps < 4000
@@ -220,5 +223,7 @@ def _from_scratch(settings: S, tokens: float, text_tokens: int) -> S:
         settings = fill(settings, embedding_decay=max(weight_decay, rounded(min(max_decay, 0.14 * (epochs - 1)))))
     settings = fill(settings, weight_decay=weight_decay, dropout=rounded(min(epochs, 40) / 300) if epochs > 10 else 0.0)
     _, muon_lr, momentum = next(row for row in MUON if steps < row[0])
+    if muon and muon_follows_lr:  # Muon trains most of the weights, so --lr would otherwise change almost nothing
+        muon_lr = float(f"{muon_lr * settings.lr / rounded(lr):.4g}")
     settings = fill(settings, optimizer="muon", muon_lr=muon_lr, muon_momentum=momentum)
     return fill(settings, beta1=0.7 if short and muon else 0.9, beta2=0.99 if short else 0.95)
