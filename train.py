@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from gptlet import commands, edits, errors, flags, handover, hashing
-from gptlet.model.gpt import GPT, initialize  # gptlet/model is a link to model/
+from gptlet.model.gpt import GPT  # gptlet/model is a link to model/
 from gptlet.run import huggingface, weights
 from gptlet.run.claim import content_hashes, find_run, settings_for
 from gptlet.run.folder import RunFolder
@@ -60,8 +60,7 @@ def initial_model(plan: Plan) -> GPT:
     if settings.init:
         base = huggingface.open_model(settings.init)
         return huggingface.load_to_fine_tune(base, huggingface.read_weights(base), plan.config, GPT)
-    model = GPT(plan.config)
-    initialize(model, classic=settings.initial_weights == "classic")
+    model = GPT(plan.config, classic=settings.initial_weights == "classic")
     if settings.initial_weights == "quick":
         embeddings.start_from_text(model, plan.corpus.train)  # the first loss is then higher, and falls faster
     return model

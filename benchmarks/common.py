@@ -9,7 +9,7 @@ from pathlib import Path
 import gptlet
 from gptlet.hub import model_folder
 from gptlet.model.config import GPTConfig
-from gptlet.model.gpt import GPT, initialize
+from gptlet.model.gpt import GPT
 from gptlet.run.huggingface import save_model
 from gptlet.tokens.tokenizer import BYTE_OF, END_OF_TEXT, Tokenizer
 from gptlet.toolbox.records.documents import Reading, read_each, read_text
@@ -61,6 +61,5 @@ def random_folder(scratch: Path, config: GPTConfig) -> Path:
         tokenizer = Tokenizer(list(islice(product(BYTE_OF, BYTE_OF), config.vocab_size - 257)))
         tokenizer.save(folder)
         model = GPT(config)
-        initialize(model, classic=True)
         save_model(model, tokenizer, folder, {})
     return folder

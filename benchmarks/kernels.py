@@ -8,7 +8,7 @@ from torch.profiler import profile
 from benchmarks.common import GPT2, print_table
 from benchmarks.training import shape
 from gptlet.commands import keep_freed_memory
-from gptlet.model.gpt import GPT, initialize
+from gptlet.model.gpt import GPT
 from gptlet.runtime import Runtime, choose_dtype
 
 KINDS = {  # and what the names of their operators hold
@@ -25,7 +25,6 @@ def report(device: torch.device) -> None:
     keep_freed_memory()  # as train.py does
     (batch, context, _), runtime = shape(device), Runtime(device, choose_dtype("auto", device))
     model, ids = GPT(GPT2).to(device), torch.randint(GPT2.vocab_size, (batch, context), device=device)
-    initialize(model, classic=True)
     adamw = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
     for _ in range(2):  # the first step also makes the optimizer's tensors
         with profile() as profiler:

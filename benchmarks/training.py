@@ -18,7 +18,7 @@ import torch
 from benchmarks import machine
 from benchmarks.common import GPT2, gpt2_folder, print_table
 from gptlet.commands import import_script, keep_freed_memory
-from gptlet.model.gpt import GPT, initialize
+from gptlet.model.gpt import GPT
 from gptlet.runtime import Runtime, choose_dtype, own_torch_state
 from gptlet.settings import Settings, TextSettings
 from gptlet.tokens.text import find_text, load_corpus
@@ -75,7 +75,6 @@ def ours(folder: Path, device: torch.device, shape: Shape, compile: bool, optimi
     settings = replace(settings, compile=compile and can_compile(device))
     settings = replace(settings, lr=1e-4, muon_lr=1e-4, muon_momentum=0.95, beta1=0.9, beta2=0.999, weight_decay=0.01)
     model = GPT(config)
-    initialize(model, classic=True)
     optimizer = make_optimizer(model.to(device), settings, runtime.dtype)
     tokens = load_corpus(find_text((), ()), TextSettings(), load_tokenizer(str(folder))).train
     network, train_step = accelerate(model, settings, tokens, runtime), import_script("train.py").train_step

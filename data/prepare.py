@@ -12,29 +12,32 @@ from pathlib import Path
 if __name__ == "__main__":
     sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # this clone's gptlet, as train.py finds it
 
-from gptlet import commands, errors, handover
+from gptlet import commands, errors, flags, handover
 from gptlet.terminal import note, show
 from gptlet.tokens.corpus import Corpus
 from gptlet.tokens.text import find_text, load_corpus
 from gptlet.tokens.tokenizer import load_tokenizer
 
 
-def print_corpus(corpus: Corpus) -> None:
-    for line in corpus.manifest["notes"]:  # what was guessed or left out
-        note(line)
-    note(f"{corpus.describe()}. To train: gptlet train {shlex.quote(str(corpus.folder))}")
-    show(str(corpus.folder))
-
-
-def main(arguments: list[str]) -> None:
+def prepare(arguments: flags.Arguments) -> Corpus:
+    """`gptlet.prepare` calls this too."""
     try:
         settings = handover.parse_preparing_flags(arguments)
     except errors.NeedsToolbox as reason:  # such as a table, or a hub dataset
-        return handover.toolbox_module("commands.others", reason).prepare(arguments, print_corpus)
+        corpus = handover.toolbox_module("commands.others", reason).prepare(arguments)
+    else:
+        text = find_text(settings.text, settings.val)
+        tokenizer = None if settings.tokenizer == "auto" else load_tokenizer(settings.tokenizer)  # None: learn one
+        corpus = load_corpus(text, settings, tokenizer)
+    for line in corpus.manifest["notes"]:  # what was guessed or left out
+        note(line)
+    return corpus
 
-    text = find_text(settings.text, settings.val)
-    tokenizer = None if settings.tokenizer == "auto" else load_tokenizer(settings.tokenizer)  # None: learn one
-    print_corpus(load_corpus(text, settings, tokenizer))
+
+def main(arguments: list[str]) -> None:
+    corpus = prepare(arguments)
+    note(f"{corpus.describe()}. To train: gptlet train {shlex.quote(str(corpus.folder))}")
+    show(str(corpus.folder))
 
 
 if __name__ == "__main__":

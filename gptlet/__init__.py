@@ -14,12 +14,13 @@ from typing import TYPE_CHECKING, Any
 from gptlet.errors import Error, as_errors
 
 if TYPE_CHECKING:
+    from gptlet.parts import GPT, GPTConfig, PreparedText
     from gptlet.tokens.continuation import Sample
     from gptlet.toolbox.sampling.language_model import LanguageModel
     from gptlet.toolbox.scoring.sentences import Score
 
 __version__ = "0.4.0"
-__all__ = ["Error", "LanguageModel", "Sample", "Score", "load", "train"]
+__all__ = ["GPT", "Error", "GPTConfig", "LanguageModel", "Sample", "Score", "load", "prepare", "train"]
 
 
 def train(
@@ -40,6 +41,15 @@ def train(
         return import_script("train.py").main({"text": text, **settings})
 
 
+def prepare(text: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = (), **options: Any) -> "PreparedText":
+    """Tokenize a text, into the cache unless `out` is given. Options are the flags of `gptlet prepare`."""
+    from gptlet.commands import import_script
+    from gptlet.parts import PreparedText
+
+    with as_errors():
+        return PreparedText(import_script("data/prepare.py").prepare({"text": text, **options}))
+
+
 def load(
     model: str | os.PathLike[str] | None = None,
     device: str = "auto",
@@ -57,7 +67,12 @@ def load(
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("LanguageModel", "Sample", "Score"):  # these bring torch with them
+    """These names bring torch with them, so they are imported at their first use."""
+    if name in ("GPT", "GPTConfig"):
+        from gptlet import parts
+
+        return getattr(parts, name)
+    if name in ("LanguageModel", "Sample", "Score"):
         from gptlet.handover import toolbox_module
 
         return getattr(toolbox_module("sampling.language_model", f"gptlet.{name} is not the trainer's."), name)

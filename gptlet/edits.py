@@ -10,6 +10,19 @@ import gptlet.model
 from gptlet.files import PACKAGE, draft_folder, numbered
 
 Code = dict[str, str]  # each file's text, by its path in a clone
+RELEASED_MODEL = "cae3003fabfe8369"  # `model_hash()` of model/ as it is released. A test keeps it true
+
+
+def model_hash() -> str:
+    code = code_in(Path(gptlet.model.__path__[0]), "model")
+    return hashlib.sha256("".join(code.values()).encode()).hexdigest()[:16]
+
+
+def is_unedited(model: Any) -> bool:
+    """Whether model/ is as released, and all of this model's modules come from there or from torch."""
+    packages = ("gptlet.model.", "gptlet.training.", "torch.nn.")
+    has_known_modules = all(type(module).__module__.startswith(packages) for module in model.modules())
+    return has_known_modules and model_hash() == RELEASED_MODEL
 
 
 def trainer_code(script: str) -> Code:

@@ -132,7 +132,7 @@ def _convert(kind: Any, value: Any, label: str) -> Any:
         require(str(value).lower() in choices, f"{label} must be one of {', '.join(choices)}, not {value!r:.60}.")
         return choices[str(value).lower()]
     if kind is str and (isinstance(value, str | os.PathLike) or type(value).__name__ == "device"):
-        return str(value)
+        return os.fsdecode(value) if isinstance(value, os.PathLike) else str(value)
     if kind in (int, float) and isinstance(value, str | numbers.Real) and not isinstance(value, bool):
         with suppress(ValueError, OverflowError):
             number = float(value)

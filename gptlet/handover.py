@@ -17,7 +17,7 @@ from gptlet.files import PACKAGE, read_json, user_path
 from gptlet.flags import Arguments, read_config, read_flags, with_config
 from gptlet.hub import SHORT_NAMES, WEIGHTS, is_local
 from gptlet.run import folder as runs
-from gptlet.settings import BUDGET, DEFAULTS, PrepareSettings, SampleSettings, Settings, flag
+from gptlet.settings import BUDGET, DEFAULTS, PrepareSettings, SampleSettings, Settings, TextSettings, flag
 from gptlet.tokens.corpus import MANIFEST, PREPARED_FORMAT, is_prepared
 from gptlet.tokens.reading import unpacked_name
 from gptlet.tokens.tokenizer import Tokenizer, load_tokenizer
@@ -72,12 +72,13 @@ def parse_sampling_flags(arguments: list[str]) -> SampleSettings:
     return settings
 
 
-def parse_preparing_flags(arguments: list[str]) -> PrepareSettings:
+def parse_preparing_flags(arguments: Arguments) -> TextSettings:
+    """Only a command line, or an `out`, asks for a folder of the user's own."""
     exit_if_help("prepare", arguments)
     given = read_flags(PrepareSettings, arguments, "prepare", words="text")
     require_own_inputs(given)
     decline_if("out" in given and has_earlier_format(user_path(given["out"])), "--out has an earlier format.")
-    return PrepareSettings(**given)
+    return PrepareSettings(**given) if isinstance(arguments, list) or "out" in given else TextSettings(**given)
 
 
 def decline_if(condition: object, reason: str) -> None:

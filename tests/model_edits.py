@@ -25,6 +25,11 @@ HEAD = "self.head_linear(x, self.wte.weight)"
 RELU_SQUARED = ("gpt.py", GELU, "F.relu(x).square()")
 CAP = ("gpt.py", HEAD, f"5 * torch.tanh({HEAD} / 5)")
 SIGN = ("gpt.py", "x = self.hidden_states(", "x = -self.hidden_states(")
+# A sliding window of 32, but only where no earlier tokens are cached.
+WINDOW = (
+    *("attention.py", "return F.scaled_dot_product_attention(q, k, v, is_causal=True)"),
+    "return F.scaled_dot_product_attention(q, k, v, torch.ones(2 * q.shape[2:3], dtype=torch.bool).tril().triu(-31))",
+)
 ON_LOGITS = pytest.mark.parametrize(
     ("edit", "by_hand"), [(CAP, lambda logits: 5 * torch.tanh(logits / 5)), (SIGN, torch.neg)], ids=["a cap", "a sign"]
 )

@@ -10,10 +10,12 @@ from clones import Clone
 from helpers import (
     ROOT,
     RUN,
+    TEXT,
     assert_same_weights,
     config_of,
     files_of,
     flags,
+    hub_model,
     is_finished,
     logits_of,
     model_of,
@@ -22,11 +24,23 @@ from helpers import (
     train,
     write,
 )
-from model_edits import DECODING_AGREES, GELU, HEAD, ON_LOGITS, RELU_SQUARED, VAL, fit, losses_by_hand, with_experiment
+from model_edits import (
+    DECODING_AGREES,
+    GELU,
+    HEAD,
+    ON_LOGITS,
+    RELU_SQUARED,
+    VAL,
+    WINDOW,
+    fit,
+    losses_by_hand,
+    with_experiment,
+)
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import gptlet
+from gptlet import edits
 
 LOSS = "F.cross_entropy(logits, targets.flatten())"
 OPTIMIZER = "make_optimizer(model, settings, runtime.dtype)"
@@ -408,3 +422,29 @@ def test_the_experiments_of_the_guide(clone, number):
         assert {file.parent.name for file in after if before[file] != after[file]} == {"model"}
         assert "KV cache" not in clone.python(DECODING_AGREES).err
         clone.run("sample.py", "a", "--model", baseline, "--max-new-tokens=2")
+
+
+def test_the_released_model_is_known_as_unedited():
+    assert edits.model_hash() == edits.RELEASED_MODEL, "If model/ is to be released as it is, update this hash."
+
+
+# The same window, but only with the cache.
+CACHED_WINDOW = ("attention.py", "attention(q, k, v)\n", "attention(q, k[:, :, -32:], v[:, :, -32:])\n")
+
+
+@pytest.mark.parametrize("edit", [WINDOW, CACHED_WINDOW], ids=["uncached", "cached"])
+def test_an_edit_that_acts_late_in_the_context_samples_rightly(clone, edit):
+    assert "samples without one" in fit(clone.edit(*edit), context=64).err
+    command = ["sample.py", TEXT[:150].strip(), "--seed=0", "--max-new-tokens=30"]
+    cached, uncached = clone.run(*command), clone.run(*command, "--no-cache")
+    assert cached.out == uncached.out and "samples without one" in cached.err
+
+
+def test_an_edit_that_acts_late_in_the_context_does_not_run_gpt2(clone):
+    assert "plain GPT-2" in clone.edit(*WINDOW).run("sample.py", "A", "--model", hub_model("distilgpt2"), status=2).err
+
+
+def test_many_figures_of_ones_own_keep_to_a_line(clone):
+    clone.edit("train.py", ": grad_norm}", ': grad_norm} | {f"norm_{n}": 1 / 7 for n in range(12)}')
+    lines = [line for line in fit(clone).err.splitlines() if "training loss" in line]
+    assert max(map(len, lines)) <= 160 and "norm_0 0.1429" in lines[0] and "norm_11" in rows(RUN)[0]

@@ -50,7 +50,7 @@ def test_auto_precision_reads_and_decodes_as_float32_does(batch, capability, mon
     monkeypatch.setattr(half_weights, "is_onednn_faster", lambda: False)
     torch.manual_seed(0)
     exact = GPT(GPTConfig(vocab_size=20_011, context=80, n_layer=3, n_head=5, n_embd=330)).eval()  # nothing is round
-    initialize(exact)
+    initialize(exact, classic=False)
     for name, weight in exact.named_parameters():
         weight += 0.2 * torch.randn_like(weight) * name.endswith("bias")
     place_for_inference(fast := copy.deepcopy(exact), torch.device("cpu"), "auto")

@@ -24,7 +24,7 @@ def uncached_greedy(lm, prompt, count):
 
 def lively_lm(device="cpu"):
     """Random weights whose greedy text depends on the context, where most soon repeat one token."""
-    lm = Writer.random(device)
+    lm = Writer.random(device, seed=1)
     with torch.no_grad():
         for name, weight in lm.model.named_parameters():
             if "ln_" in name or "bias" in name:

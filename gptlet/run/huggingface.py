@@ -12,7 +12,7 @@ from gptlet.files import read_json, write_json
 from gptlet.flags import checked
 from gptlet.hub import WEIGHTS, model_folder
 from gptlet.model.config import GPTConfig
-from gptlet.model.gpt import GPT, initialize
+from gptlet.model.gpt import GPT
 from gptlet.run.checkpoint import save_tensors
 from gptlet.run.folder import open_tensors
 from gptlet.run.weights import (
@@ -157,7 +157,6 @@ def _filled_model(stored: StoredModel, weights: Weights, config: GPTConfig, kind
     if misfits:
         require(not (stored.is_gpt2 and has_gpt2_weights(model)), f"{damaged}: see {some(misfits, 3)}. Restore it.")
         model = kind(config)
-        initialize(model, classic=True)
     for name, weight in named_weights(model).items():
         if name not in misfits:
             weight.copy_(weights[name])

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from gptlet.edits import is_unedited
 from gptlet.model.config import GPTConfig
 from gptlet.model.gpt import GPT, evaluating
 from gptlet.runtime import device_of, own_torch_state
@@ -136,8 +137,10 @@ def gpt2_activation(model: GPT, weights: Weights) -> str | None:
 def computes_as_saved(model: GPT, activation: str | None, logits: str) -> bool:
     """With GPT-2's `activation`, or else with the `logits` that were stored for an edited model."""
     weights = named_weights(model)
-    if activation:  # so as not to keep anyone waiting, a large model reads few tokens
-        length = min(model.config.context, max(16, 2**31 // count_parameters(model)))
+    if activation:
+        length = model.config.context  # an edit may act only on the later positions
+        if is_unedited(model):  # then a few will do, so that a large model keeps nobody waiting
+            length = min(length, max(16, 2**31 // count_parameters(model)))
         return has_gpt2_weights(model) and gpt2_error(model, weights, activation, length) <= SAME_WHEN_LOADED
     stored = json.loads(logits)
     theirs = torch.tensor(stored["logits"])

@@ -14,12 +14,14 @@ from itertools import count
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from gptlet.edits import is_unedited
 from gptlet.errors import require
 from gptlet.hashing import hashed
 from gptlet.model.cache import KVCache
-from gptlet.model.generate import decode, generate, prefill
+from gptlet.model.generate import decode, generate, next_logits, prefill
 from gptlet.model.gpt import GPT, evaluating
 from gptlet.model.sampling import Sampling
 from gptlet.run.weights import count_parameters
@@ -105,8 +107,9 @@ class Sampler:
         while True:
             before, masks = masks, [row.next_mask() for row in rows]
             if not before or any(map(operator.is_not, before, masks)):
-                stacked = np.stack(masks)[:, : self.model.config.vocab_size]  # an added token may have no embedding
-                allowed = torch.from_numpy(stacked).to(device_of(self.model))
+                allowed = torch.from_numpy(np.stack(masks))  # (batch, the tokenizer's vocab)
+                # The model may have more rows, as padding, or none for an added token.
+                allowed = F.pad(allowed, (0, self.model.config.vocab_size - allowed.shape[1])).to(device_of(self.model))
             yield allowed
 
     def randomness(self, seed: int | None, mine: slice = slice(0, 1), total: int = 1) -> Iterator[Tensor]:
@@ -144,15 +147,18 @@ class Sampler:
 
 def cache_works(model: GPT) -> bool:
     """Whether the KV cache gives the logits of a plain pass. An edit may mix tokens behind its back."""
-    time = min(model.config.context, 6)
-    ids = torch.arange(3 * time, device=device_of(model)).view(3, time)
+    if model.config.context < 2:  # there is no earlier token to keep
+        return False
+    time = min(model.config.context, 6) if is_unedited(model) else model.config.context  # an edit may act only later
+    ids = torch.arange(3 * time, device=device_of(model)).view(3, time) % model.config.vocab_size
     with own_torch_state(ids.device), evaluating(model):
-        uncached = model(ids)  # (3, time, vocab)
         for lengths in ([time - 1] * 3, [time - 1, time // 2, 1]):  # rows of one length, and of several
-            cache, expected = KVCache(3, time, ids.device), uncached[range(3), lengths]
+            cache = KVCache(3, time, ids.device)
+            texts = [tuple(ids[row, : length + 1].tolist()) for row, length in enumerate(lengths)]
+            expected = next_logits(model, texts)  # (3, vocab)
             tolerance = 1e-4 * float(expected.nan_to_num(0, 0, 0).abs().max())
             try:
-                prefill(model, cache, {row: tuple(ids[row, :length].tolist()) for row, length in enumerate(lengths)})
+                prefill(model, cache, {row: text[:-1] for row, text in enumerate(texts)})
                 cache.set_lengths(lengths)
                 works = torch.allclose(decode(model, cache, ids[range(3), lengths]), expected, atol=tolerance)
             except (RuntimeError, TypeError, ValueError, IndexError):

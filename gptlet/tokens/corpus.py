@@ -73,6 +73,16 @@ class Tokens:
             raise Error(f"the tokens in {self.folder} are damaged. Delete it and prepare it again.")
         return ids
 
+    def text_hash(self) -> str:
+        """Of the text's length and its first half megabyte, and so the same with any tokenizer."""
+        ids = self.windows(np.array([0]), min(len(self), 2**20))[0].tolist()
+        text = b"".join(self.tokenizer.token_bytes[index] for index in ids if index != self.tokenizer.eot)
+        return hashlib.sha256(text[: 2**19] + str(self.byte_count).encode()).hexdigest()[:16]
+
+    def within(self, context: int) -> "Tokens":
+        """Without the rows that are too long."""
+        return self
+
     def row_length(self, context: int) -> float:
         """The tokens in a row, on average."""
         return context

@@ -10,7 +10,7 @@ import torch
 
 from gptlet.errors import require
 from gptlet.model.config import GPTConfig
-from gptlet.model.gpt import GPT, initialize
+from gptlet.model.gpt import GPT
 from gptlet.runtime import Runtime, choose_device, free_memory, own_torch_state
 from gptlet.settings import Settings
 from gptlet.terminal import duration, note, size
@@ -63,7 +63,6 @@ def _step_seconds(settings: Settings, train_step: TrainStep, rows: int, device: 
     times: list[float] = []
     with own_torch_state(device, tf32=True):
         model = GPT(settings.model_config(VOCAB_SIZE))
-        initialize(model)
         choose_products(model.to(device), settings, runtime)
         optimizer = make_optimizer(model, settings, runtime.dtype)
         ids = torch.randint(VOCAB_SIZE, (rows, CONTEXT), device=device)

@@ -91,6 +91,9 @@ class Examples(Tokens):
         examples._use(self.rows[chosen])
         return examples
 
+    def within(self, context: int) -> "Examples":
+        return self.only(self.lengths <= context)
+
     def row_length(self, context: int) -> float:
         return float(self.lengths.mean())
 
@@ -154,10 +157,7 @@ def examples_in(corpus: Corpus) -> list[Examples]:
 
 def within(corpus: Corpus, context: int) -> Corpus:
     """Without the examples that are too long."""
-    if not examples_in(corpus):
-        return corpus
-    train, val = (part.only(part.lengths <= context) for part in examples_in(corpus))
-    return replace(corpus, train=train, val=val)
+    return replace(corpus, train=corpus.train.within(context), val=corpus.val.within(context))
 
 
 def too_long(corpus: Corpus, context: int) -> str:

@@ -5,15 +5,15 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 import gptlet
 from gptlet.errors import require
 from gptlet.files import RUNS, cache_folder, locked_beside, remove_drafts, user_path
-from gptlet.flags import read_flags
+from gptlet.flags import Arguments, read_flags
 from gptlet.settings import values_of
 from gptlet.terminal import note, show, size
+from gptlet.tokens.corpus import Corpus
 from gptlet.toolbox import settings
 
 # Whatever else lies in the cache is not ours to delete.
@@ -34,15 +34,15 @@ def main(name: str, arguments: list[str]) -> None:
     command(kind(**read_flags(kind, arguments, name, words)))
 
 
-def prepare(arguments: list[str], print_corpus: Callable[..., None]) -> None:
-    """`print_corpus` is data/prepare.py's."""
+def prepare(arguments: Arguments) -> Corpus:
     from gptlet.toolbox.corpus.loading import load_any_corpus
     from gptlet.toolbox.models.tokenizer import load_any_tokenizer
     from gptlet.toolbox.sources.identity import find_texts
 
-    flags = settings.PrepareFlags(**read_flags(settings.PrepareFlags, arguments, "prepare", words="text"))
+    given = read_flags(settings.PrepareFlags, arguments, "prepare", words="text")
+    flags = (settings.PrepareFlags if isinstance(arguments, list) or "out" in given else settings.TextFlags)(**given)
     tokenizer = None if flags.tokenizer == "auto" else load_any_tokenizer(flags.tokenizer)
-    print_corpus(load_any_corpus(find_texts(flags.text, flags.val, flags.allow_overlap), flags, tokenizer))
+    return load_any_corpus(find_texts(flags.text, flags.val, flags.allow_overlap), flags, tokenizer)
 
 
 def require_a_picture(name: str | None) -> None:
@@ -53,14 +53,15 @@ def runs_command(flags: settings.RunsFlags) -> None:
     from gptlet.toolbox.compare import as_table, compare, plot_runs, runs_in
 
     require_a_picture(flags.plot)
+    require(flags.plot or not flags.metric, "--metric says what to draw. Add --plot FILE.")
     folders = [each for name in flags.run or [RUNS] for each in runs_in(user_path(name))]
     require(folders, "there is no run under runs/. Train one, or name the folders to compare.")
     runs = compare(list(dict.fromkeys(folders)))
     show("\n".join(json.dumps(asdict(run), default=str) for run in runs) if flags.json else as_table(runs))
     if flags.plot:
-        readable = [Path(run.run) for run in runs if not run.error]
+        readable = [run for run in runs if not run.error]
         require(readable, "there is no run to draw. Name a run folder.")
-        plot_runs(readable, user_path(flags.plot))
+        plot_runs(readable, user_path(flags.plot), flags.metric)
 
 
 def eval_command(flags: settings.EvalCommandFlags) -> None:

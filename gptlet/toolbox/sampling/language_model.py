@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gptlet.edits import is_unedited
 from gptlet.errors import as_errors, require
 from gptlet.files import user_path
 from gptlet.flags import checked
@@ -22,11 +23,12 @@ from gptlet.sampling.sampler import Sampler, cache_works
 from gptlet.terminal import note
 from gptlet.threads import sharing_the_cpu
 from gptlet.tokens.continuation import Sample
+from gptlet.tokens.tokenizer import Tokenizer
 from gptlet.toolbox.chat.history import reply, turns_of
 from gptlet.toolbox.export.exporting import export_folder, origin_of_model
 from gptlet.toolbox.models.generation import LACKING, load_generation
 from gptlet.toolbox.models.huggingface import load_any_model, open_any_model, tokenizer_of_model
-from gptlet.toolbox.models.tokenizer import FullTokenizer, require_embeddings
+from gptlet.toolbox.models.tokenizer import FullTokenizer, from_merges, require_embeddings
 from gptlet.toolbox.sampling.live_weights import LiveHalfWeights
 from gptlet.toolbox.sampling.sampler import CompiledDecode, FullSampler
 from gptlet.toolbox.scoring import tasks
@@ -46,7 +48,7 @@ def _strings(texts: str | Iterable[str], noun: str) -> list[str]:
 
 @dataclass(eq=False, repr=False)
 class LanguageModel:
-    """What `gptlet.load` returns. Options are the flags of `gptlet sample`, as keywords."""
+    """A model and its tokenizer. Options are the flags of `gptlet sample`, as keywords."""
 
     model: GPT
     tokenizer: FullTokenizer
@@ -54,7 +56,19 @@ class LanguageModel:
     name: str = "this model"  # internal: as the user gave it
     _half_weights: LiveHalfWeights | None = None
     _compiled: CompiledDecode | None = None
-    _cache_works: bool = True
+    _cache_works: bool | None = None  # None: its maker may still be changing the model, so it is checked at each use
+
+    def __post_init__(self) -> None:
+        kind = type(self.model).__name__
+        way_out = "Of a compiled or wrapped one, give the one inside. For another architecture, edit model/."
+        require(isinstance(self.model, GPT), f"the model must be a gptlet.GPT, not a {kind}. {way_out}")
+        kind = type(self.tokenizer).__name__
+        require(isinstance(self.tokenizer, Tokenizer), f"give a corpus's or a model's .tokenizer, not a {kind}.")
+        if not isinstance(self.tokenizer, FullTokenizer):
+            self.tokenizer = from_merges(self.tokenizer.merges)
+        rows, tokens = self.model.config.vocab_size, self.tokenizer.vocab_size
+        has_rows = rows >= tokens - len(self.tokenizer.new_tokens) and rows > self.tokenizer.eot
+        require(has_rows, f"the model has {rows:,} tokens and its tokenizer {tokens:,}. Use vocab_size={tokens}.")
 
     def generate(self, prompts: str | Sequence[str] = "", **options: Any) -> list[Sample]:
         """Continue all the prompts. Each prompt's samples come out together."""
@@ -74,8 +88,9 @@ class LanguageModel:
         return row.sample()
 
     def sampler(self) -> Sampler:  # internal
-        inference_mode = not (self._compiled or self.model.training)
-        return FullSampler(self.model, self.tokenizer, self._cache_works, inference_mode, self._compiled)
+        inference_mode = not (self._compiled or self.model.training or self._cache_works is None)
+        use_cache = cache_works(self.model) if self._cache_works is None else self._cache_works
+        return FullSampler(self.model, self.tokenizer, use_cache, inference_mode, self._compiled)
 
     def score(self, sentences: str | Sequence[str]) -> list[Score]:
         """The log probability of each sentence and of its tokens, and the bits of its words."""
@@ -145,7 +160,7 @@ def load_language_model(
         note(f"{name} has its own defaults for sampling: {', '.join(f'{k}={v}' for k, v in defaults.items())}.")
 
     model = load_any_model(stored, tokenizer.vocab_size)
-    use_cache = stored.is_gpt2 or cache_works(model)
+    use_cache = (stored.is_gpt2 and is_unedited(model)) or cache_works(model)
     if compile and target.type == "cpu":
         note("Going on without torch.compile, since a CPU decodes faster without it.")
         compile = False
