@@ -8,6 +8,7 @@ import sys
 import textwrap
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from itertools import accumulate
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -136,7 +137,7 @@ class Log:
             line += f"  training loss {sum(self.recent_losses) / len(self.recent_losses):.3f}"
             left = (self.state.seconds - self.state.start_seconds) * max(0, 1 / max(progress, 1e-9) - 1)
             pace = f"  {count(row['tokens_per_second'])} tokens/s  {duration(left)} left"
-        line += "".join(f"  {key} {value:.4g}" for key, value in row.items() if key not in USUAL)
+        line += own_figures(row)
         self.bar(completed=progress, description=printable(line + pace))
         if "val_loss" in row:
             line += f"  validation loss {row['val_loss']:.3f} ({row.get('val_bits_per_byte', math.nan):.3f} bits/byte)"
@@ -183,3 +184,10 @@ class Log:
         with open(self.plan.folder.path / SAMPLES, "a", encoding="utf-8", newline="\n") as file:
             file.write(json.dumps({"step": self.state.step, "prompt": prompt, "text": row.sample().text}) + "\n")
         note(f"step {self.state.step:,}  sample:\n" + textwrap.indent(row.with_prompt().strip("\n"), "  | "))
+
+
+def own_figures(row: Row) -> str:
+    """As many of those that the user has added as keep a line within 160 characters."""
+    figures = [f"  {key} {value:.4g}" for key, value in row.items() if key not in USUAL]
+    shown = sum(length <= 60 for length in accumulate(map(len, figures)))
+    return "".join(figures[:shown]) + (f"  and {len(figures) - shown} more" if shown < len(figures) else "")

@@ -110,6 +110,7 @@ def make_plan(claim: Claim, settings: Settings, corpus: Corpus, base: StoredMode
         check_budget_and_code(plan, state)
     claim.metadata |= {"text_hash": claim.hashes["text"], "val_hash": claim.hashes["val"]}
     claim.metadata["tokens_hash"] = corpus.manifest["tokens_hash"]
+    claim.metadata["val_text_hash"] = corpus.val.text_hash()  # runs' losses compare only if this is the same
     return plan
 
 

@@ -3,17 +3,20 @@
 import math
 import re
 import statistics
+from collections import defaultdict, deque
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from gptlet.edits import Code, edited_files, read_copy
-from gptlet.errors import Error, brief
+from gptlet.errors import Error, brief, require
 from gptlet.files import RUNS, is_empty
-from gptlet.run.folder import DIVERGED, is_run, model_metadata, read_rows
+from gptlet.hashing import hashed
+from gptlet.hub import WEIGHTS
+from gptlet.run.folder import DIVERGED, is_run, model_metadata, open_tensors, read_rows
 from gptlet.run.plot import drawing, read_curve
 from gptlet.settings import BUDGET, EXECUTION, WATCHING
-from gptlet.terminal import duration, printable
+from gptlet.terminal import count, duration, printable, some
 from gptlet.toolbox.settings import TRAIN_DEFAULTS
 from gptlet.toolbox.sources.remote import without_secrets
 from gptlet.toolbox.upgrade.formats import read_any_run, read_any_state
@@ -31,10 +34,13 @@ class Summary:
     status: str | None = None  # finished, unfinished or diverged
     steps: int | None = None
     seconds: float | None = None
+    parameter_count: int | None = None
+    token_count: int | None = None  # that it has trained on
     extended_at: int | None = None  # the step at which it was last given a larger budget
     best_step: int | None = None
     val_loss: float | None = None
     val_bits_per_byte: float | None = None
+    val_text: str | None = None  # a hash. Only runs with the same one have losses that compare
     code: str | None = None  # runs with the same letter have the same code
     edited: list[str] = field(default_factory=list)  # the files in which it differs from code A
     settings: dict[str, Any] = field(default_factory=dict)  # those that differ among the runs
@@ -79,15 +85,21 @@ def _summarize(folder: Path, codes: list[Code]) -> Summary:
         run.steps, run.seconds, run.extended_at = int(state.step), float(state.seconds), state.start_step or None
     if state and state.finished:
         run.status = "finished"
-    else:  # it has come further than its last save
-        for row in read_rows(folder):
+    for row in deque(read_rows(folder), maxlen=1):
+        run.token_count = int(row.get("token_count", 0))
+        if run.status != "finished":  # it has come further than its last save
             run.steps, run.seconds = row["step"], float(row.get("seconds", 0))
+    if (folder / WEIGHTS).exists():
+        with open_tensors(folder / WEIGHTS, framework="numpy") as file:
+            run.parameter_count = sum(math.prod(file.get_slice(name).get_shape()) for name in file.keys())
     if (folder / DIVERGED).exists():
         run.status = "diverged"
     kept = model_metadata(folder)
     if all(math.isfinite(float(kept.get(key, "nan"))) for key in FIGURES):
         run.best_step = int(kept["step"])
         run.val_loss, run.val_bits_per_byte = (float(kept[key]) for key in FIGURES)
+        held_out_by = [settings[name] for name in ("text_hash", "val_fraction", "max_tokens", "form", "field")]
+        run.val_text = metadata.get("val_text_hash") or settings["val_hash"] or f"{hashed(held_out_by):016x}"
 
     if code := read_copy(folder):
         index = next((i for i, other in enumerate(codes) if not _edited(other, code)), len(codes))
@@ -138,23 +150,35 @@ def _keep_what_differs(runs: list[Summary]) -> None:
 def as_table(runs: list[Summary]) -> str:
     differing = {name for run in runs for name in run.settings} - {*WATCHING, "micro_batch_size"}
     are_few = len(differing) <= 4  # A dozen settings that gptlet chose would bury the one that was typed.
-    rows = [["Run", "Code", "Steps", "Time", "Val loss", "Bits/byte", "Settings"]]
+    rows = [["Run", "Code", "Parameters", "Steps", "Tokens", "Time", "Val loss", "Bits/byte", "Settings"]]
     means = [["Like", "Code", "Seeds", "Val loss", "Bits/byte", "Settings"]]
     for run in (run for run in runs if not run.error):
         shown = differing if are_few else differing & _typed(run)
         steps = f"{run.steps:,}" if run.status == "finished" else f"{run.steps:,} ({run.status})"
         figures = ["-" if run.val_loss is None else f"{getattr(run, key):.3f}" for key in FIGURES]
-        rows.append([run.run, run.code or "?", steps, duration(run.seconds or 0), *figures, _settings(run, shown)])
+        parameters, tokens = (count(number) if number else "-" for number in (run.parameter_count, run.token_count))
+        size = [parameters, steps, tokens, duration(run.seconds or 0)]
+        rows.append([run.run, run.code or "?", *size, *figures, _settings(run, shown)])
         if run.seeds and run.code and run.seeds["runs"][0] == run.run:
             figures = ["{mean:.3f} ± {std:.3f}".format(**run.seeds[key]) for key in FIGURES]
             means.append([run.run, run.code, str(len(run.seeds["runs"])), *figures, _settings(run, shown - {"seed"})])
 
     notes = sorted({f"Code {run.code} differs from A in {', '.join(run.edited)}." for run in runs if run.edited})
     notes += [f"{run.run} cannot be read: {run.error}." for run in runs if run.error]
+    notes += _what_does_not_compare(runs)
     if not are_few:
-        notes.append("Each line has the settings that its command gave. --json has all that differ.")
+        notes.append("Of the settings that differ, each line has those that its command gave. --json has all.")
     parts = [_aligned(rows), _aligned(means) if len(means) > 1 else "", "\n".join(notes)]
     return printable("\n\n".join(filter(None, parts)))
+
+
+def _what_does_not_compare(runs: list[Summary]) -> list[str]:
+    groups = defaultdict(list)
+    for run in runs:
+        if run.val_text:
+            groups[run.val_text].append(run.run)
+    cause = "The validation texts differ, so losses cannot be compared between these groups:"
+    return [cause, *(f"  {some(names, 5)}" for names in groups.values())] if len(groups) > 1 else []
 
 
 def _typed(run: Summary) -> set[str]:
@@ -176,15 +200,19 @@ def _aligned(rows: list[list[str]]) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
-def plot_runs(folders: list[Path], path: Path) -> None:
-    """Validation figures are in bits per byte, which compares across tokenizers and losses."""
-    with drawing(path, 11, 4) as figure:
-        left, right = figure.subplots(1, 2)
-        for folder in folders:
-            name = f" {printable(str(folder))}"  # matplotlib would hide a name that begins with _
-            left.plot(*read_curve(folder, "train_loss"), linewidth=1)
-            right.plot(*read_curve(folder, "val_bits_per_byte"), marker="o", markersize=4, label=name)
-        left.set(xlabel="step", ylabel="training loss")
-        right.set(xlabel="step", ylabel="validation bits per byte")
-        for text in right.legend(frameon=False, fontsize=8).get_texts():
+def plot_runs(runs: list[Summary], path: Path, metric: str | None) -> None:
+    """Unless a `metric` is named, validation is in bits per byte, which compares across tokenizers and losses."""
+    labels = {metric: metric} if metric else {"train_loss": "training loss", FIGURES[1]: "validation bits per byte"}
+    if metric:
+        keys = dict.fromkeys(key for run in runs for row in read_rows(Path(run.run)) for key in row)
+        require(metric in keys, f"no run has the metric {metric!r}. They have: {some(list(keys), 40)}.")
+    with drawing(path, 7 if metric else 11, 4) as figure:
+        for axes, key in zip(figure.subplots(1, len(labels), squeeze=False)[0], labels, strict=True):
+            for run in runs:
+                curve = read_curve(Path(run.run), key)  # (2, points)
+                name = f" {printable(run.run)} (code {run.code or '?'})"  # matplotlib hides a name that begins with _
+                axes.plot(*curve, "o-" if curve.shape[1] < 30 else "-", linewidth=1, markersize=4, label=name)
+            axes.set_xlabel("step")
+            axes.set_ylabel(printable(labels[key]), parse_math=False)
+        for text in axes.legend(frameon=False, fontsize=8).get_texts():
             text.set_parse_math(False)

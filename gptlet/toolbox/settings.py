@@ -91,6 +91,7 @@ class RunsFlags:
 
     run: tuple[str, ...] = ()  # Run folders, or a folder that holds some. Unset: all under runs/.
     plot: str = option()  # Draw their loss curves into this picture (.png, .svg or .pdf).
+    metric: str = option()  # With --plot: draw this key of metrics.jsonl, such as grad_norm, in place of the losses.
     json: bool = False  # Print a line of JSON for each run.
 
 

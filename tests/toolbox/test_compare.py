@@ -6,7 +6,7 @@ import statistics
 from pathlib import Path
 
 import pytest
-from helpers import POSIX, TEXT, rows, train
+from helpers import POSIX, TEXT, model_of, rows, train
 
 
 def listed(cli, *arguments):
@@ -98,3 +98,28 @@ def test_a_released_run_with_a_hostile_name_is_listed_as_text(cli, formats):
 def test_mistakes(cli, line, message):
     status, _, err = cli("runs", *line.split())
     assert status == 2 and message in err
+
+
+def test_runs_have_their_parameters_and_tokens(cli):
+    runs = [train(), train(n_layer=1, steps=5)]
+    for run, row in zip(runs, listed(cli).values(), strict=True):
+        assert row["parameter_count"] == sum(weight.numel() for weight in model_of(run).parameters())
+        assert row["token_count"] == row["steps"] * 8 * 16
+    assert "1.54k" in cli("runs")[1].splitlines()[1]
+
+
+def test_a_note_says_if_validation_texts_differ(cli):
+    cli("prepare", "book.txt")
+    train(steps=1), train(steps=1, tokenizer="bytes"), train("data/book", steps=1)
+    assert "cannot be compared" not in cli("runs")[1]
+    train(steps=1, val_fraction=0.3)
+    assert "groups:\n  runs/book, runs/book-2, runs/book-3\n  runs/book-4\n" in cli("runs")[1]
+
+
+def test_any_metric_is_drawn_and_the_legend_has_the_code(cli):
+    train(steps=3)
+    assert cli("runs", "--plot=a.svg", "--metric=grad_norm")[0] == 0
+    assert all(text in Path("a.svg").read_text("utf-8") for text in ("grad_norm", "runs/book (code A)"))
+    status, _, err = cli("runs", "--plot=b.svg", "--metric=norm")
+    assert status == 2 and "grad_norm" in err and not Path("b.svg").exists()
+    assert "--plot" in cli("runs", "--metric=lr")[2]
