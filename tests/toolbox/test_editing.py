@@ -63,7 +63,7 @@ def test_the_experiments_of_the_guide_are_compared_with_their_baseline(clone, nu
     train(tokenizer="bytes")
     for program, arguments in with_experiment(clone, number):
         result = clone.run(*arguments) if program == "python" else clone.gptlet(*arguments)
-    assert re.search(r"book +A +12 .*\n.*book-2 +B +12 ", result.out)
+    assert re.search(r"book +A +\S+ +12 .*\n.*book-2 +B +\S+ +12 ", result.out)
     if number == 1:
         clone.gptlet("attention", "A word")
 

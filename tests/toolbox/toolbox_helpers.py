@@ -31,7 +31,7 @@ def logits_of(run):
 
 
 def random_lm(device="cpu", **shape):
-    return gptlet.LanguageModel(random_model(device, **shape), load_any_tokenizer("bytes"))
+    return gptlet.LanguageModel(random_model(device, **shape), load_any_tokenizer("bytes"), _cache_works=True)
 
 
 def marked(*texts, **options):

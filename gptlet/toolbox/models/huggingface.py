@@ -71,9 +71,7 @@ def tokenizer_of_model(stored: StoredModel, other: str | None) -> FullTokenizer:
             own = load_any_tokenizer(name)
             require(own.hash == tokenizer.hash, f"{name} only understands its own tokenizer. Leave --tokenizer out.")
             tokenizer = own
-    # People add a padding token and leave the model as it is.
-    without_rows = {token for token, index in tokenizer.vocab.items() if index >= rows}
-    fits = without_rows <= tokenizer.added.keys() and tokenizer.eot < rows
+    fits = tokenizer.fits(rows)
     require(fits, f"{name} has {tokenizer.vocab_size:,} tokens, but its weights only {rows:,}. Use its own tokenizer.")
     return tokenizer
 

@@ -116,6 +116,11 @@ class FullTokenizer(Tokenizer):
     def hash(self) -> str:
         return hash_tokenizer(self.vocab, self.merges, sorted({*self.added, self.end_token}), self.add_prefix_space)
 
+    def fits(self, rows: int) -> bool:
+        """A model with this many embeddings. People add a padding token and leave the model as it is."""
+        without_rows = {token for token, index in self.vocab.items() if index >= rows}
+        return without_rows <= self.added.keys() and self.eot < rows
+
     def is_plain(self) -> bool:
         """Whether the trainer's own tokenizer of these merges is the same."""
         with suppress(KeyError):  # a merge of something other than bytes

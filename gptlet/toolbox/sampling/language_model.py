@@ -67,8 +67,8 @@ class LanguageModel:
         if not isinstance(self.tokenizer, FullTokenizer):
             self.tokenizer = from_merges(self.tokenizer.merges)
         rows, tokens = self.model.config.vocab_size, self.tokenizer.vocab_size
-        has_rows = rows >= tokens - len(self.tokenizer.new_tokens) and rows > self.tokenizer.eot
-        require(has_rows, f"the model has {rows:,} tokens and its tokenizer {tokens:,}. Use vocab_size={tokens}.")
+        fits = self.tokenizer.fits(rows)
+        require(fits, f"the model has {rows:,} tokens and its tokenizer {tokens:,}. Use vocab_size={tokens}.")
 
     def generate(self, prompts: str | Sequence[str] = "", **options: Any) -> list[Sample]:
         """Continue all the prompts. Each prompt's samples come out together."""
