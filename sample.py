@@ -10,7 +10,7 @@ import json
 import sys
 from dataclasses import asdict
 
-from gptlet import commands, edits, errors, handover
+from gptlet import commands, errors, handover
 from gptlet.run.folder import last_run, model_metadata
 from gptlet.run.huggingface import load_model, open_model, read_weights
 from gptlet.runtime import choose_device
@@ -54,7 +54,7 @@ def main(arguments: list[str]) -> None:
     tokenizer = load_tokenizer(stored.name)
     weights = read_weights(stored)
     model = load_model(stored, weights, model_metadata(stored.path))  # and check that model/ computes what was saved
-    use_cache = (stored.is_gpt2 and edits.is_unedited(model)) or cache_works(model)  # an edit can break the KV cache
+    use_cache = cache_works(model, stored.is_gpt2)  # an edit to the model can break the KV cache
     place_for_inference(model, device, settings.precision, stored.is_gpt2)
     print_samples(Sampler(model, tokenizer, use_cache), prompts, settings)
 

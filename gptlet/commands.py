@@ -77,7 +77,7 @@ def exit_status(main: Callable[[list[str]], object], arguments: list[str]) -> in
 def keep_freed_memory() -> None:
     """glibc gives a large tensor's memory back to Linux, which must clear it again for the next step, page by page.
 
-    Keeping it makes a step 10 to 25% faster. That cannot be undone, so only a command does it, and not `gptlet.train`.
+    Keeping it makes a step 5 to 15% faster. That cannot be undone, so only a command does it, and not `gptlet.train`.
     """
     if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
         trim_threshold, mmap_max = -1, -4  # the numbers of these two settings

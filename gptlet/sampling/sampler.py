@@ -145,11 +145,14 @@ class Sampler:
         return max(1, room // needed)
 
 
-def cache_works(model: GPT) -> bool:
+def cache_works(model: GPT, is_gpt2: bool = False) -> bool:
     """Whether the KV cache gives the logits of a plain pass. An edit may mix tokens behind its back."""
+    is_as_released = is_unedited(model)
+    if is_gpt2 and is_as_released:
+        return True
     if model.config.context < 2:  # there is no earlier token to keep
         return False
-    time = min(model.config.context, 6) if is_unedited(model) else model.config.context  # an edit may act only later
+    time = min(model.config.context, 6) if is_as_released else model.config.context  # an edit may act only later
     ids = torch.arange(3 * time, device=device_of(model)).view(3, time) % model.config.vocab_size
     with own_torch_state(ids.device), evaluating(model):
         for lengths in ([time - 1] * 3, [time - 1, time // 2, 1]):  # rows of one length, and of several

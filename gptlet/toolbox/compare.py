@@ -81,19 +81,7 @@ def _summarize(folder: Path, codes: list[Code]) -> Summary:
     run = Summary(str(folder), status="unfinished", steps=0, seconds=0.0, settings=settings)
     run.given = list(map(str, metadata.get("given", ())))
 
-    if state := read_any_state(folder):
-        run.steps, run.seconds, run.extended_at = int(state.step), float(state.seconds), state.start_step or None
-    if state and state.finished:
-        run.status = "finished"
-    for row in deque(read_rows(folder), maxlen=1):
-        run.token_count = int(row.get("token_count", 0))
-        if run.status != "finished":  # it has come further than its last save
-            run.steps, run.seconds = row["step"], float(row.get("seconds", 0))
-    if (folder / WEIGHTS).exists():
-        with open_tensors(folder / WEIGHTS, framework="numpy") as file:
-            run.parameter_count = sum(math.prod(file.get_slice(name).get_shape()) for name in file.keys())
-    if (folder / DIVERGED).exists():
-        run.status = "diverged"
+    _add_progress(run, folder)
     kept = model_metadata(folder)
     if all(math.isfinite(float(kept.get(key, "nan"))) for key in FIGURES):
         run.best_step = int(kept["step"])
@@ -108,6 +96,23 @@ def _summarize(folder: Path, codes: list[Code]) -> Summary:
         run.code = chr(ord("A") + index % 26) * (index // 26 + 1)
         run.edited = _edited(codes[0], code)
     return run
+
+
+def _add_progress(run: Summary, folder: Path) -> None:
+    """Its status, how far it has trained, and the size of its model."""
+    if state := read_any_state(folder):
+        run.steps, run.seconds, run.extended_at = int(state.step), float(state.seconds), state.start_step or None
+    if state and state.finished:
+        run.status = "finished"
+    for row in deque(read_rows(folder), maxlen=1):
+        run.token_count = int(row.get("token_count", 0))
+        if run.status != "finished":  # it has come further than its last save
+            run.steps, run.seconds = row["step"], float(row.get("seconds", 0))
+    if (folder / WEIGHTS).exists():
+        with open_tensors(folder / WEIGHTS, framework="numpy") as file:
+            run.parameter_count = sum(math.prod(file.get_slice(name).get_shape()) for name in file.keys())
+    if (folder / DIVERGED).exists():
+        run.status = "diverged"
 
 
 def _edited(before: Code, after: Code) -> list[str]:

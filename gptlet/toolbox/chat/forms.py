@@ -150,11 +150,11 @@ def _doubt(record: Record, fields: list[str], unused: dict[str, Any], turns: lis
     if labels := false_ratings(record, fields):
         return f"has a {labels[0]!r} that is false or 0. If that marks a bad answer, rename the field to kto_tag."
     for field in fields:
-        is_object = usual(field) not in ("questions", "answers", *layouts.CHOICES) and not is_chat(
-            value := value_at(record, field)
-        )
         inside = [name for name in unused if usual(name).startswith(f"{usual(field)}.")]
-        if inside and is_object and not role_of(value):
+        if not inside or usual(field) in ("questions", "answers", *layouts.CHOICES):
+            continue
+        value = value_at(record, field)
+        if not (is_chat(value) or role_of(value)):
             whole = [f"{name}.*" if name == field else name for name in fields]
             return f"has {inside[0]!r:.200} beside the text of {field!r}.\nTo learn all of that field, {add(whole)}"
     others = [name for name in record if name in unused and layouts.has_sentences_of_its_own(name, record[name], turns)]

@@ -59,7 +59,10 @@ def laid_out(value: Any, given: Sequence[str] = ()) -> Iterator[tuple[Record, li
 def _nested_in(record: Record, fields: list[str]) -> str | None:
     """The list of records that has the answers: one that --field leads through twice, or else one of a usual name."""
     *leading, last = [usual(field).partition(".")[0] for field in fields] or [""]
-    names = (last,) if last in (*leading, *NESTED) else () if first_key(record, (last,)) else NESTED
+    is_led_through = last in (*leading, *NESTED)
+    if not is_led_through and first_key(record, (last,)):  # the record has its own answer
+        return None
+    names = (last,) if is_led_through else NESTED
     return next((key for key in record if usual(key) in names and has_records(record[key])), None)
 
 

@@ -58,7 +58,7 @@ def has_records(value: Any) -> TypeGuard[list[Record]]:
 
 
 def is_chat(value: Any) -> TypeGuard[list[Record]]:
-    """With an assistant, and not between named people."""
+    """A list of turns, of which some are a system's, a user's or an assistant's."""
     return has_records(value) and any(map(role_of, value))
 
 

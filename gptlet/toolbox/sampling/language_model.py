@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gptlet.edits import is_unedited
 from gptlet.errors import as_errors, require
 from gptlet.files import user_path
 from gptlet.flags import checked
@@ -160,7 +159,7 @@ def load_language_model(
         note(f"{name} has its own defaults for sampling: {', '.join(f'{k}={v}' for k, v in defaults.items())}.")
 
     model = load_any_model(stored, tokenizer.vocab_size)
-    use_cache = (stored.is_gpt2 and is_unedited(model)) or cache_works(model)
+    use_cache = cache_works(model, stored.is_gpt2)
     if compile and target.type == "cpu":
         note("Going on without torch.compile, since a CPU decodes faster without it.")
         compile = False
