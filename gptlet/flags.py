@@ -24,6 +24,7 @@ Arguments = list[str] | dict[str, Any]  # a command line, or the keywords of `gp
 FLAG = re.compile(r"--?[A-Za-z][\w-]*")  # so that "- item" and "-5" are words
 # A field, with its help: a comment above it, a comment beside it, or a docstring below it.
 DESCRIBED = re.compile(r'^(?:    # (.*)\n)?    (\w+): [^#\n]*(?:# (.*)|\n    """(.*)""")?', re.MULTILINE)
+HEADING = re.compile(r"^    # (.*):\n", re.MULTILINE)  # a comment that ends in a colon starts a group in --help
 TYPE_NAMES = {int: "a whole number", float: "a number", str: "a string"}
 
 
@@ -74,25 +75,45 @@ def parse(kind: type, arguments: list[str], command: str, words: str) -> dict[st
     return given | {words: bare} if bare else given
 
 
-def exit_with_help(kind: type, command: str, words: str) -> None:
-    helps: dict[str, str] = {}
+def described_fields(kind: type) -> dict[str, tuple[str, str]]:
+    """The heading and the help text of each field, read from the comments in the source of the dataclass `kind`."""
+    described: dict[str, tuple[str, str]] = {}
     for base in filter(is_dataclass, reversed(kind.__mro__)):
-        for above, name, beside, below in DESCRIBED.findall(inspect.getsource(base)):
-            helps.pop(name, None)  # so that it stands where it was last declared
-            helps[name] = beside or above or below
-    parser = argparse.ArgumentParser(usage=f"gptlet {command} {words.upper()} [FLAG ...]", description=kind.__doc__)
-    types = field_types(kind)
-    for name in filter(types.get, helps):
+        parts = ["", *HEADING.split(inspect.getsource(base))]  # headings alternate with the source below them
+        for heading, source in zip(parts[::2], parts[1::2], strict=True):
+            for above, name, beside, below in DESCRIBED.findall(source):
+                if heading:  # a field that is declared again under a heading moves there
+                    described.pop(name, None)
+                inherited_heading, _ = described.get(name, ("", ""))
+                described[name] = (heading or inherited_heading, beside or above or below)
+    return described
+
+
+def exit_with_help(kind: type, command: str, words: str) -> None:
+    """Print --help: the most used flags first, then the others under their headings."""
+    described, types = described_fields(kind), field_types(kind)
+    most_used = getattr(kind, "MOST_USED", ())
+    names = sorted(types.keys() & described, key=[*most_used, *described].index)
+    headings = {name: "Most used" if name in most_used else described[name][0] for name in names if name != words}
+
+    usage = f"gptlet {command} {words.upper()} [FLAG ...]"
+    parser = argparse.ArgumentParser(usage=usage, description=kind.__doc__, add_help=False)
+    groups = {heading: parser.add_argument_group(heading) for heading in dict.fromkeys(headings.values()) if heading}
+    groups[""] = parser.add_argument_group("Other flags" if groups else "Flags")
+    for name in names:
         its_type, default = types[name], getattr(kind, name, None)
-        text = helps[name].replace("%", "%%") + ("" if default in (None, ()) else f" Default: {default}.")
+        text = described[name][1].replace("%", "%%") + ("" if default in (None, ()) else f" Default: {default}.")
         if name == words:
             parser.add_argument(words.upper(), help=text)
-        elif its_type is bool:
-            parser.add_argument(flag(name), action=argparse.BooleanOptionalAction, help=text)
+            continue
+        group = groups[headings[name]]
+        if its_type is bool:
+            group.add_argument(flag(name), action=argparse.BooleanOptionalAction, help=text)
         elif get_origin(its_type) is Literal:
-            parser.add_argument(flag(name), choices=get_args(its_type), help=text)
+            group.add_argument(flag(name), choices=get_args(its_type), help=text)
         else:
-            parser.add_argument(flag(name), metavar="VALUE", help=f"{text} Repeatable." if get_args(its_type) else text)
+            metavar = "N" if its_type in (int, float) else "VALUE"
+            group.add_argument(flag(name), metavar=metavar, help=f"{text} Repeatable." if get_args(its_type) else text)
     parser.print_help()
     parser.exit()
 

@@ -2,11 +2,14 @@
 
 import io
 import json
+import re
 import sys
 from pathlib import Path
 
 import pytest
 from helpers import POSIX, ROOT, TINY, Writer, finish, flags, saved_step, start
+
+from gptlet.settings import EXECUTION, flag
 
 
 @pytest.mark.parametrize("command", ["train", "sample", "prepare"])
@@ -17,6 +20,19 @@ def test_every_command_has_help(cli, capsys, command):
     usage, *entries = capsys.readouterr().out.split("\n  --")
     assert f"usage: gptlet {command}" in usage
     assert entries and all("." in entry.partition("Default:")[0] for entry in entries)  # each flag has a sentence
+
+
+def test_help_puts_ten_flags_first_and_groups_the_rest(cli, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        cli("train", "--help")
+    sections = re.findall(r"(?m)^([A-Z].*):\n((?:  .*\n)+)", capsys.readouterr().out)
+    groups = {heading: re.findall(r"(?m)^  (--[\w-]+)", body) for heading, body in sections}
+    first, *others = groups.values()
+    assert len(first) == 10 and first[:2] == ["--minutes", "--steps"] and max(map(len, others)) <= 10
+    assert groups["Other flags"] == ["--exact-gelu"]  # only a field of GPTConfig has no heading
+    assert groups["Validation text"] == ["--val", "--val-fraction", "--allow-overlap"]
+    may_change = {name for heading in groups if "when a run resumes" in heading for name in groups[heading]}
+    assert may_change | {"--wandb"} == set(map(flag, EXECUTION))
 
 
 def test_the_commands_help_does_not_wait_for_torch():

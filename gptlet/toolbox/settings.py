@@ -22,10 +22,12 @@ from gptlet.settings import (
 @dataclass(frozen=True)
 class ReadFlags(ReadSettings):
     text: tuple[str, ...] = ()  # Files, folders, globs, URLs, hf:NAME[:CONFIG], or a prepared folder.
-    # The column or key that holds a record's text, such as messages.content. Of pairs, the last is the answer.
+
+    # Tables, chats and datasets (toolbox):
+    # The column or key that holds a record's text, such as messages.content. For pairs, name the answer last.
     field: tuple[str, ...] = ()
-    ignore_other_fields: bool = False  # Of pairs, leave out fields of unusual names, even if they hold sentences.
-    # lines: each line is an item to write whole. pairs: learn to answer. auto: pairs if they plainly are, or text.
+    ignore_other_fields: bool = False  # For pairs: skip fields with unusual names, even if they hold sentences.
+    # lines: learn each line as a whole item. pairs: learn to answer. auto: pairs for chats and questions, else text.
     form: Literal["auto", "text", "lines", "pairs"] = "auto"
     split: str = option()  # The split of a dataset. Unset: train for training, test for evaluation.
 
@@ -45,6 +47,7 @@ class TrainFlags(TextFlags, Settings):
     What you leave unset is chosen for the text and the budget. The same command resumes a run.
     """
 
+    # Added tokens and uploads (toolbox):
     add_token: tuple[str, ...] = ()  # With --init: make this string one token, which the model learns.
     # With --init: AdamW's peak learning rate for added tokens, whose embeddings are never frozen.
     new_token_lr: float = option(0, 10**6)
@@ -53,23 +56,27 @@ class TrainFlags(TextFlags, Settings):
 
 @dataclass(frozen=True)
 class PrepareFlags(TextFlags, PrepareSettings):
-    """Tokenize TEXT once, into a folder that is then a TEXT itself."""
+    """Tokenize TEXT once, into a folder that `gptlet train` takes as its TEXT."""
 
 
 @dataclass(frozen=True)
 class ModelFlags(ModelSettings):
     model: str = option()  # A run, a GPT-2 folder, a hub id, gpt2, nanoGPT's ckpt.pt, ... Unset: the run trained last.
+
+    # Model:
     tokenizer: str = option()  # For a model that has no tokenizer files: a model whose tokenizer to use.
 
 
 @dataclass(frozen=True)
 class EvalFlags(ReadFlags):
+    # What to score:
     task: Literal["text", "lambada", "hellaswag"] = "text"  # What TEXT holds.
     limit: int = option(1, 10**12)  # Score only this many examples or, of a text, windows of the model's context.
 
 
 @dataclass(frozen=True)
 class DrawFlags(DrawSettings):
+    # Questions and chats (toolbox):
     # Continue the prompt as it is, without the model's template for questions or its own sampling settings.
     raw: bool = False
     # For a model of conversations: the system prompt. Unset: the one that all of its examples had.
@@ -80,9 +87,11 @@ class DrawFlags(DrawSettings):
 class SampleFlags(SampleSettings, DrawFlags, ModelFlags):
     """Continue or answer each PROMPT. With none, a terminal is asked for prompts until Ctrl-D."""
 
-    compile: bool = False  # On a GPU, decode with torch.compile and CUDA graphs. It starts slowly.
     # Say how much of each sample is verbatim from the run's training text, in spans of 50 characters or more.
     copied: bool = False
+
+    # Speed:
+    compile: bool = False  # On a GPU, decode with torch.compile and CUDA graphs. It starts slowly.
 
 
 @dataclass(frozen=True)
