@@ -40,13 +40,13 @@ def plan_run(given: dict[str, Any], folder: RunFolder, world_size: int) -> Plan:
     text = find_text(given.get("text", ()), given.get("val", ()))
     hashes = content_hashes(given, text)
     code = edits.trainer_code(__file__)
-    claim = find_run(folder, Settings, given, text.name, hashes, code)  # the same flags, text and code resume a run
-    settings = settings_for(Settings, given, claim)  # a resumed run brings its own
-    base, tokenizer = inherited(settings, claim)  # the model to fine-tune, and a tokenizer. Either may be None
+    claim = find_run(folder, Settings, given, text.name, hashes, code)  # a run to resume, or a new one
+    settings = settings_for(Settings, given, claim)  # a resumed run has its stored settings
+    base, tokenizer = inherited(settings, claim)  # the --init model and a given tokenizer, or None for each
 
-    speed = sizing.measure_speed(settings, train_step, world_size)  # only for a budget in minutes
+    speed = sizing.measure_speed(settings, train_step, world_size)  # to size the model, if the budget is --minutes
     sizing.require_time_for_a_step(settings, given, speed)
-    corpus = load_corpus(text, settings, tokenizer, recipe.max_vocab(settings, speed))  # which may learn a tokenizer
+    corpus = load_corpus(text, settings, tokenizer, recipe.max_vocab(settings, speed))  # split and tokenize the text
 
     if not claim.state:  # a new run
         settings = resolve_settings(settings, given, corpus, base, speed)
@@ -54,6 +54,7 @@ def plan_run(given: dict[str, Any], folder: RunFolder, world_size: int) -> Plan:
 
 
 def initial_model(plan: Plan) -> GPT:
+    """Build the model: empty if a checkpoint will fill it, loaded to fine-tune, or with new weights."""
     settings = plan.settings
     if plan.claim.state:  # a resumed run, whose checkpoint has the weights
         return weights.empty_model(plan.config, GPT)
@@ -62,7 +63,7 @@ def initial_model(plan: Plan) -> GPT:
         return huggingface.load_to_fine_tune(base, huggingface.read_weights(base), plan.config, GPT)
     model = GPT(plan.config, classic=settings.initial_weights == "classic")
     if settings.initial_weights == "quick":
-        embeddings.start_from_text(model, plan.corpus.train)  # the first loss is then higher, and falls faster
+        embeddings.start_from_text(model, plan.corpus.train)  # the loss starts above ln(vocab), and falls faster
     return model
 
 
@@ -78,15 +79,15 @@ def train_step(
 
     The batch comes in micro-batches that each fit in memory, and backward() adds their gradients up.
     """
-    scaler = runtime.scaler  # it scales the loss in float16, and does nothing otherwise
+    scaler = runtime.scaler  # loss scaling, for float16 only. Otherwise its calls do nothing
     train_loss = torch.zeros((), device=runtime.device)
     for micro in batch:
-        runtime.manual_seed(micro.seed)  # so that a resumed run has the same dropout
+        runtime.manual_seed(micro.seed)  # so that a resumed run draws the same dropout masks
         # On several GPUs, DistributedDataParallel (DDP) should all-reduce only after the last micro-batch.
         model.require_backward_grad_sync = micro is batch[-1]  # type: ignore[assignment]
         with runtime.autocast:
             loss = model(micro.inputs, micro.targets, logits_at=micro.scored)
-        # `loss` is a mean over this micro-batch. Weighted by their shares of the batch, these sum to the batch's mean.
+        # Gradient accumulation: weighted by its share of the batch, each micro-batch's loss adds up to the mean loss.
         loss = loss * micro.fraction
         scaler.scale(loss).backward()
         train_loss += loss.detach()
@@ -110,9 +111,9 @@ def train(run: Run, model: GPT | None = None) -> None:
     if settings.lora:
         lora.add_adapters(model, settings.lora)
     model.to(runtime.device)
-    optimizer = make_optimizer(model, settings, runtime.dtype)  # any of torch's will do
-    run.track(model=model, optimizer=optimizer)  # restored now if the run resumes, and saved from here on
-    network = accelerate(model, settings, corpus.train, runtime)  # the same model, perhaps compiled or under DDP
+    optimizer = make_optimizer(model, settings, runtime.dtype)  # or any torch optimizer
+    run.track(model=model, optimizer=optimizer)  # load the checkpoint, if any, and save these in later ones
+    network = accelerate(model, settings, corpus.train, runtime)  # `model`, wrapped by torch.compile or DDP if need be
 
     run.start()
     if settings.init and run.step == 0:  # a fine-tune first scores the model that it starts from

@@ -20,16 +20,16 @@ from gptlet.tokens.tokenizer import load_tokenizer
 
 
 def prepare(arguments: flags.Arguments) -> Corpus:
-    """`gptlet.prepare` calls this too."""
+    """Tokenize the text that the flags name, and return its corpus. `gptlet.prepare` calls this too."""
     try:
         settings = handover.parse_preparing_flags(arguments)
     except errors.NeedsToolbox as reason:  # such as a table, or a hub dataset
         corpus = handover.toolbox_module("commands.others", reason).prepare(arguments)
     else:
         text = find_text(settings.text, settings.val)
-        tokenizer = None if settings.tokenizer == "auto" else load_tokenizer(settings.tokenizer)  # None: learn one
+        tokenizer = None if settings.tokenizer == "auto" else load_tokenizer(settings.tokenizer)  # None means learn one
         corpus = load_corpus(text, settings, tokenizer)
-    for line in corpus.manifest["notes"]:  # what was guessed or left out
+    for line in corpus.manifest["notes"]:  # such as a guessed encoding
         note(line)
     return corpus
 

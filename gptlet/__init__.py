@@ -67,7 +67,7 @@ def load(
 
 
 def __getattr__(name: str) -> Any:
-    """These names bring torch with them, so they are imported at their first use."""
+    """Import GPT, LanguageModel and the like at their first use, so that `import gptlet` does not load torch."""
     if name in ("GPT", "GPTConfig"):
         from gptlet import parts
 

@@ -1,4 +1,4 @@
-"""The `gptlet` command. train, sample and prepare run the scripts of those names. The others are the toolbox's."""
+"""The `gptlet` command. train, sample and prepare run the scripts of those names, and the toolbox runs the rest."""
 
 import ctypes
 import importlib.util
@@ -53,7 +53,7 @@ def import_script(name: str) -> ModuleType:
 
 
 def exit_status(main: Callable[[list[str]], object], arguments: list[str]) -> int:
-    """Call a script's `main`. A user's mistake is a line on stderr and status 2, and not a traceback."""
+    """Call a script's `main`, and return the exit status. A gptlet.Error is printed with no traceback, and gives 2."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # whatever the locale, no character may crash us
             stream.reconfigure(encoding=stream.encoding if stream.isatty() else "utf-8", errors="replace")
@@ -67,7 +67,7 @@ def exit_status(main: Callable[[list[str]], object], arguments: list[str]) -> in
         status = 2
     except KeyboardInterrupt:
         status = 130
-    except BrokenPipeError:  # the reader has had enough
+    except BrokenPipeError:  # as when the output is piped to `head`
         discard_output(sys.stdout)
     if status and int(os.environ.get("WORLD_SIZE", 1)) > 1:
         os._exit(status)  # a clean exit would wait for all-reduces that the failed process will never join
@@ -75,11 +75,12 @@ def exit_status(main: Callable[[list[str]], object], arguments: list[str]) -> in
 
 
 def keep_freed_memory() -> None:
-    """glibc gives a large tensor's memory back to Linux, which must clear it again for the next step, page by page.
+    """Make glibc's malloc keep freed memory, which Linux would otherwise clear again for every step.
 
-    Keeping it makes a step 5 to 15% faster. That cannot be undone, so only a command does it, and not `gptlet.train`.
+    A step gets 5 to 15% faster, for up to a fifth more peak memory. The setting cannot be undone, so only the commands
+    make it, and not `gptlet.train`. There, set MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=2000000000 for the same gain.
     """
     if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
-        trim_threshold, mmap_max = -1, -4  # the numbers of these two settings
+        trim_threshold, mmap_max = -1, -4  # glibc's M_TRIM_THRESHOLD and M_MMAP_MAX
         ctypes.CDLL(None).mallopt(trim_threshold, -1)  # never shrink the heap
         ctypes.CDLL(None).mallopt(mmap_max, 0)  # and put every tensor in it

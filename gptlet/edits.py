@@ -1,4 +1,4 @@
-"""A run keeps a copy of its code, in code/. So an edit is noticed, and can be looked up. Comments are no edit."""
+"""Notice edits to the code. A run keeps a copy of its code in code/, and comments do not count as edits."""
 
 import ast
 import functools
@@ -10,7 +10,7 @@ import gptlet.model
 from gptlet.files import PACKAGE, draft_folder, numbered
 
 Code = dict[str, str]  # each file's text, by its path in a clone
-RELEASED_MODEL = "cae3003fabfe8369"  # `model_hash()` of model/ as it is released. A test keeps it true
+RELEASED_MODEL = "966d67ca96bbc483"  # `model_hash()` of model/ as it is released. A test keeps it true
 
 
 def model_hash() -> str:
@@ -26,7 +26,7 @@ def is_unedited(model: Any) -> bool:
 
 
 def trainer_code(script: str) -> Code:
-    """The training script, model/, and all of this package but the toolbox."""
+    """The source of the training script, model/, and all of this package but the toolbox."""
     code = {"train.py": _as_imported(Path(script).resolve())} | code_in(Path(gptlet.model.__path__[0]), "model")
     code |= code_in(PACKAGE, "gptlet", "[!.]*.py")
     for name in ("tokens", "training", "sampling", "run"):
@@ -35,14 +35,14 @@ def trainer_code(script: str) -> Code:
 
 
 def code_in(folder: Path, name: str, pattern: str = "**/[!.]*.py") -> Code:
-    """`name` is that folder's path in a clone."""
+    """The source of the Python files in `folder`, whose path in a clone is `name`."""
     files = sorted(folder.glob(pattern))
     return {f"{name}/{file.relative_to(folder).as_posix()}": _as_imported(file) for file in files}
 
 
 @functools.cache
 def _as_imported(path: Path) -> str:
-    """Python does not read a file again once it is imported, which matters in a notebook."""
+    """A file's source, read only once: in a notebook, an edit made after the import is not what runs."""
     return path.read_text("utf-8-sig", "replace")
 
 
@@ -60,7 +60,7 @@ def _meaning(text: str) -> str:
 
 
 def code_hash(code: Code) -> str:
-    """Equal for code that differs only in its comments and formatting."""
+    """A hash that is equal for code that differs only in its comments and formatting."""
     meanings = sorted((name, _meaning(text)) for name, text in code.items())
     return hashlib.sha256(repr(meanings).encode()).hexdigest()[:8]
 
@@ -76,13 +76,13 @@ def read_copy(run: Path) -> Code:
 
 
 def edited_since(folder: Path, metadata: dict[str, Any], code: Code) -> list[str]:
-    """Another version's code differs without anyone's edit, so it is not compared."""
+    """The files edited since the run in `folder` copied them. A run of another gptlet version is not compared."""
     copy = read_copy(folder) if metadata.get("version") == gptlet.__version__ else {}
     return edited_files(copy, code) if copy else []
 
 
 def write_copy(code: Code, folder: Path, step: int) -> None:
-    """If other code took the first `step` steps, its copy is kept too."""
+    """Copy the code into the run's code/. If other code trained the first `step` steps, keep its copy too."""
     before, copy = read_copy(folder), folder / "code"
     if before == code:
         return

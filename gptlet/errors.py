@@ -18,7 +18,7 @@ def require(condition: object, message: str) -> None:
 
 
 def brief(error: BaseException) -> str:
-    """A library's complaint, cut down to fit inside one of our messages."""
+    """The first line of a library's error, short enough to quote in a message of ours."""
     lines = str(error).strip().splitlines()
     return lines[0][:200].rstrip(".") if lines else type(error).__name__
 
@@ -30,7 +30,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 @contextmanager
 def as_errors() -> Iterator[None]:
-    """A full disk or memory, or a file that may not be opened is the user's to fix too."""
+    """Turn a full disk, a lack of memory or a file that cannot be opened into a gptlet.Error."""
     try:
         yield
     except BrokenPipeError:

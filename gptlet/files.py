@@ -1,4 +1,4 @@
-"""Paths, and files that are either whole or absent, whenever the process dies."""
+"""Paths, locks and atomic writes: a file is either whole or absent, whenever the process dies."""
 
 import glob
 import hashlib
@@ -40,14 +40,14 @@ def draft_folder(target: Path) -> Iterator[Path]:
 
 
 def remove_drafts(folder: Path, pattern: str = "*") -> None:
-    """Those that a killed process left. Call it only while holding the lock of what they were for."""
+    """Delete the temporary folders that a killed process left. Call this only while holding their target's lock."""
     for draft in folder.glob(f".{pattern}{DRAFT}"):
         shutil.rmtree(draft, ignore_errors=True)
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a path to write to. It takes the place of `path` once it is safely on the disk."""
+    """Atomic write: yield a temporary path, and rename it to `path` once its content is safely on the disk."""
     with draft_folder(path) as folder:
         draft = folder / "file"
         yield draft
@@ -81,7 +81,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 @contextmanager
 def locked_beside(folder: Path) -> Iterator[None]:
-    """Wait until no other process is writing `folder`."""
+    """Lock `folder`, by a hidden file beside it. If another process has the lock, wait for it."""
     folder = folder.resolve()
     lock = FileLock(folder.with_name(f".{folder.name}.lock"))
     try:
@@ -106,19 +106,19 @@ def user_path(name: str | os.PathLike[str]) -> Path:
 
 
 def require_utf8(path: Path) -> None:
-    """safetensors can write to no other."""
+    """Refuse a path that is not UTF-8, since safetensors cannot write there."""
     is_utf8 = not re.search("[\ud800-\udfff]", str(path))
     require(is_utf8, f"the path {path} is not UTF-8. Choose another, or set PYTHONUTF8=1.")
 
 
 def absolute(name: str) -> str:
-    """A path as a run stores it, to be found from any folder. What is not a path here stays as it is."""
+    """The absolute path, as run.toml stores it. A name that is no path here, such as gpt2, stays as it is."""
     path = os.path.expanduser(name)
     return os.path.abspath(path) if os.path.exists(path) else name
 
 
 def slug(name: str) -> str:
-    """Fit to be a file's name."""
+    """`name`, made safe to use as a file name."""
     return "".join(c if c.isalnum() or c in "._-" else "-" for c in name).strip(".-")[:60]
 
 
@@ -128,13 +128,13 @@ def file_digest(path: Path) -> bytes:
 
 
 def file_version(path: Path) -> tuple[int, ...]:
-    """It differs once the file has been written to or replaced."""
+    """A file's inode, size and times, which change when it is written to or replaced."""
     status = path.stat()
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def is_empty(folder: Path) -> bool:
-    """Or absent. Hidden files do not count."""
+    """Whether the folder is empty or absent. Hidden files do not count."""
     return not folder.exists() or (folder.is_dir() and not any(folder.glob("[!.]*")))
 
 
@@ -157,5 +157,5 @@ def require_room(folder: Path, byte_count: float, what: str) -> None:
 
 
 def shipped(name: str) -> Path:
-    """A script, or configs/. A clone has them beside the package, and a wheel inside it."""
+    """The path of a script, or of configs/. A clone has them beside the package, and a wheel inside it."""
     return PACKAGE / "shipped" / name if (PACKAGE / "shipped").is_dir() else PACKAGE.parent / name

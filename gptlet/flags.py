@@ -21,7 +21,7 @@ from gptlet.terminal import note_once
 from gptlet.tokens.reading import decoded
 
 Arguments = list[str] | dict[str, Any]  # a command line, or the keywords of `gptlet.train`
-FLAG = re.compile(r"--?[A-Za-z][\w-]*")  # so that "- item" and "-5" are words
+FLAG = re.compile(r"--?[A-Za-z][\w-]*")  # so that "- item" and "-5" are not taken for flags
 # A field, with its help: a comment above it, a comment beside it, or a docstring below it.
 DESCRIBED = re.compile(r'^(?:    # (.*)\n)?    (\w+): [^#\n]*(?:# (.*)|\n    """(.*)""")?', re.MULTILINE)
 HEADING = re.compile(r"^    # (.*):\n", re.MULTILINE)  # a comment that ends in a colon starts a group in --help
@@ -35,13 +35,13 @@ class UnknownSettings(NeedsToolbox):
 
 
 def read_flags(kind: type, arguments: Arguments, command: str, words: str) -> dict[str, Any]:
-    """Only the settings that were given, checked. Each field of `kind` is a flag, but for `words`: the bare words."""
+    """Return the settings that were given, checked. Each field of `kind` is a flag, but `words` is positional."""
     values = arguments if isinstance(arguments, dict) else parse(kind, arguments, command, words)
     return {name: value for name, value in checked(kind, values).items() if value != ()}
 
 
 def parse(kind: type, arguments: list[str], command: str, words: str) -> dict[str, Any]:
-    """Values as they were typed. argparse would take no value such as ---, nor --n_layer, nor a sweep's --x=False."""
+    """Parse a command line. argparse would refuse `--stop ---`, --n_layer and a sweep's --x=False."""
     types = {name: its_type for name, its_type in field_types(kind).items() if name != words}
     given: dict[str, Any] = {}
     bare: list[str] = []
@@ -165,7 +165,7 @@ def _convert(kind: Any, value: Any, label: str) -> Any:
 
 
 def with_config(kind: type, given: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:
-    """The flags that were given, over the `values` of their --config file."""
+    """Merge the flags that were given with the `values` of their --config file. The flags win."""
     values = {name: value for name, value in values.items() if name != "run"}  # a run.toml serves as a config too
     from_file = checked(kind, values, file=given["config"])
     require("config" not in from_file, f"{given['config']}: one config cannot name another. Merge them.")
@@ -175,7 +175,7 @@ def with_config(kind: type, given: dict[str, Any], values: dict[str, Any]) -> di
 
 
 def read_config(name: str) -> dict[str, Any]:
-    """`name` is a preset in configs/, or a file."""
+    """Read a --config, which is the name of a preset in configs/ or the path of a TOML file."""
     presets = {path.stem: path for path in sorted(shipped("configs").glob("*.toml"))}
     path = presets.get(name, user_path(name))
     require(path.is_file(), f"there is no file or preset {name}. The presets are {', '.join(presets)}.")

@@ -36,12 +36,13 @@ FOREIGN_FILES = ("generation_config.json", "adapter_config.json", "special_token
 
 
 def toolbox_module(name: str, reason: object) -> ModuleType:
+    """Import a module of the toolbox. If the toolbox has been deleted, say that `reason` needs it."""
     require(HAS_TOOLBOX, f"{reason}\nUnless that is a typo, it needs the toolbox, and gptlet/toolbox/ is missing.")
     return importlib.import_module(f"gptlet.toolbox.{name}")
 
 
 def exit_if_help(command: str, arguments: Arguments) -> None:
-    """--help lists the flags of both layers."""
+    """If the arguments ask for --help, print the flags of the trainer and the toolbox, and exit."""
     if isinstance(arguments, list) and {"-h", "--help"} & set(arguments):
         kinds: dict[str, type] = {"train": Settings, "sample": SampleSettings, "prepare": PrepareSettings}
         if HAS_TOOLBOX:
@@ -50,7 +51,7 @@ def exit_if_help(command: str, arguments: Arguments) -> None:
 
 
 def parse_training_flags(arguments: Arguments) -> dict[str, Any]:
-    """The settings that were given by flag or by --config. A run that --out names brings its text."""
+    """Return the settings given by flag or by --config, plus the text of a run that --out names."""
     exit_if_help("train", arguments)
     given = read_flags(Settings, arguments, "train", words="text")
     if "config" in given:
@@ -73,7 +74,7 @@ def parse_sampling_flags(arguments: list[str]) -> SampleSettings:
 
 
 def parse_preparing_flags(arguments: Arguments) -> TextSettings:
-    """Only a command line, or an `out`, asks for a folder of the user's own."""
+    """Return PrepareSettings, to write a prepared folder. From Python with no `out`, the cache is used."""
     exit_if_help("prepare", arguments)
     given = read_flags(PrepareSettings, arguments, "prepare", words="text")
     require_own_inputs(given)
@@ -98,7 +99,7 @@ def require_own_inputs(given: dict[str, Any]) -> None:
 
 
 def is_one_plain_text(names: tuple[str, ...]) -> bool:
-    """No name means the built-in text. What is missing or half prepared counts too, so that the trainer reports it."""
+    """Whether the trainer reads this text itself. A missing or half prepared one counts, and is reported later."""
     if len(names) != 1 or "://" in names[0] or names[0].startswith("hf:"):
         return not names
     path = user_path(names[0])
@@ -113,7 +114,7 @@ def is_one_plain_text(names: tuple[str, ...]) -> bool:
 
 
 def has_earlier_format(folder: Path) -> bool:
-    """Of a run, a run's checkpoint or a prepared folder. A later format is refused, since the toolbox cannot help."""
+    """Whether a run, checkpoint or prepared folder needs the toolbox's upgrade. A later format is an error."""
     if run := runs.run_of(folder):
         return runs.read_run(run)[1]["format_version"] < runs.RUN_FORMAT
     if not (is_prepared(folder) and (folder / MANIFEST).exists()):
@@ -124,7 +125,7 @@ def has_earlier_format(folder: Path) -> bool:
 
 
 def require_own_run(folder: Path, given: dict[str, Any]) -> None:
-    """A run that --out names is judged by its stored settings, as a new one is by its flags."""
+    """Raise NeedsToolbox if the run that --out names was trained with the toolbox, or has an earlier format."""
     (stored, metadata), checkpoint = runs.read_run(folder), runs.checkpoint_metadata(folder)
     unknown = sorted(stored.keys() - DEFAULTS.keys())
     decline_if(unknown, f"{folder} was trained with {', '.join(map(flag, unknown))}.")
@@ -138,6 +139,7 @@ def require_own_run(folder: Path, given: dict[str, Any]) -> None:
 
 
 def require_own_model(name: str) -> None:
+    """Raise NeedsToolbox unless this is one of OpenAI's models, distilgpt2, or a model that the trainer wrote."""
     if not is_local(name):
         decline_if(name not in (*SHORT_NAMES, *SHORT_NAMES.values()), f"{name} is no folder, nor a model like gpt2.")
         return
@@ -153,7 +155,7 @@ def require_own_model(name: str) -> None:
 
 
 def own_tokenizer(folder: Path) -> Tokenizer | None:
-    """The folder's, if its files are just what the trainer would write for its merges."""
+    """The folder's tokenizer, or None if its files differ from those that the trainer would write."""
     with suppress(Error, OSError):
         tokenizer = load_tokenizer(str(folder.resolve()))
         if all(read_json(folder / name) == content for name, content in tokenizer.json_files().items()):

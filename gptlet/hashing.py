@@ -1,4 +1,4 @@
-"""Where seeds and other chance choices come from, so that they can be made again and need no saving."""
+"""Random seeds are hashes of the run's seed and the step. So a resumed run repeats them, with no saved state."""
 
 import hashlib
 

@@ -21,13 +21,13 @@ SMALL_FILES = [  # of a model's config and its tokenizer
 
 
 def is_local(model: str) -> bool:
-    """A folder that happens to be called gpt2 does not hide OpenAI's, unless it holds a model."""
+    """Whether `model` is a path on this disk. A folder called gpt2 hides OpenAI's only if it holds a model."""
     path = user_path(model)
     return (path / "config.json").exists() if model in SHORT_NAMES else path.exists()
 
 
 def model_folder(model: str, wanted: list[str]) -> Path:
-    """Of a hub model, the small files are downloaded and those that match `wanted`, unless one of those is here."""
+    """Return a model's folder. From the hub, download its config, its tokenizer and the `wanted` files, once."""
     if is_local(model):
         require(user_path(model).is_dir(), f"{model} is a file. Name the folder that holds the model.")
         return user_path(model)
@@ -38,7 +38,7 @@ def model_folder(model: str, wanted: list[str]) -> Path:
 
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     files = [*SMALL_FILES, *wanted]
-    # What is already here needs no network, not even to ask for a newer version.
+    # A model in the Hugging Face cache needs no network, not even to ask for a newer version.
     with suppress(OSError, ValueError):
         folder = Path(snapshot_download(repo, allow_patterns=files, ignore_patterns="*/*", local_files_only=True))
         if any(any(folder.glob(pattern)) for pattern in wanted):

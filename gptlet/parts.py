@@ -21,7 +21,7 @@ __all__ = ["GPT", "GPTConfig", "PreparedText"]
 
 @dataclass(frozen=True)
 class GPTConfig(config.GPTConfig):
-    """model/config.py's, with checks. Those cannot be there, since model/ imports only torch."""
+    """The GPTConfig of model/config.py, plus checks that raise gptlet.Error, which model/ cannot import."""
 
     def __post_init__(self) -> None:
         vars(self).update(checked(config.GPTConfig, vars(self), file="GPTConfig"))
@@ -32,7 +32,7 @@ class GPTConfig(config.GPTConfig):
 
 
 class PreparedText:
-    """What `gptlet.prepare` returns. It is also the path of its folder, so it serves wherever a text does."""
+    """The corpus that `gptlet.prepare` returns. It also acts as its folder's path, so `gptlet.train` takes it."""
 
     def __init__(self, corpus: Corpus) -> None:
         self._corpus, self._folder = corpus, corpus.folder.absolute()
@@ -51,7 +51,7 @@ class PreparedText:
         rank: int = 0,
         world_size: int = 1,
     ) -> Iterator[tuple[Tensor, Tensor]]:
-        """Endless (inputs, targets): those that `gptlet.train` would get. `batch_size` is of all processes together."""
+        """Endless (inputs, targets), as `gptlet.train` gets them. The processes share `batch_size` among them."""
         require_counts(1, batch_size=batch_size, context=context, world_size=world_size)
         require_counts(0, seed=seed, start_step=start_step, rank=rank)
         require(rank < world_size <= batch_size, "rank must be below world_size, and that at most batch_size.")
@@ -62,7 +62,7 @@ class PreparedText:
         return (as_tensors(tokens.read(rows[rank::world_size], context)) for rows in each_step)
 
     def val_batches(self, batch_size: int = 32, context: int = 64) -> Iterator[tuple[Tensor, Tensor]]:
-        """One pass over the validation text. A target of -100 is not scored."""
+        """(inputs, targets) for one pass over the validation text. A target of -100 is not scored."""
         require_counts(1, batch_size=batch_size, context=context)
         tokens = self._corpus.val.within(context)
         return map(as_tensors, eval_batches(tokens, context, batch_size, len(tokens), Runtime(CPU)))

@@ -1,4 +1,4 @@
-"""Where and how the arithmetic runs: the device, the precision and the other processes."""
+"""The device (CPU, CUDA or MPS), mixed precision, and the process group for distributed training."""
 
 import atexit
 import functools
@@ -26,22 +26,24 @@ T = TypeVar("T")
 CPU = torch.device("cpu")
 PATIENCE = timedelta(days=7)  # the other processes wait while rank 0 tokenizes, which can take hours
 _calls = itertools.count()
-_left_open: list[Any] = []  # our default process group, after a run that raised
+_left_open: list[Any] = []  # the default process group that we made, if a run raised before closing it
 
 
 @dataclass
 class Runtime:
+    """This process's device, dtype and rank, with the autocast and the loss scaler that go with them."""
+
     device: torch.device
     dtype: torch.dtype = torch.float32
     rank: int = 0  # this process's number
     world_size: int = 1  # how many processes train together
-    cpu_group: Any = None  # the processes, for all-reducing plain numbers on the CPU, which avoids a GPU sync
+    cpu_group: Any = None  # a gloo process group, to all-reduce plain numbers without a GPU sync
 
     def __post_init__(self) -> None:
         kind = self.device.type
         self.autocast = nullcontext() if self.dtype == torch.float32 else torch.autocast(kind, self.dtype)
         self.scaler = torch.amp.GradScaler(kind, enabled=self.dtype == torch.float16)
-        # For this device alone: torch.manual_seed visits every kind, and is slow for it.
+        # Seeds this device alone. torch.manual_seed seeds every kind of device, which is slow.
         self.manual_seed = (torch.default_generator if kind == "cpu" else getattr(torch, kind)).manual_seed
 
     def on_rank0(self, work: Callable[[], T]) -> T:
@@ -66,7 +68,7 @@ class Runtime:
         return tensor.tolist()
 
     def to_device(self, ids: np.ndarray) -> torch.Tensor:
-        """From pinned memory the copy is queued, so the CPU prepares batches ahead of the GPU."""
+        """Copy ids to the device. From pinned memory the copy is queued, so the CPU can run ahead of a GPU."""
         tensor = torch.from_numpy(np.ascontiguousarray(ids))
         if self.device.type == "cuda":
             return tensor.pin_memory().to(self.device, non_blocking=True)
@@ -85,17 +87,17 @@ class Runtime:
 
 @contextmanager
 def start_processes() -> Iterator[Runtime]:
-    """Yield a Runtime on the CPU. Under torchrun it knows this process's rank, and can reach the others."""
+    """Yield a Runtime on the CPU. Under torchrun, first join the process group (gloo) and learn this rank."""
     with own_torch_state(), sharing_the_cpu():
         if int(os.environ.get("WORLD_SIZE", 1)) == 1:
             yield Runtime(CPU)
             return
         if _left_open and _left_open.pop() is dist.group.WORLD:  # every rank has come back, so this is safe now
             dist.destroy_process_group()
-        is_ours = not dist.is_initialized()  # the calling program may have a default group, which stays its own
+        is_ours = not dist.is_initialized()  # the calling program may have made the default group already
         if is_ours:
             store, rank, world_size = _rendezvous()
-            # The store still holds the addresses of earlier groups: those of earlier calls, and of dead workers.
+            # A new prefix, since the store still holds the addresses of earlier calls' groups and of dead workers.
             store = dist.PrefixStore(f"{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_calls)}", store)
             dist.init_process_group("gloo", store=store, rank=rank, world_size=world_size, timeout=PATIENCE)
             _left_open.append(dist.group.WORLD)
@@ -145,7 +147,7 @@ def _why_no_cuda(index: int) -> str:
 
 
 def native_bfloat16(device: torch.device) -> bool:
-    """Emulated bfloat16 works too, but more slowly than float32."""
+    """Whether the hardware has bfloat16. Emulated bfloat16 works too, but is slower than float32."""
     if device.type == "cuda":
         with torch.cuda.device(device):
             return torch.cuda.is_bf16_supported(including_emulation=False)
@@ -165,7 +167,7 @@ def choose_dtype(precision: str, device: torch.device, bfloat16: bool = True) ->
 
 @contextmanager
 def own_torch_state(device: torch.device = CPU, tf32: bool = False) -> Iterator[None]:
-    """Work with torch's defaults and our own random state, whatever the calling program has set. Then put that back."""
+    """Inside a `with` block, reset torch's global settings and fork its RNG. Then restore the caller's."""
     with ExitStack() as stack:
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_default_dtype(torch.float32)
@@ -201,7 +203,7 @@ def device_of(model: torch.nn.Module) -> torch.device:
 
 
 def free_memory(device: torch.device) -> int:
-    """The bytes that this process can count on."""
+    """The bytes of memory on `device` that this process can count on."""
     if device.type == "cuda":
         idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + idle

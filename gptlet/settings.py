@@ -14,7 +14,7 @@ from gptlet.model.config import GPTConfig
 
 Precision = Literal["auto", "float32", "bfloat16", "float16"]
 
-# When a run resumes, its BUDGET may grow and its EXECUTION may change. All the rest must stay the same.
+# When a run resumes, its BUDGET may grow and its EXECUTION settings may change. All others must stay the same.
 BUDGET = ("minutes", "steps", "epochs", "tokens")
 WATCHING = ("prompt", "sample_every", "save_every", "keep_every", "wandb")  # these change no result
 EXECUTION = (
@@ -28,7 +28,7 @@ MODEL_OPTIONS = tuple(each.name for each in fields(GPTConfig) if each.init and e
 
 
 def option(low: float | None = None, high: float | None = None, default: Any = None) -> Any:
-    """A field with limits. With no default it is None until gptlet chooses a value."""
+    """A dataclass field with a lowest and a highest value. With no default it is None until gptlet chooses one."""
     return field(default=default, metadata={"low": low, "high": high})
 
 
@@ -205,12 +205,12 @@ def flag(name: str) -> str:
 
 
 def values_of(kind: type, settings: object) -> dict[str, Any]:
-    """Those of `settings` that are fields of the dataclass `kind`."""
+    """The values in `settings` whose names are fields of the dataclass `kind`."""
     return {each.name: getattr(settings, each.name) for each in fields(kind) if each.init}
 
 
 DEFAULTS = asdict(Settings())
-S = TypeVar("S", bound=Settings)  # in a signature: these settings or a subclass, and the same kind throughout
+S = TypeVar("S", bound=Settings)  # Settings, or a subclass such as the toolbox's
 
 
 def fill(settings: S, **chosen: object) -> S:
@@ -220,6 +220,6 @@ def fill(settings: S, **chosen: object) -> S:
 
 
 def overlay(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
-    """Merge settings, with `above` winning. Its budget, such as --steps, also removes any other, such as --minutes."""
+    """Merge settings, with `above` winning. A budget in `above`, such as --steps, replaces any budget in `below`."""
     displaced = BUDGET if above.keys() & BUDGET else ()
     return {name: value for name, value in below.items() if name not in displaced} | above

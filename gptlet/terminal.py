@@ -1,4 +1,4 @@
-"""What people see: notes and progress on stderr, results on stdout, and text that cannot drive their terminal."""
+"""Terminal output: notes and progress bars go to stderr, results to stdout, and control characters are escaped."""
 
 import errno
 import functools
@@ -24,7 +24,7 @@ def discard_output(stream: TextIO) -> None:
 
 @contextmanager
 def even_if_closed() -> Iterator[None]:
-    """Around a write to stderr: a closed terminal or pipe must not cost a run."""
+    """Ignore a failed write to stderr, so that a closed terminal or pipe does not end a run."""
     try:
         yield
     except OSError as error:
@@ -33,7 +33,7 @@ def even_if_closed() -> Iterator[None]:
 
 
 def note(message: str, every_process: bool = False) -> None:
-    """Tell the user something, once: of several processes only rank 0 speaks."""
+    """Print a message to stderr. Of several processes, only rank 0 prints."""
     if every_process or os.environ.get("RANK", "0") == "0":
         with even_if_closed():
             print(printable(message), file=sys.stderr, flush=True)
@@ -43,7 +43,7 @@ note_once = functools.cache(note)
 
 
 def show(text: str, end: str = "\n") -> None:
-    """Print a result. A pipe or a file gets it exactly."""
+    """Print a result to stdout. Control characters are escaped on a terminal, and left as they are in a pipe."""
     print(printable(text) if sys.stdout.isatty() else text, end=end, flush=True)
 
 
@@ -63,7 +63,7 @@ def some(names: Sequence[str], shown: int = 1) -> str:
 
 
 def count(number: float, units: Sequence[str] = ("", "k", "M", "B", "T")) -> str:
-    """To three digits, as in 1.25M."""
+    """Format a number to three digits, as in 1.25M."""
     power = min(4, sum(number >= 999.5 * 1000**each for each in range(5)))
     return f"{number / 1000**power:.3g}{units[power]}"
 
@@ -74,7 +74,7 @@ def size(byte_count: float) -> str:
 
 @contextmanager
 def working(description: str, total: float | None) -> Iterator[Callable[..., None]]:
-    """Show a bar while a job runs, and yield the function that moves it (rich's `update`). Log files never see it."""
+    """Show a progress bar on a terminal, and yield the function that moves it (rich's `update`)."""
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 

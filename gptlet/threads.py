@@ -1,8 +1,8 @@
-"""Share the CPU with other programs.
+"""CPU threads: keep training fast while other programs are busy too. This works on Linux only.
 
-Between two operations torch's threads spin, since waking a sleeping one takes time. But when another program takes a
-core, they spin while they wait for the thread that has none, and a step can take three times as long.
-So while the CPU is crowded they are made to sleep. Their number stays, and so no result changes.
+Between two operations torch's OpenMP threads spin (busy-wait), since waking a sleeping thread takes time. When
+another program takes a core, they spin while they wait for the thread that lost it, and a step can take three times
+as long. So while the CPU is crowded, the threads are made to sleep. Their number stays, so no result changes.
 """
 
 import functools
@@ -23,14 +23,14 @@ INTERVAL = 0.1  # seconds between two looks at the load
 
 @contextmanager
 def sharing_the_cpu() -> Iterator[None]:
-    """Keep within a container's quota, and follow the load. Afterwards all is as it was."""
+    """Inside a `with` block, use no more threads than a container's quota, and let them sleep under load."""
     with ExitStack() as cleanup:
         is_users_choice = os.environ.keys() & {"OMP_NUM_THREADS", "MKL_NUM_THREADS"}
         if not is_users_choice and (quota := cpu_quota()) < torch.get_num_threads():
             cleanup.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(max(1, round(quota)))
         has_own_policy = os.environ.keys() & {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT"}
-        if torch.get_num_threads() > 1 and sys.platform == "linux" and not has_own_policy:  # it takes GNU's OpenMP
+        if torch.get_num_threads() > 1 and sys.platform == "linux" and not has_own_policy:  # this needs GNU OpenMP
             is_over = threading.Event()
             watcher = threading.Thread(target=_follow_load, args=(torch.get_num_threads(), is_over), daemon=True)
             watcher.start()
@@ -63,9 +63,10 @@ def _free_cores(cores: set[int], is_over: threading.Event) -> float:
 
 @contextmanager
 def _threads_asleep(team_count: int) -> Iterator[None]:
-    """OMP_WAIT_POLICY is read only once. But OpenMP also stops spinning while it has more threads than there are cores.
+    """Make OpenMP's threads sleep between operations, by holding more threads than there are cores.
 
-    A Python thread that runs an operation gets its own team of OpenMP threads, which stay, idle, until it ends.
+    OpenMP stops spinning in that case, whereas it reads OMP_WAIT_POLICY only at start-up. Each Python thread that runs
+    an operation gets its own team of OpenMP threads, which stay, idle, until it ends.
     """
     release = threading.Event()
 
@@ -84,7 +85,7 @@ def _threads_asleep(team_count: int) -> Iterator[None]:
 
 @functools.cache
 def cpu_quota(root: Path = Path("/")) -> float:
-    """The cores' worth of time that a container may use, which torch does not see."""
+    """A container's CPU limit in cores, which torch does not see."""
     limits = [text.split() for text in cgroup_limits("cpu.max", root)]
     quotas, periods = (cgroup_limits(f"cpu.cfs_{name}_us", root) for name in ("quota", "period"))  # as cgroup v1 has it
     limits += map(list, zip(quotas, periods, strict=True))
@@ -92,7 +93,7 @@ def cpu_quota(root: Path = Path("/")) -> float:
 
 
 def cgroup_limits(name: str, root: Path = Path("/")) -> list[str]:
-    """What the files of this name say, in this process's control groups and those above them."""
+    """The content of each file called `name` in this process's control groups (cgroups) and their parents."""
     limits = []
     with suppress(OSError):
         for line in (root / "proc/self/cgroup").read_text().splitlines():

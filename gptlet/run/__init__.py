@@ -1,1 +1,1 @@
-"""All that surrounds the loop: a run's plan, its folder and its files. Read plan.py, and then run.py."""
+"""Everything around the training loop: planning, checkpoints, logging and saved models. Read plan.py, then run.py."""

@@ -1,6 +1,6 @@
-"""What the clock, the budget and signals call for now: an evaluation, a save, or the end.
+"""The training budget: when to evaluate, when to save a checkpoint and when to stop, by the clock, steps and signals.
 
-Every answer follows from the state, whose clock is rank 0's. So all processes agree, as they must to avoid a hang.
+Every process uses rank 0's clock, so all of them give the same answers. If they differed, an all-reduce would hang.
 """
 
 import math
@@ -19,7 +19,7 @@ BEAT = 0.1  # seconds
 
 
 class Clock:
-    """A thread looks at the time often. A long gap in which the process used no CPU time was Ctrl-Z or a closed lid."""
+    """Training time, without time spent suspended. A long gap with no CPU time used is taken for Ctrl-Z or sleep."""
 
     def __init__(self, seconds: float) -> None:
         self.seconds, self.wall, self.cpu = seconds, time.perf_counter(), time.process_time()
@@ -42,9 +42,11 @@ class Clock:
 
 
 class Budget:
+    """Tracks how much of the run's --minutes or steps is spent."""
+
     def __init__(self, settings: Settings, corpus: Corpus, state: State, runtime: Runtime) -> None:
         self.settings, self.state, self.runtime = settings, state, runtime
-        if settings.budget != state.budget:  # the schedule begins anew
+        if settings.budget != state.budget:  # a new budget starts the learning rate schedule again
             state.budget, state.finished = settings.budget, False
             state.start_step, state.start_seconds = state.step, state.seconds
         self.step_tokens = round(settings.batch_size * corpus.train.row_length(settings.context))
@@ -53,9 +55,9 @@ class Budget:
         until_used_up = math.ceil((settings.max_epochs or 0) * corpus.train.epoch_tokens / self.step_tokens)
         self.step_limit = self.steps - state.start_step if self.steps else until_used_up
         self.evaluated_at = self.saved_at = state.seconds
-        self.eval_seconds = self.save_seconds = 0.0  # that the last of each took
-        self.own_signal = 0  # that this process has been sent
-        self.signal = 0  # that any process had been sent by the last tick
+        self.eval_seconds = self.save_seconds = 0.0  # how long the last evaluation and the last save took
+        self.own_signal = 0  # the number of the signal that this process has received, or 0
+        self.signal = 0  # the same for any process, as of the last tick
 
     def start(self, cleanup: ExitStack) -> None:
         """Start the clock, and turn Ctrl-C, SIGTERM and a closed terminal into a request to save and stop."""
@@ -70,14 +72,14 @@ class Budget:
         cleanup.callback(self.clock.stopped.set)
 
     def _ask_to_stop(self, number: int, frame: object) -> None:
-        """A second Ctrl-C leaves at once. No other can insist: Slurm and torchrun may each send a SIGTERM."""
+        """The signal handler. Only a second Ctrl-C exits at once: Slurm and torchrun may each send a SIGTERM."""
         if number == self.own_signal == signal.SIGINT:
             raise KeyboardInterrupt
         if number == signal.SIGINT or not self.own_signal:
             self.own_signal = number
 
     def tick(self, counts: bool = True) -> float:
-        """Agree on the time, and on any process's signal. Return the seconds since the last tick."""
+        """All-reduce the time and any signal, so that the processes agree. Return the seconds since the last tick."""
         before, now = self.state.seconds, self.clock.now()
         if not counts:
             now = self.clock.seconds = before
@@ -95,16 +97,16 @@ class Budget:
 
     @property
     def evaluation_cost(self) -> float:
-        """In seconds. A forward pass takes a little over a quarter as long as a training pass."""
+        """An evaluation's seconds. Until one is timed, a forward pass counts as about a quarter of a step."""
         return self.eval_seconds or self.step_seconds * self.eval_tokens / self.step_tokens / 3.6
 
     def progress(self) -> float:
-        """From 0 to 1 over the schedule. Time is kept back for the last evaluation and save."""
+        """The share of the budget that is spent, from 0 to 1. Time is reserved for the last evaluation and save."""
         by_steps = self.steps_done / self.step_limit
         if self.steps:
             return by_steps
         span = 60 * self.settings.minutes - self.state.start_seconds
-        if span <= 0:  # spent before the first step, which is taken all the same
+        if span <= 0:  # the time ran out before the first step, which is taken all the same
             return float(self.steps_done > 0)
         span -= min(span / 2, self.evaluation_cost + self.save_seconds)
         return max(by_steps, (self.state.seconds - self.state.start_seconds) / span)

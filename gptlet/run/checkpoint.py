@@ -1,4 +1,4 @@
-"""state.safetensors: the latest weights, the optimizer's state, and whatever else train.py tracks."""
+"""The checkpoint, state.safetensors: the latest weights, the optimizer's state, and whatever else train.py tracks."""
 
 import json
 import zlib
@@ -23,7 +23,7 @@ CONTAINERS: dict[str, Any] = {"list": list, "tuple": tuple, "dict": dict}
 
 
 class Checkpoint:
-    """Optimizer state is stored by the name of its weight, so it survives a change in their order or grouping."""
+    """Saves and restores training. Optimizer state is stored by weight name, so the weights may be reordered."""
 
     def __init__(self, model: nn.Module, optimizer: Optimizer, others: dict[str, Any]) -> None:
         self.model, self.others = model, others
@@ -43,12 +43,12 @@ class Checkpoint:
 
     def save(self, folder: Path, state: State) -> None:
         tensors = {f"model/{name}": weight for name, weight in named_weights(self.model).items()}
-        weights: dict[str, Any] = {}  # for each, the kind of its optimizer and its state that is not a tensor
+        weights: dict[str, Any] = {}  # for each weight: its optimizer's class, and any state that is not a tensor
         for name, (optimizer, _, weight) in self._owners().items():
             values = optimizer.state.get(weight, {}).items()
             tensors |= {f"optimizer/{name}/{key}": value for key, value in values if isinstance(value, Tensor)}
             weights[name] = [type(optimizer).__name__, {k: v for k, v in values if not isinstance(v, Tensor)}]
-        # Some optimizers keep counts in their groups. What is as the code made it stays the code's to say.
+        # Some optimizers keep counts in their groups. Only values that training changed are saved, so edits apply.
         groups = [
             {key: value for key, value in now.items() if key not in ("lr", "peak_lr") and value is not made.get(key)}
             for now, made in zip(self.groups, self.groups_as_made, strict=True)
@@ -114,7 +114,7 @@ def _crc(tensor: Tensor) -> int:
 
 
 def to_json(value: Any, tensors: dict[str, Tensor]) -> Any:
-    """Nothing is pickled. A tensor inside `value` moves to `tensors`, and its key stands for it."""
+    """Convert a state dict to JSON, with no pickling. Each tensor moves to `tensors`, and is replaced by its key."""
     if isinstance(value, Tensor):
         key = f"nested/{len(tensors)}"
         tensors[key] = value.clone()  # it may share memory with another

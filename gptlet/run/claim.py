@@ -1,7 +1,7 @@
-"""Which run a command means. Texts and local models are known by their content.
+"""Decide whether a command resumes a run or starts a new one, and in which folder.
 
---out names it. Otherwise it is the one of runs/NAME, runs/NAME-2, ... that the same flags started, on the same text
-and with the same code. If there is none, the run is new.
+--out names the run. Without it, the run is the one of runs/NAME, runs/NAME-2, ... that has the same flags, text and
+code. If there is none, the run is new. Texts and local models are compared by content, so they may be moved.
 """
 
 import hashlib
@@ -25,29 +25,31 @@ from gptlet.settings import BUDGET, EXECUTION, NOT_STORED, S, Settings, flag, ov
 from gptlet.tokens.text import Text
 from gptlet.tokens.tokenizer import load_tokenizer
 
-# A text, and how it is decoded, may differ on resuming too. They are judged by the tokens that they give.
+# The text's path and --encoding may differ on resuming, as long as they give the same tokens.
 MAY_DIFFER = ("text", "val", "encoding", *BUDGET, *EXECUTION, *NOT_STORED)
 IN_USE = "another process is training into {}. Wait for it, or choose a new --out."
 
 
 @dataclass
 class Claim:
+    """The run folder that a command will train into, and what is stored there already."""
+
     folder: RunFolder  # locked if the run is there already. A new run takes it only when it is sure to start
     name: str  # of the text
     hashes: dict[str, str]  # from `content_hashes`
     code: Code
     metadata: dict[str, Any]  # run.toml's [run] table
     stored: dict[str, Any] = field(default_factory=dict)  # run.toml's settings. A new run has none
-    checkpoint: dict[str, str] = field(default_factory=dict)  # that file's metadata
+    checkpoint: dict[str, str] = field(default_factory=dict)  # the metadata of state.safetensors
 
     @property
     def state(self) -> State | None:
-        """Of the run that is resumed."""
+        """How far the resumed run had come, or None for a new run."""
         return run_files.state_from(self.checkpoint, self.folder.path)
 
 
 def content_hashes(given: dict[str, Any], text: Text) -> dict[str, str]:
-    """By setting: a hash of what it names on this disk."""
+    """A hash of the text, --val, and any local --init or --tokenizer, by the name of the setting."""
     hashes = {"text": text.hash, "val": text.val_hash}
     if "init" in given and is_local(given["init"]):
         hashes["init"] = hashlib.sha256(file_digest(weights_file(given["init"]))).hexdigest()[:16]
@@ -59,9 +61,10 @@ def content_hashes(given: dict[str, Any], text: Text) -> dict[str, str]:
 def find_run(
     folder: RunFolder, kind: type[Settings], given: dict[str, Any], name: str, hashes: dict[str, str], code: Code
 ) -> Claim:
+    """Find and lock the run that the `given` flags resume, or else choose a folder for a new one."""
     fixed = sorted(given.keys() - {"text", *BUDGET, *EXECUTION, *NOT_STORED})
     not_default = {each: given[each] for each in fixed if given[each] != getattr(kind, each)}
-    trial = {"wandb": os.environ.get("WANDB_RUN_ID")} if run_files.in_sweep() else {}  # each is a run of its own
+    trial = {"wandb": os.environ.get("WANDB_RUN_ID")} if run_files.in_sweep() else {}  # a sweep's trials differ
     command = {each: str(value) for each, value in (not_default | kind(**given).budget | hashes | trial).items()}
 
     path = Path(given["out"]) if "out" in given else run_started_by(command, name, code)
@@ -83,6 +86,7 @@ def find_run(
 
 
 def run_started_by(command: dict[str, str], name: str, code: Code) -> Path | None:
+    """The folder under runs/ whose run has this command and this code, if there is one."""
     folders = [path for path in RUNS.glob(f"{name}*") if re.fullmatch(r"(-\d+)?", path.name.removeprefix(name))]
     for folder in sorted(filter(run_files.is_run, folders), key=lambda path: (len(path.name), path.name)):
         _, metadata = run_files.read_run(folder)
@@ -93,16 +97,16 @@ def run_started_by(command: dict[str, str], name: str, code: Code) -> Path | Non
 
 
 def take_new_folder(claim: Claim, out: str | None) -> Path:
-    """Another process may have taken the folder that was free when the run was planned."""
+    """Lock a folder for a new run. Another process may have taken the one that was free during planning."""
     for path in [Path(out)] if out else numbered(RUNS / claim.name):
-        # It is looked at again once nobody else can write there.
+        # Check again after locking, since another process may have written there in between.
         if run_files.is_free(path) and claim.folder.take(path) and run_files.is_free(path):
             return path
     raise Error(IN_USE.format(path))
 
 
 def settings_for(kind: type[S], given: dict[str, Any], claim: Claim) -> S:
-    """A run that is there already keeps its settings. Its budget may grow, and any other difference is refused."""
+    """The run's settings. A resumed run keeps those it stored: any flag that differs must be in MAY_DIFFER."""
     if not claim.stored:
         return kind(**overlay(given, kind(**given).budget))
     folder = claim.folder.path
@@ -113,7 +117,7 @@ def settings_for(kind: type[S], given: dict[str, Any], claim: Claim) -> S:
     for name in given.keys() & BUDGET:
         if given[name] < stored.get(name, 0):
             raise refusal(folder, f"its {flag(name)} is {stored[name]:g}, and a budget can only grow")
-    if projects := run_files.wandb_projects(folder):  # it may have been logged only once it was finished
+    if projects := run_files.wandb_projects(folder):  # run.toml lacks a project that was given after the run
         stored["wandb"] = projects[-1]
     return kind(**overlay(stored, {name: value for name, value in given.items() if name in MAY_DIFFER}))
 

@@ -1,4 +1,4 @@
-"""A run's folder: the lock on it, and those of its files that can be read without torch."""
+"""The run folder: its lock, run.toml, metrics.jsonl, and all else in it that can be read without torch."""
 
 import json
 import os
@@ -33,14 +33,14 @@ from gptlet.terminal import note
 
 RUN_FORMAT = 4
 CHECKPOINT, METRICS, SAMPLES, DIVERGED = "state.safetensors", "metrics.jsonl", "samples.jsonl", "diverged.txt"
-WANDB_PROJECTS = "wandb.json"  # those that the run's rows have been sent to
+WANDB_PROJECTS = "wandb.json"  # it lists the wandb projects that the run has been logged to
 LAST_RUN = RUNS / ".last-run"
 WAY_OUT = "The model beside it is untouched: to train on from that, give its folder to --init."
 Row = dict[str, Any]  # of metrics or of samples
 
 
 class RunFolder:
-    """The folder that this process trains into. It holds a lock there, which the system lets go however it dies."""
+    """The folder that this process trains into, and its lock. The system releases the lock if the process dies."""
 
     location = Path()
     lock: FileLock | None = None
@@ -64,7 +64,7 @@ class RunFolder:
 
     @property
     def path(self) -> Path:
-        """Ask before every write. The folder may have been moved, and another run may have taken its name."""
+        """Where the folder is now. Use this for every write, since the user may move the folder during training."""
         if self.lock and not self._is_our_lock(self.location / ".lock"):
             found = [Path(file.path) for file in psutil.Process().open_files() if self._is_our_lock(Path(file.path))]
             if not found:
@@ -79,7 +79,7 @@ class RunFolder:
         return False
 
     def __getstate__(self) -> dict[str, Any]:
-        """The other processes are sent only its path."""
+        """Send other processes the path alone, without the lock."""
         return {"location": self.location}
 
 
@@ -88,13 +88,13 @@ def is_run(folder: Path) -> bool:
 
 
 def run_of(model: Path) -> Path | None:
-    """The run that a model's folder is, or that has it in checkpoints/."""
+    """The run folder that a model belongs to, as its kept model or in its checkpoints/. Otherwise None."""
     folder = model.resolve().parents[1] if model.resolve().parent.name == "checkpoints" else model
     return folder if is_run(folder) else None
 
 
 def read_run(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The settings in its run.toml, unchecked, and that file's [run] table."""
+    """Read run.toml. Return its settings, unchecked, and its [run] table of metadata."""
     values = read_toml(folder / "run.toml")
     metadata = values.pop("run", None)
     version = metadata.get("format_version") if isinstance(metadata, dict) else None
@@ -123,7 +123,7 @@ def with_stored_text(given: dict[str, Any], exists: Callable[[Path], object] = P
     """Make --out a usable path. If it names a run, add that run's text and --val, where none is given."""
     if "out" not in given:
         return given
-    out = user_path(given["out"]) / (os.environ.get("WANDB_RUN_ID", "") if in_sweep() else "")  # a trial is a run
+    out = user_path(given["out"]) / (os.environ.get("WANDB_RUN_ID", "") if in_sweep() else "")  # one for each trial
     require_utf8(out)
     stored = read_run(out)[0] if is_run(out) else {}
     texts = {name: tuple(relocated(path, out, exists) for path in stored.get(name, ())) for name in ("text", "val")}
@@ -131,7 +131,7 @@ def with_stored_text(given: dict[str, Any], exists: Callable[[Path], object] = P
 
 
 def relocated(stored: str, run: Path, exists: Callable[[Path], object] = Path.exists) -> str:
-    """A path that a run has stored, once the project's folder has moved. The content found there is checked later."""
+    """Find a path that a run has stored, even if the project's folder has moved. Its content is checked later."""
     path, run = Path(str(stored)), run.absolute()
     if not path.is_absolute() or exists(path):
         return stored
@@ -158,7 +158,7 @@ def set_last_run(folder: Path) -> None:
 
 
 def last_run(quietly: bool = False) -> str:
-    """The run last trained from this folder or, if that is gone, the newest under runs/."""
+    """The run last trained from the current folder or, if that is gone, the newest under runs/."""
     folder = Path(os.fsdecode(LAST_RUN.read_bytes())) if LAST_RUN.is_file() else None
     if not (folder and is_run(folder)):
         others = list(RUNS.glob("*/run.toml"))
@@ -172,13 +172,13 @@ def last_run(quietly: bool = False) -> str:
 
 @dataclass
 class State:
-    """How far a run has come. It needs no random state or loader position: a step follows from seed and number."""
+    """How far a run has come. No RNG state or data loader position is needed: both follow from the seed and step."""
 
     step: int = 0
     seconds: float = 0.0  # the budget's clock
     finished: bool = False
     budget: dict[str, float] = field(default_factory=dict)
-    # Where that budget was given. The learning rate's schedule runs from there to its end.
+    # The step and the time at which that budget was given. The learning rate schedule starts there.
     start_step: int = 0
     start_seconds: float = 0.0
     loss_scale: dict[str, Any] = field(default_factory=dict)
@@ -186,7 +186,7 @@ class State:
 
 
 def state_from(metadata: dict[str, str], folder: Path) -> State | None:
-    """None for a run that has not saved a step, and so has nothing to resume."""
+    """Read the State from a checkpoint's metadata. None if the run has not saved a step yet."""
     if not metadata or metadata.get("step") == "0":
         return None
     with unless_damaged(folder / CHECKPOINT, WAY_OUT):
@@ -219,12 +219,12 @@ def checkpoint_metadata(folder: Path) -> dict[str, str]:
 
 
 def model_metadata(folder: Path) -> dict[str, str]:
-    """That of model.safetensors. In a run it has the step and the validation loss of the model that is kept."""
+    """The metadata of model.safetensors. In a run it has the kept model's step and validation loss."""
     return _metadata(folder / WEIGHTS, "Restore it or, in a run, delete it: --out RUN then writes the latest weights.")
 
 
 def read_rows(folder: Path, name: str = METRICS) -> Iterator[Row]:
-    """A line at a time, since a long run has millions."""
+    """Yield the rows of metrics.jsonl or samples.jsonl, one at a time, since a long run has millions."""
     with suppress(FileNotFoundError), open(folder / name, "rb") as file:
         for line in file:
             with suppress(ValueError):  # a kill can leave half a line
@@ -233,7 +233,7 @@ def read_rows(folder: Path, name: str = METRICS) -> Iterator[Row]:
 
 
 def is_free(folder: Path) -> bool:
-    """Every run saves its first step. One that never did, as when an edit crashed, holds nothing to keep."""
+    """Whether a new run may use this folder: it is empty, or its run crashed before it saved a step."""
     with suppress(Error, OSError):
         if not is_run(folder) or (folder / DIVERGED).exists():
             return is_empty(folder)
@@ -244,7 +244,7 @@ def is_free(folder: Path) -> bool:
 
 
 def rewind(folder: Path, state: State) -> None:
-    """Drop what was written for the steps that will be taken again."""
+    """On resuming, drop the metrics and samples of steps after the checkpoint, since those are taken again."""
     if state.step == 0:
         for name in ("config.json", WEIGHTS, CHECKPOINT, METRICS, SAMPLES):
             (folder / name).unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""A model on disk is a Hugging Face folder, which claims to be GPT-2 only if it is."""
+"""Save and load models in Hugging Face's format. An edited model is saved as "gptlet-edited", and not as "gpt2"."""
 
 import json
 from dataclasses import dataclass
@@ -45,6 +45,8 @@ PLAIN: dict[str, tuple[Any, ...]] = {  # transformers' options that change the a
 
 @dataclass(frozen=True)
 class StoredModel:
+    """A model on disk, as its config.json describes it."""
+
     name: str  # as the user gave it
     path: Path
     values: dict[str, Any]  # of config.json
@@ -58,7 +60,7 @@ class StoredModel:
 
 
 def flip(name: str, weight: Tensor) -> Tensor:
-    """The files keep a block's matrices as (in, out), and nn.Linear as (out, in)."""
+    """Transpose a block's matrix. GPT-2's files keep it as (in, out), and nn.Linear as (out, in)."""
     return weight.T if name.startswith("h.") and weight.ndim == 2 else weight
 
 
@@ -85,13 +87,13 @@ def save_model(model: GPT, tokenizer: Tokenizer, folder: Path, metadata: dict[st
 
 
 def open_model(name: str) -> StoredModel:
-    """Its weights are not yet read, nor downloaded."""
+    """Read a model's config.json. Its weights are not yet read, nor downloaded."""
     folder = model_folder(name, ["config.json"])
     return describe_model(name, folder, read_json(folder / "config.json"))
 
 
 def describe_model(name: str, path: Path, values: dict[str, Any]) -> StoredModel:
-    """From the `values` of its config.json."""
+    """Check the `values` of a config.json, and turn them into a GPTConfig."""
     kind, file = values.get("model_type"), path / "config.json"
     require(kind in ("gpt2", EDITED), f"{name} is another architecture ({kind}). gptlet runs GPT-2 models only.")
     shape: dict[str, Any] = {key: values.get(key) for key in ("vocab_size", "n_layer", "n_head", "n_embd")}
@@ -112,19 +114,19 @@ def describe_model(name: str, path: Path, values: dict[str, Any]) -> StoredModel
 
 
 def weights_file(name: str) -> Path:
-    """Of a hub model, this is when it is downloaded."""
+    """The path of model.safetensors. For a hub model, this call downloads it."""
     return model_folder(name, [WEIGHTS]) / WEIGHTS
 
 
 def read_weights(stored: StoredModel) -> Weights:
-    """By our names, and laid out as ours are."""
+    """Read a model's weights, with the names and the layout that GPT uses."""
     with open_tensors(weights_file(stored.name)) as file:
         weights: dict[str, Tensor] = {key.removeprefix("transformer."): file.get_tensor(key) for key in file.keys()}
     return {name: flip(name, w) for name, w in weights.items() if not (stored.is_gpt2 and name.endswith(MASKS))}
 
 
 def load_model(stored: StoredModel, weights: Weights, metadata: dict[str, str]) -> GPT:
-    """In float32 on the CPU. Code that would compute something else with these weights is refused."""
+    """Build a GPT from stored weights, in float32 on the CPU. Refuse if model/ now gives other logits with them."""
     model, misfits = _filled_model(stored, weights, stored.config, GPT)
     weights.clear()  # to free their memory
     logits = metadata.get("logits", "")
@@ -137,7 +139,7 @@ def load_model(stored: StoredModel, weights: Weights, metadata: dict[str, str]) 
 
 
 def load_to_fine_tune(stored: StoredModel, weights: Weights, config: GPTConfig, kind: type[GPT]) -> GPT:
-    """Training can adapt the weights to other code, so it goes on from those that fit."""
+    """Build a GPT from the stored weights that fit model/. Any others start at random, and are trained."""
     model, misfits = _filled_model(stored, weights, config, kind)
     if misfits:
         note(f"{stored.name} has other weights than the code in model/ makes: {some(misfits, 3)}. Those start afresh.")
@@ -145,7 +147,7 @@ def load_to_fine_tune(stored: StoredModel, weights: Weights, config: GPTConfig, 
 
 
 def _filled_model(stored: StoredModel, weights: Weights, config: GPTConfig, kind: type[GPT]) -> tuple[GPT, list[str]]:
-    """Also return the weights that only one side has, or that differ in shape."""
+    """Return a GPT with the weights copied in, and the names of those that are missing, extra or misshapen."""
     damaged = f"the weights of {stored.name} do not fit the plain GPT-2 of its config.json"
     expected = (12 * config.n_layer * config.n_embd + config.vocab_size + config.context) * config.n_embd
     has_enough = not stored.is_gpt2 or sum(weight.numel() for weight in weights.values()) >= expected / 2

@@ -1,4 +1,4 @@
-"""What a run shows as it trains: a row of metrics for every step, and samples. They go to files, stderr and wandb."""
+"""Logging: a row of metrics for every step, and samples during training. They go to files, stderr and wandb."""
 
 import functools
 import json
@@ -31,7 +31,7 @@ USUAL |= {"train_loss", "val_loss", "val_bits_per_byte"}
 
 
 class Log:
-    """A step's figures stay on the device until `read_steps`, to avoid a GPU sync in every step."""
+    """A run's logger. A step's figures stay on the device until `read_steps`, to avoid a GPU sync in every step."""
 
     def __init__(self, plan: Plan, budget: Budget, model: GPT) -> None:
         self.plan, self.budget, self.model, self.state, self.runtime = plan, budget, model, budget.state, budget.runtime
@@ -46,7 +46,7 @@ class Log:
         self.prompts = settings.prompt or (tokens.default_prompt(is_fine_tune=bool(settings.init)),)
         # Always the same seed, so that what changes from one sample to the next is the model.
         self.draw = DrawSettings(max_new_tokens=60, seed=settings.seed)
-        Sampler(model, corpus.tokenizer).encode_prompts(settings.prompt, self.draw)  # refuse one now, not in mid-run
+        Sampler(model, corpus.tokenizer).encode_prompts(settings.prompt, self.draw)  # to refuse a bad prompt now
         self.sampled_step, self.sampled_fifth = self.state.step, int(5 * budget.progress())
 
     def open(self, bar: Callable[..., None]) -> None:
@@ -66,7 +66,7 @@ class Log:
             plot_losses(self.plan.folder.path)
         if self.wandb:
             number = self.budget.signal or self.budget.own_signal
-            status = 128 + number if number else 0  # that the process will end with
+            status = 128 + number if number else 0  # the exit status that the process will have
             if raised:
                 status = 2 if issubclass(raised, Error) else 1
             self.wandb.finish(exit_code=status)
@@ -150,7 +150,7 @@ class Log:
             self.told_at = self.state.seconds
 
     def sample_due(self) -> bool:
-        """Never at the last step: `Run.finish` draws that sample, off the budget's clock."""
+        """Whether to draw a sample now. `Run.finish` draws the last step's, outside the time budget."""
         settings, step = self.plan.settings, self.state.step
         if self.budget.is_spent():
             return False
@@ -160,7 +160,7 @@ class Log:
         return is_next_fifth and (bool(settings.prompt) or step - self.sampled_step >= 50)
 
     def write_samples(self) -> None:
-        """Drawing them changes no weight."""
+        """Draw a sample for each prompt, print it, and add it to samples.jsonl. No weight changes."""
         self.sampled_step, self.sampled_fifth = self.state.step, int(5 * self.budget.progress())
         if self.runtime.rank:
             return
@@ -168,7 +168,7 @@ class Log:
             with evaluating(self.model):  # once, and not for each token
                 for prompt in self.prompts:
                     self._write_sample(prompt)
-        except Exception as error:  # of an edited model, the memory or the disk
+        except Exception as error:  # from an edited model, or a lack of memory or disk
             note(f"Training goes on without samples, since one failed ({brief(error)}).")
             self.prompts = ()
 
@@ -187,7 +187,7 @@ class Log:
 
 
 def own_figures(row: Row) -> str:
-    """As many of those that the user has added as keep a line within 160 characters."""
+    """Format the figures that the user has added to `train_step`, as many as fit a line of 160 characters."""
     figures = [f"  {key} {value:.4g}" for key, value in row.items() if key not in USUAL]
     shown = sum(length <= 60 for length in accumulate(map(len, figures)))
     return "".join(figures[:shown]) + (f"  and {len(figures) - shown} more" if shown < len(figures) else "")

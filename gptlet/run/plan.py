@@ -1,4 +1,4 @@
-"""Settle a run before any of it is trained: its settings, its model's shape, and how it fits the device."""
+"""Plan a run before training starts: its settings, its model's shape, its precision and its micro-batch size."""
 
 import math
 from dataclasses import dataclass, replace
@@ -30,6 +30,8 @@ RECIPE = ["optimizer", "lr", "muon_lr", "schedule", "weight_decay", "embedding_d
 
 @dataclass
 class Plan:
+    """Everything that is decided before training. `--dry-run` prints it."""
+
     claim: Claim
     settings: Settings
     corpus: Corpus
@@ -46,7 +48,7 @@ class Plan:
 
 
 def inherited(settings: Settings, claim: Claim) -> tuple[StoredModel | None, Tokenizer | None]:
-    """The model that a fine-tune takes its shape from, and the tokenizer, unless one is to be learned."""
+    """Return the model to fine-tune, or None, and the tokenizer to use, or None if one is to be learned."""
     base_name, tokenizer_name = names_to_inherit(settings, claim)
     base = open_model(base_name) if base_name else None
     tokenizer = load_tokenizer(tokenizer_name) if tokenizer_name else None
@@ -58,7 +60,7 @@ def inherited(settings: Settings, claim: Claim) -> tuple[StoredModel | None, Tok
 
 
 def names_to_inherit(settings: Settings, claim: Claim) -> tuple[str | None, str | None]:
-    """A run that resumes has its own shape and tokenizer, and needs nothing of the model that it began from."""
+    """Name the base model and the tokenizer. A resumed run has both in its own folder."""
     if not claim.state:
         return settings.init, (settings.init if settings.tokenizer == "auto" else settings.tokenizer)
     own = str(claim.folder.path.absolute())
@@ -67,7 +69,7 @@ def names_to_inherit(settings: Settings, claim: Claim) -> tuple[str | None, str 
 
 
 def resolve_settings(settings: S, given: dict[str, Any], corpus: Corpus, base: StoredModel | None, speed: Speed) -> S:
-    """Every setting of a new run. The rules are in training/recipe.py."""
+    """Choose every unset setting of a new run. The rules are in training/recipe.py."""
     settings = with_known_settings(settings, given, corpus, base)
     return recipe.resolve(settings, corpus, describe_base(base, settings) if base else None, speed)
 
@@ -99,6 +101,7 @@ def describe_base(stored: StoredModel, settings: Settings) -> fine_tuning.Base:
 
 
 def make_plan(claim: Claim, settings: Settings, corpus: Corpus, base: StoredModel | None, speed: Speed) -> Plan:
+    """Put the plan together. For a resumed run, first check that its text, budget and code allow that."""
     has_val_text = len(corpus.val) > 1 or corpus.manifest.get("unscored_bytes")
     require(has_val_text or not settings.val, "--val has no text to score. Name another file.")
     config = settings.model_config(corpus.tokenizer.vocab_size)
@@ -115,7 +118,7 @@ def make_plan(claim: Claim, settings: Settings, corpus: Corpus, base: StoredMode
 
 
 def check_same_text(plan: Plan) -> None:
-    """Other tokens will do only if they come from the run's own files, which the code now reads in another way."""
+    """Refuse to resume on another text. If the same file now gives other tokens, go on with a note."""
     claim, folder = plan.claim, plan.folder.path
     if plan.corpus.manifest["tokens_hash"] == claim.metadata.get("tokens_hash"):
         return
@@ -148,13 +151,14 @@ def check_budget_and_code(plan: Plan, state: State) -> None:
             set_last_run(folder)
     if edited:
         note(f"{folder} goes on from its checkpoint, though the code has been edited since: {edited}.")
-    if edited or state.budget != settings.budget:  # no command alone would train this run again
+    if edited or state.budget != settings.budget:  # from now on only --out finds this run
         claim.metadata.pop("command", None)
     if settings.keep == "best" and not plan.is_finished:
         plan.best_loss = loss_to_beat(folder, bool(edited) or claim.metadata.get("version") != __version__)
 
 
 def loss_to_beat(folder: Path, has_other_code: bool) -> float:
+    """The validation loss of the best model so far, or infinity if the edited code no longer runs that model."""
     kept = model_metadata(folder) if (folder / "config.json").exists() else {}
     if "val_loss" not in kept or kept.get("step") == "0":
         return math.inf
@@ -169,7 +173,7 @@ def loss_to_beat(folder: Path, has_other_code: bool) -> float:
 
 
 def fit_to_device(plan: Plan, runtime: Runtime, given: dict[str, Any]) -> tuple[Plan, Runtime]:
-    """Every process calls this, to agree on a precision that all have, and on a micro-batch that fits in all."""
+    """Choose the device, and a precision and a micro-batch size that suit every process. All of them call this."""
     settings = plan.settings
     device = choose_device(settings.device)
     dtype = training_dtype(settings, device)

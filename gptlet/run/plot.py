@@ -1,4 +1,4 @@
-"""A run's loss curves, in loss.png."""
+"""Plot a run's loss curves, in loss.png."""
 
 import warnings
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ from gptlet.run.folder import read_rows
 
 
 def read_curve(folder: Path, key: str) -> np.ndarray:
-    """(2, points): steps and values. Each of at most 300 points is a mean over neighbouring steps."""
+    """Read a metric as (2, points) steps and values. Each of at most 300 points is a mean over nearby steps."""
     width = 1 + max((row["step"] for row in read_rows(folder)), default=0) // 300
     points = ((row["step"], row[key]) for row in read_rows(folder) if isinstance(row.get(key), int | float))
     means = [np.mean(list(near), axis=0) for _, near in groupby(points, key=lambda point: point[0] // width)]

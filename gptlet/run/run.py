@@ -1,4 +1,4 @@
-"""`Run` is all that the loop in train.py sees of time, disk and terminal."""
+"""`Run` does the training loop's bookkeeping: the budget, logging, checkpoints, and keeping the best model."""
 
 import math
 import shlex
@@ -37,7 +37,7 @@ from gptlet.training.schedule import lr_scale
 
 @contextmanager
 def open_run(plan: Plan, runtime: Runtime) -> Iterator["Run"]:
-    """Around the whole of training: take the folder, say how the run ended, and explain what went wrong."""
+    """Yield a Run, in a locked folder. Afterwards, report how it ended, or what to do if memory ran out."""
     if not plan.claim.stored:
         plan.folder.location = runtime.on_rank0(lambda: take_new_folder(plan.claim, plan.settings.out))
     for folder in (plan.folder.path, plan.corpus.folder):
@@ -59,7 +59,7 @@ def open_run(plan: Plan, runtime: Runtime) -> Iterator["Run"]:
 
 
 class Run:
-    """Every process has one, and calls the same methods in the same order. Only rank 0 writes and prints."""
+    """A run in progress. Every process has one, and calls the same methods in order. Only rank 0 writes and prints."""
 
     def __init__(self, plan: Plan, runtime: Runtime) -> None:
         self.plan, self.corpus, self.runtime = plan, plan.corpus, runtime
@@ -79,7 +79,10 @@ class Run:
         return self.state.step
 
     def track(self, model: GPT, optimizer: Optimizer, **others: Any) -> None:
-        """Restore these if the run resumes, and save them from here on. `others` need `state_dict` and its loader."""
+        """Load these from the checkpoint, if any, and save them in each later one.
+
+        Each of `others` needs `state_dict` and `load_state_dict`.
+        """
         self.model, self.optimizer = model, optimizer
         optimizer.register_step_pre_hook(lambda *_: setattr(self, "is_whole", False))
         self.log = Log(self.plan, self.budget, model)
@@ -125,11 +128,11 @@ class Run:
             self._check_losses(rows[-1])
 
     def evaluation_due(self) -> bool:
-        """`end_step` has decided that."""
+        """Whether to measure the validation loss now. `end_step` has decided that."""
         return self.state.pending_eval is not None and not self.budget.signal
 
     def val_batches(self) -> Batches:
-        """The validation text. It is cut short by Ctrl-C, and `record` then drops the result."""
+        """The batches of validation text. Ctrl-C cuts them short, and `record` then drops the result."""
         rows = self.settings.pass_size(self.runtime.world_size)
         batches = eval_batches(self.corpus.val, self.settings.context, rows, self.settings.eval_tokens, self.runtime)
         return takewhile(lambda _: not self.budget.own_signal, batches)
@@ -169,7 +172,7 @@ class Run:
         return self.step > self.first_step and self.budget.save_due()
 
     def save(self) -> None:
-        """Write a checkpoint, and the latest model too unless a validation loss has chosen one."""
+        """Write a checkpoint. If no best model has been chosen by validation loss, save the latest model too."""
         if self.step == 0:  # there is nothing to keep yet
             return
         self.log.write(self.log.read_steps())
@@ -184,6 +187,7 @@ class Run:
             self.log.refresh()
 
     def finish(self) -> None:
+        """Print the closing sample and summary, or how to resume if the run was stopped."""
         if self.evaluation_due():  # the loop has skipped the last evaluation
             self.record({})
             self.save()
@@ -205,7 +209,7 @@ class Run:
         note(f'{result}.\nTo sample from it: gptlet sample --model {shlex.quote(str(folder))} "Your prompt"')
 
     def out_of_memory(self) -> Error:
-        """Save if the weights are whole, and return the error to raise."""
+        """Save a checkpoint, unless an update was half done, and return the error to raise."""
         if self.is_whole and self.runtime.world_size == 1:
             self.model.zero_grad()
             with suppress(RuntimeError, MemoryError):  # there may be no room for that either
@@ -216,7 +220,7 @@ class Run:
         return Error(f"{cause} To go on from the last checkpoint, run the same command with {way_out}.")
 
     def _write(self, what: str, write: Callable[[], object]) -> bool:
-        """Have rank 0 `write`, and return whether that worked. Only at the start and the end is a failure an error."""
+        """Call `write` on rank 0, and return whether it worked. In mid-run a failure is a note, and not an error."""
 
         def try_twice() -> bool:
             for wait in (0, 2):  # seconds
@@ -252,7 +256,7 @@ class Run:
             note_once(f"The model of {self.plan.folder.path} is not GPT-2 any more, and only this code will run it.")
 
     def _write_model_copy(self) -> None:
-        """For --keep-every."""
+        """Save this step's model in checkpoints/step-N, for --keep-every."""
         folder = self.plan.folder.path / "checkpoints" / f"step-{self.step}"
         folder.parent.mkdir(exist_ok=True)
         with draft_folder(folder) as draft:
@@ -273,12 +277,12 @@ class Run:
                 self.best_loss = row.get("val_loss", math.inf)
 
     def _check_losses(self, row: Row) -> None:
-        """A wild loss is only a reason to look: an edited loss may simply be large, and float16 skips an overflow."""
+        """Check for divergence if a loss is NaN or huge. An edited loss may just be large, so that is no proof."""
         if not all(row.get(key, 0) <= self.loss_limit for key in ("train_loss", "val_loss")):
             self._check_weights()
 
     def _check_weights(self) -> None:
-        """Stop for good if they have diverged, going by the cross-entropy of one window of the training text."""
+        """End the run for good if the weights have diverged, judged by the cross-entropy of one window."""
         batches = eval_batches(self.corpus.train, self.settings.context, 1, self.settings.context, self.runtime)
         loss = evaluate(self.model, batches, self.corpus.tokenizer, self.runtime).get("val_loss", 0)
         always_overflows = self.runtime.scaler.get_scale() < 1  # float16 halves its scale at each overflow
@@ -290,7 +294,7 @@ class Run:
         raise Error(f"{message} Start a new run with a lower --lr.")
 
     def _write_divergence(self, message: str) -> None:
-        """A run that has no model yet gets that of its checkpoint."""
+        """Write diverged.txt. If the run has no model yet, save that of its last good checkpoint."""
         folder = self.plan.folder.path
         write_text(folder / DIVERGED, message + "\n")
         if (folder / CHECKPOINT).exists() and not (folder / WEIGHTS).exists():

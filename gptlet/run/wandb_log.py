@@ -1,4 +1,4 @@
-"""Send Weights & Biases a copy of what the run folder records. It can never cost a run: it goes offline or gives up."""
+"""Log to Weights & Biases (wandb). If that fails or is out of reach, it logs offline or stops. Training goes on."""
 
 import os
 import shlex
@@ -29,7 +29,7 @@ TIMEOUT = 10  # seconds, to start and to finish, unless wandb's own settings say
 
 
 def wandb_config(stored: dict[str, Any], metadata: dict[str, Any], code: Code, parameter_count: int) -> dict[str, Any]:
-    """From a run.toml. A local path is cut to its last part, so that runs from different machines compare."""
+    """wandb's config, from run.toml. A local path is cut to its file name, so that machines compare."""
 
     def short(path: str) -> str:
         return Path(path).name if os.path.isabs(path) else path
@@ -43,13 +43,13 @@ def wandb_config(stored: dict[str, Any], metadata: dict[str, Any], code: Code, p
 
 
 class WandbLog:
-    """A project that is new to the run is first sent all that the folder has recorded so far."""
+    """A wandb run. A project that is new to this run is first sent all the metrics recorded so far."""
 
     def __init__(self, folder: RunFolder, project: str | None, id: str, config: dict[str, Any], wait: float) -> None:
         self.folder, self.config = folder, config
         self.run: Any = None  # wandb's
         self.is_working = False
-        self.is_borrowed = False  # from the calling program, which will finish it
+        self.is_borrowed = False  # whether the calling program opened the wandb run, and will finish it
         with self.optional():
             self._start(project, id, {"init_timeout": TIMEOUT, "finish_timeout": wait})
             if self.is_working and project not in (projects := wandb_projects(folder.path)):
@@ -58,6 +58,7 @@ class WandbLog:
 
     @contextmanager
     def optional(self) -> Iterator[None]:
+        """Turn any failure of wandb into a note."""
         try:
             yield
         except (Exception, SystemExit) as error:  # wandb exits if its helper process has died
@@ -93,7 +94,7 @@ class WandbLog:
         self.is_working = True
 
     def log(self, rows: Iterable[Row]) -> None:
-        """Every evaluation, and every step up to 1,000. Then every tenth, and from 10,000 every hundredth."""
+        """Send every evaluation, and every step up to 1,000. Then every tenth, and from 10,000 every hundredth."""
         with self.optional():
             for row in rows if self.is_working else ():
                 every = 10 if row["step"] < 10_000 else 100
@@ -101,13 +102,13 @@ class WandbLog:
                     self.run.log(row)
 
     def in_background(self, send: Callable[[], object]) -> threading.Thread:
-        """Before wandb takes a file it asks the service, which may be away."""
+        """Call `send` in a thread, since an upload to wandb can block while the service is down."""
         thread = threading.Thread(target=self.optional()(send), daemon=True)
         thread.start()
         return thread
 
     def upload(self, send: Callable[[], object]) -> bool:
-        """Return whether it ended in time."""
+        """Call `send` in a thread, wait up to the timeout, and return whether it ended in time."""
         thread = self.in_background(send)
         thread.join(self.wait)
         return not thread.is_alive()

@@ -1,6 +1,6 @@
-"""A model's weights by name, and whether it is GPT-2. It is if it gives the logits of the plain GPT-2 below.
+"""Check whether a model is still GPT-2, by comparing its logits with those of a reference GPT-2, `gpt2_logits`.
 
-A model that is not is stored with a few logits of its own, by which its code is recognised.
+An edited model is saved with a few of its own logits. On loading, those show whether model/ has the same edit.
 """
 
 import json
@@ -19,12 +19,12 @@ from gptlet.runtime import device_of, own_torch_state
 
 Weights = dict[str, Tensor]
 GELUS = {"gelu_new": "tanh", "gelu": "none"}  # transformers' names, and torch's
-# Differences in the logits, as a share of their size. The last is wider, so that what was saved is never refused.
+# Tolerances for `_error`. Loading allows more than saving, so that a model that was saved is never refused.
 ROUNDING, SAME_WHEN_SAVED, SAME_WHEN_LOADED = 1e-6, 1e-4, 3e-4
 
 
 class _SkipInitialization(TorchFunctionMode):
-    """Drawing random weights that are about to be replaced takes seconds."""
+    """Skip weight initialization, which takes seconds, for weights that are about to be loaded."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(func, "__module__", None) == "torch.nn.init":
@@ -38,14 +38,14 @@ def empty_model(config: GPTConfig, kind: type[GPT] = GPT) -> GPT:
 
 
 def outline_of(config: GPTConfig) -> GPT:
-    """With shapes and no values, since the model may be too large to build."""
+    """A model on the meta device, with shapes and no values, since the real one may not fit in memory."""
     with suppress(RuntimeError), torch.device("meta"):  # which fails if an edited __init__ reads a tensor's values
         return empty_model(config)
     return empty_model(config)
 
 
 def named_weights(model: nn.Module) -> Weights:
-    """Its state dict, in which a tied weight stands once, under its first name."""
+    """The model's state dict, with a tied weight only once, under its first name."""
     weights, seen = {}, set()
     for name, weight in model.state_dict(keep_vars=True).items():
         if id(weight) not in seen:
@@ -55,18 +55,18 @@ def named_weights(model: nn.Module) -> Weights:
 
 
 def adapters_in(model: nn.Module) -> dict[str, Any]:
-    """An adapter, such as LoRA's, trains a change to one weight. It has that weight's name, and can merge into it."""
+    """The model's LoRA adapters, by name. Each has a `weight_name`, and can be merged into that weight."""
     return {name: module for name, module in model.named_modules() if hasattr(module, "merged_into")}
 
 
 def own_weights(model: nn.Module) -> Weights:
-    """All but those of adapters."""
+    """The model's weights, without those of adapters."""
     adapters = tuple(f"{name}." for name in adapters_in(model))
     return {name: weight for name, weight in named_weights(model).items() if not name.startswith(adapters)}
 
 
 def merged_weights(model: nn.Module) -> Weights:
-    """With every adapter's change added in, as a model is saved. The copies are on the CPU, to spare a GPU's memory."""
+    """The weights as they are saved, with adapters merged in. The merged copies are on the CPU."""
     weights = own_weights(model)
     for adapter in adapters_in(model).values():
         weights[adapter.weight_name] = adapter.merged_into(weights[adapter.weight_name]).cpu()
@@ -78,6 +78,7 @@ def count_parameters(model: nn.Module) -> int:
 
 
 def has_gpt2_weights(model: GPT) -> bool:
+    """Whether the model's weights have exactly GPT-2's names and shapes."""
     config, d = model.config, model.config.n_embd
     block = {"ln_1": (d,), "attn.c_attn": (3 * d, d), "attn.c_proj": (d, d)}
     block |= {"ln_2": (d,), "mlp.c_fc": (4 * d, d), "mlp.c_proj": (d, 4 * d)}
@@ -91,7 +92,7 @@ def has_gpt2_weights(model: GPT) -> bool:
 
 
 def gpt2_logits(weights: Weights, n_head: int, gelu: str, ids: Tensor, positions: list[int]) -> Tensor:
-    """(time,) ids to the (positions, vocab) logits of OpenAI's GPT-2. This shares no code with model/."""
+    """The reference GPT-2: (time,) ids to (positions, vocab) logits. It shares no code with model/."""
 
     def weight(name: str) -> Tensor:
         return weights[name].to(ids.device, torch.float32)
@@ -123,7 +124,7 @@ def gpt2_error(model: GPT, weights: Weights, gelu: str, length: int) -> float:
 
 
 def gpt2_activation(model: GPT, weights: Weights) -> str | None:
-    """transformers' name for the GELU with which GPT-2 computes what this model does, or None if it does not."""
+    """If the model is GPT-2, transformers' name for its GELU. None if an edit has changed its logits."""
     if not has_gpt2_weights(model):
         return None
     likelier, other = ("gelu", "gelu_new") if getattr(model.config, "exact_gelu", False) else ("gelu_new", "gelu")
@@ -135,7 +136,7 @@ def gpt2_activation(model: GPT, weights: Weights) -> str | None:
 
 
 def computes_as_saved(model: GPT, activation: str | None, logits: str) -> bool:
-    """With GPT-2's `activation`, or else with the `logits` that were stored for an edited model."""
+    """Whether a loaded model gives the logits of GPT-2 or, with no `activation`, its own stored `logits`."""
     weights = named_weights(model)
     if activation:
         length = model.config.context  # an edit may act only on the later positions
@@ -146,10 +147,11 @@ def computes_as_saved(model: GPT, activation: str | None, logits: str) -> bool:
     theirs = torch.tensor(stored["logits"])
     ours = torch.tensor(few_logits(model, stored["positions"])["logits"])
     is_same = ours.shape == theirs.shape and _error(ours, theirs) <= SAME_WHEN_LOADED
-    return is_same and not gpt2_activation(model, weights)  # a few logits can miss a slight edit, and there is one
+    return is_same and not gpt2_activation(model, weights)  # a few logits could miss that a slight edit is gone
 
 
 def few_logits(model: GPT, positions: list[int] | None = None) -> dict[str, Any]:
+    """A fingerprint of an edited model: a few of its logits on fixed ids."""
     positions = positions or _spread_over(model.config.context)
     _, logits = _probe(model, positions)
     return {"positions": positions, "logits": logits[:, :: model.config.vocab_size // 8].tolist()}
@@ -161,7 +163,7 @@ def _spread_over(length: int) -> list[int]:
 
 
 def _probe(model: GPT, positions: list[int]) -> tuple[Tensor, Tensor]:
-    """Some (time,) ids, and the model's (positions, vocab) logits for them."""
+    """Run the model on fixed ids. Return the (time,) ids and the (positions, vocab) logits."""
     with own_torch_state(device_of(model)), evaluating(model):
         ids = torch.arange(positions[-1] + 1, device=device_of(model)) * 7919 % model.config.vocab_size
         columns = torch.tensor(positions, device=ids.device)
@@ -169,6 +171,6 @@ def _probe(model: GPT, positions: list[int]) -> tuple[Tensor, Tensor]:
 
 
 def _error(ours: Tensor, theirs: Tensor) -> float:
-    """An edit may rule tokens out with -inf, which counts as one more value here."""
+    """The relative difference of two sets of logits. An edit may give -inf, which is replaced by a large number."""
     ours, theirs = (logits.nan_to_num(posinf=1e4, neginf=-1e4) for logits in (ours, theirs))
     return float((ours - theirs).double().norm() / theirs.double().norm().clamp(min=1e-9))

@@ -1,11 +1,13 @@
-"""Sixteen-bit weights for inference, added at load time.
+"""Half-precision (16-bit) weights for inference, added when a model is loaded. Skip this on a first read.
 
-Decoding reads every weight once for each token, so halving them nearly halves its time. There are three modes:
+Decoding reads every weight once for each token, so halving their size nearly halves its time. There are three modes:
 
-products   The matrix products are in 16 bits, and the residual stream, LayerNorm and softmax stay in float32.
-sampling   The same, but only with a KV cache. This is a CPU's default, so its scores are those of float32.
-stream     The residual stream is in 16 bits too, and the head in float32. Uncompiled, a GPU's time goes into launching
-           kernels, and casting around each product would add two thirds as many. An edit may need float32 there.
+products   Matrix products use 16-bit weights. The residual stream, LayerNorm and softmax stay in float32.
+sampling   Like products, but only in passes with a KV cache. This is a CPU's default, so scoring there is float32.
+stream     The residual stream is in 16 bits too, and the head in float32. This is for an uncompiled GPU, where
+           casting around each product would launch two thirds more kernels. An edited model never gets it.
+
+The mean KL divergence of GPT-2 from float32 is 4e-7 with float16 products, 4e-6 as a stream, and over 1e-4 in bfloat16.
 """
 
 from collections.abc import Callable
@@ -34,6 +36,7 @@ def _can_pack(device: torch.device) -> bool:
 
 
 def _product(weight: Tensor, bias: Tensor | None, dtype: torch.dtype, one_row: bool) -> Product:
+    """Return a linear layer as a function that uses 16-bit weights."""
     if one_row:
         return _one_row_product(weight, bias)
     if dtype == torch.float16 and _can_pack(weight.device):  # float16 weights, float32 sums
@@ -46,7 +49,7 @@ def _product(weight: Tensor, bias: Tensor | None, dtype: torch.dtype, one_row: b
 
 
 def _one_row_product(weight: Tensor, bias: Tensor | None) -> Product:
-    """For one row, W x is a sum of W's columns, weighted by x. With AVX-512 that kernel is the fastest."""
+    """Return W x + b for a single row x, as a weighted sum of W's columns: the fastest kernel with AVX-512."""
     n_out, n_in = weight.shape
     padded = F.pad(weight.half(), (0, 0, 0, -n_out % BAG)).view(-1, BAG, n_in)  # (bags, BAG, n_in)
     bags = len(padded)  # each has n_in pieces of columns, and sums them into BAG outputs
@@ -64,7 +67,7 @@ def _one_row_product(weight: Tensor, bias: Tensor | None) -> Product:
 
 
 def _head_product(wte: Tensor, dtype: torch.dtype, one_row: bool) -> Product:
-    """OpenAI's logits sit near -100, where 16 bits are coarse. Their common part stays in float32."""
+    """Return the head with 16-bit weights. The logits' common part, near -100 in GPT-2, stays in float32."""
     mean = wte.mean(dim=0, keepdim=True)
     # Packing is three times as fast in slices, which fit in the processor's cache.
     parts = wte.split(8192 if _can_pack(wte.device) else len(wte))
@@ -73,6 +76,7 @@ def _head_product(wte: Tensor, dtype: torch.dtype, one_row: bool) -> Product:
 
 
 def _in_half_stream(layer: Any, dtype: torch.dtype) -> Product:
+    """Return a layer as a function whose weights, input and output are all in 16 bits."""
     weight = layer.weight.to(dtype)
     if isinstance(layer, nn.Embedding):
         return lambda ids: F.embedding(ids, weight)
@@ -144,7 +148,7 @@ def _to_float32(layer: nn.Module, inputs: tuple[Tensor]) -> Tensor:
 
 
 def _move(model: GPT, device: torch.device, precision: str) -> None:
-    """Where both copies would crowd a GPU, the linear layers keep only their 16-bit weights."""
+    """Move the model to a GPU. If memory is short, the linear layers keep only their 16-bit weights."""
     parameters, free = count_parameters(model), free_memory(device)
     needed = (4 if precision == "float32" else 6) * parameters
     if precision != "float32" and needed > free / 2:
@@ -166,7 +170,8 @@ def place_for_inference(
     if precision == "auto":  # never bfloat16, whose 8 bits of precision do change the results
         parameters = count_parameters(model)
         has_tensor_cores = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (7, 0)
-        is_faster = (_can_pack(device) or has_tensor_cores) and parameters > 10_000_000  # or it fits in the cache
+        is_large = parameters > 10_000_000  # a smaller model fits in the processor's cache
+        is_faster = (_can_pack(device) or has_tensor_cores) and is_large
         is_too_large = device.type != "cpu" and 5 * parameters > free_memory(device)
         precision = "float16" if is_faster or is_too_large else "float32"
     if device.type != "cpu":

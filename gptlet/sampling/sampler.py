@@ -1,6 +1,6 @@
-"""Text in, text out: encode the prompts, put them in batches that fit in memory, and run model/generate.py on those.
+"""Text generation: encode the prompts, put them in batches that fit in memory, and run model/generate.py on those.
 
-tokens/allowed.py says which tokens may be drawn, and those become text again in `Continuation.add`.
+tokens/allowed.py says which tokens may be drawn, and `Continuation.add` turns them back into text.
 """
 
 import operator
@@ -39,7 +39,7 @@ class Sampler:
     model: GPT
     tokenizer: Tokenizer
     use_cache: bool = True
-    inference_mode: bool = True  # it is faster, but a tensor that a model keeps from it can never be trained through
+    inference_mode: bool = True  # faster than no_grad, but tensors made under it cannot be used in training
 
     def stream(self, prompt: str, settings: DrawSettings) -> Iterator[str]:
         """Yield one sample's text as it comes, in whole characters."""
@@ -61,7 +61,7 @@ class Sampler:
             yield from (row.sample() for row in rows)
 
     def encode_prompts(self, prompts: Sequence[str], settings: DrawSettings) -> list[Continuation]:
-        """A row for each prompt, with its ids and nothing drawn yet."""
+        """Return a Continuation for each prompt, with its ids and nothing drawn yet."""
         context = self.model.config.context
         rows = [self.tokenizer.continuation(prompt, settings, context) for prompt in prompts]
         if any(len(row.prompt_ids) > context for row in rows):
@@ -102,7 +102,7 @@ class Sampler:
         return generate(self.model, prompts, cache, sampling, randomness, allowed)
 
     def allowed_tokens(self, rows: list[Continuation]) -> Iterator[Tensor]:
-        """A (batch, vocab) mask for each step. It seldom changes, and is copied to the device only when it does."""
+        """Yield a (batch, vocab) mask for each step. It is copied to the device only when it changes."""
         masks: list[np.ndarray] = []
         while True:
             before, masks = masks, [row.next_mask() for row in rows]
@@ -113,9 +113,9 @@ class Sampler:
             yield allowed
 
     def randomness(self, seed: int | None, mine: slice = slice(0, 1), total: int = 1) -> Iterator[Tensor]:
-        """A random number for each row and token.
+        """Yield a random number for each row, at each step.
 
-        Every batch draws those of all `total` samples and takes its own, so the text does not depend on the batches.
+        Every batch draws the numbers of all `total` samples and takes its own, so the batch size changes no text.
         """
         device = device_of(self.model)
         seed = secrets.randbits(63) if seed is None else seed
@@ -140,13 +140,13 @@ class Sampler:
         free = free_memory(device)
         require(needed < free, f"one sample needs {size(needed)}, more memory than is free. Ask for a shorter one.")
         room = free // 2
-        if device.type == "cpu":  # which is no faster for having more than the weights to work on
+        if device.type == "cpu":  # a CPU gains nothing from a batch that is much larger than the weights
             room = min(room, max(2**27, 8 * count_parameters(self.model)))
         return max(1, room // needed)
 
 
 def cache_works(model: GPT, is_gpt2: bool = False) -> bool:
-    """Whether the KV cache gives the logits of a plain pass. An edit may mix tokens behind its back."""
+    """Whether the KV cache gives the logits of an uncached pass. An edit may mix tokens outside of attention."""
     is_as_released = is_unedited(model)
     if is_gpt2 and is_as_released:
         return True
@@ -178,7 +178,7 @@ def read_prompts(settings: SampleSettings) -> list[str]:
 
 
 def read_prompt(argument: str) -> str:
-    """A lone - stands for standard input, less the line end that echo and editors add."""
+    """Return the prompt for an argument. A lone - reads standard input, less its last line end."""
     if argument == "-":
         require(sys.stdin, "- stands for standard input, which is closed. Give the text itself.")
         return decoded(sys.stdin.buffer.read()).removesuffix("\n")

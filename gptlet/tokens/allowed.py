@@ -1,10 +1,10 @@
-"""Which tokens may come next in a sample, given its bytes so far. There are two rules.
+"""Token masks for sampling: which tokens may come next, given the sample's bytes so far. There are two rules.
 
-Valid UTF-8: a token can end in the middle of a character, and the next one must then go on with that character.
+Valid UTF-8: a token can end in the middle of a character, and the next token must then continue that character.
 
 Token healing: a token carries its space in front, so "Hello world" is "Hello" and " world". A model has hardly ever
-seen the tokens of "Hello ", which end in a lone space. So white space is taken off the end of a prompt, and is then
-owed: only tokens that agree with it may be drawn, until they have spelt it out.
+seen the tokens of "Hello ", which end in a lone space. So white space is taken off the end of a prompt, and called
+`owed`. Only tokens that agree with it may be drawn, until they have spelt it out.
 """
 
 import numpy as np
@@ -17,10 +17,10 @@ class AllowedTokens:
         self.token_bytes = token_bytes  # by id
         # In UTF-8 these bytes only ever go on with a character, and never begin one.
         self.mid_character_ids = [index for index, token in enumerate(token_bytes) if b"\x80" <= token < b"\xc0"]
-        self.masks: dict[tuple[bytes, bytes, tuple[int, ...]], np.ndarray] = {}  # those worked out so far
+        self.masks: dict[tuple[bytes, bytes, tuple[int, ...]], np.ndarray] = {}  # a cache of `mask`
 
     def mask(self, unfinished: bytes, owed: bytes, banned: tuple[int, ...]) -> np.ndarray:
-        """(vocab,): whether each token may follow the `unfinished` bytes of a character."""
+        """A (vocab,) mask of the tokens that may follow a character's `unfinished` bytes, and agree with `owed`."""
         key = (unfinished, owed, banned)
         if key not in self.masks:
             mask = np.zeros(len(self.token_bytes), dtype=bool)
@@ -41,6 +41,6 @@ def can_become_utf8(data: bytes) -> bool:
 
 
 def cut_white_space(prompt: str) -> tuple[str, bytes]:
-    """The part of a prompt to encode, and the white space that is then owed."""
+    """Split a prompt into the part to encode, and its trailing white space (for token healing)."""
     end = max(len(prompt.rstrip()), len(prompt) - MAX_OWED)
     return prompt[:end], prompt[end:].encode()

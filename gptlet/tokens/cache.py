@@ -1,4 +1,4 @@
-"""Where tokens are kept: in the cache, or in a folder of the user's own. A text is tokenized only if neither has it."""
+"""The token cache, and the folders that `gptlet prepare` writes. A text is tokenized only if it is in neither."""
 
 import itertools
 import shutil
@@ -22,13 +22,13 @@ Tokenize = Callable[[Path], tuple[Tokenizer, Manifest]]  # writes shards into a 
 
 @dataclass(frozen=True)
 class Request:
-    """All that decides a text's tokens."""
+    """Everything that decides a text's tokens: the key of the token cache."""
 
     key: str  # a hash of the text's content, and of the code that makes tokens
     name: str  # of the text
-    versions: dict[Path, tuple[int, ...]]  # of the text's files, from before that hash was taken
+    versions: dict[Path, tuple[int, ...]]  # `file_version` of each file, to notice a change during reading
     settings: TextSettings
-    options: tuple[str, ...]  # those of the settings that say how the text is read and split
+    options: tuple[str, ...]  # the names of the settings that affect reading and splitting
     tokenizer: Tokenizer | None  # with None one is learned, of at most `max_vocab` tokens
     max_vocab: int
 
@@ -42,17 +42,20 @@ class Request:
 
 
 def has_option(manifest: Manifest, settings: TextSettings, name: str) -> bool:
-    """An option matches the value that was given for it, and also the one that was then chosen."""
+    """Whether stored tokens fit this setting, which may equal the value given then, or the one chosen then."""
     given, value = manifest.get("options", {}).get(name), getattr(settings, name)
     return (list(value) if isinstance(value, tuple) else value) in (given, manifest.get(name, given))
 
 
 def find_or_write(request: Request, tokenize: Tokenize) -> Path:
-    """The first folder that has these tokens, or is free for them. --out may also replace those of the same paths."""
+    """Return a folder that has the requested tokens. If none has them, call `tokenize` to fill a free one.
+
+    --out may also replace tokens that were prepared from the same paths.
+    """
     out = request.settings.out if isinstance(request.settings, PrepareSettings) else None
     paths = [files.absolute(name) for name in request.settings.text]
     for folder in [files.user_path(out)] if out else _usual_folders(request):
-        with files.locked_beside(folder):  # first, or two commands could both find it free
+        with files.locked_beside(folder):  # before looking, or two commands could both find it free
             manifest = {}
             with suppress(Error, OSError):
                 manifest = files.read_json(folder / MANIFEST)
@@ -92,20 +95,20 @@ def _write(request: Request, tokenize: Tokenize, paths: list[str], folder: Path)
 
 
 def _move_in(draft: Path, folder: Path) -> None:
-    """Replace the folder's tokens, and leave its other files. It lacks a shard until all the rest is in place."""
+    """Replace the folder's tokens, and leave its other files. The first shard moves last, and marks it as whole."""
     folder.mkdir(exist_ok=True)
     for role in ("train", "val"):
         for shard in folder.glob(f"{role}-[0-9][0-9][0-9][0-9].bin"):
             shard.unlink()
     others = [file.name for file in draft.iterdir() if file.name not in (MANIFEST, FIRST_SHARD)]
-    for name in [MANIFEST, *sorted(others), FIRST_SHARD]:  # after a kill, the manifest shows whose the folder is
+    for name in [MANIFEST, *sorted(others), FIRST_SHARD]:  # the manifest first, so a half-made folder is known as ours
         shutil.move(draft / name, folder / name)
 
 
 def prepared_as_asked(
     corpus: Corpus, settings: TextSettings, options: tuple[str, ...], tokenizer: Tokenizer | None
 ) -> Corpus:
-    """Refuse settings that a folder which is prepared already can no longer follow."""
+    """Return a prepared folder's corpus, unless the settings ask for other tokens than it has."""
     folder, model = corpus.folder, settings.tokenizer
     require(not isinstance(settings, PrepareSettings), f"{folder} is prepared already. Train on it.")
     for name in (*options, "val", "vocab_size"):

@@ -1,4 +1,4 @@
-"""From drawn tokens to text: whole characters, and no part of a stop string."""
+"""Detokenizing for a stream: drawn tokens become text, in whole characters and up to a stop string."""
 
 import codecs
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from gptlet.tokens.allowed import AllowedTokens
 class Sample:
     prompt: str
     text: str  # the continuation, without the stop string
-    token_ids: list[int]  # those that were drawn. The first may also hold the white space that the prompt ends in
+    token_ids: list[int]  # the drawn tokens. The first may also hold the prompt's trailing white space
     finish: str  # "length", "stop" or "eot"
 
 
@@ -32,24 +32,24 @@ class Continuation:
         self.token_ids: list[int] = []
         self.finish = "" if self.settings.max_new_tokens else "length"
         self.pieces: list[str] = []
-        self.held = ""  # may yet turn out to be the start of a stop string
-        # It keeps the bytes of an unfinished character, so one that the sample's length cuts short is left out.
+        self.held = ""  # text that may yet turn out to be the start of a stop string
+        # The decoder holds back an unfinished character, so one that the sample's length cuts short is left out.
         self.utf8 = codecs.getincrementaldecoder("utf-8")("replace")
 
     def next_mask(self) -> np.ndarray:
-        """(vocab,): the tokens that may be drawn now."""
+        """A (vocab,) mask of the tokens that may be drawn now."""
         unfinished, _ = self.utf8.getstate()
         is_too_short = len(self.token_ids) < self.settings.min_new_tokens and not self.owed
         return self.allowed.mask(unfinished, self.owed, banned=self.end_ids if is_too_short else ())
 
     def add(self, token: int) -> str:
-        """Take a token, and return the text that is now certain."""
+        """Add a drawn token, and return any new text that is safe to print."""
         data = self.bytes_of(token)
         if self.owed:  # the prompt has those bytes already, so they are no part of the text
             spelt, data = data[: len(self.owed)], data[len(self.owed) :]
             self.utf8.decode(spelt)
             self.owed = self.owed[len(spelt) :]
-            if not data:  # it is all the prompt's, and does not count as a new token
+            if not data:  # the token only spells the prompt's white space, so it does not count as new
                 return ""
 
         self.token_ids.append(token)
@@ -60,7 +60,7 @@ class Continuation:
         return self.release(self.held + self.utf8.decode(data))
 
     def release(self, text: str) -> str:
-        """Return `text` up to a stop string, or up to what may be the start of one."""
+        """Return `text` up to a stop string, and hold back an end that may be the start of one."""
         stops = self.settings.stop if len(self.token_ids) > self.settings.min_new_tokens else ()
         end = len(text)
         if found := [text.index(stop) for stop in stops if stop in text]:

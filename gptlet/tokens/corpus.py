@@ -1,4 +1,8 @@
-"""A corpus is a prepared folder: training and validation ids in files (shards), their tokenizer, and a manifest."""
+"""The tokenized dataset on disk, and the windows that batches are cut from.
+
+A corpus is a folder with the tokenizer's files, manifest.json, and shards: train-NNNN.bin and val-NNNN.bin.
+A shard holds up to 100M bare little-endian ids, with end-of-text before each document.
+"""
 
 import hashlib
 import math
@@ -30,29 +34,29 @@ Batch = tuple[np.ndarray, np.ndarray]  # inputs and targets, each (rows, time)
 
 
 class Tokens:
-    """Shards on disk, read as one long array of ids.
+    """The training or the validation shards, read as one long array of ids.
 
-    A row of a batch is a window of that array, and `rows` are the positions at which such windows start.
-    All are equally long. The methods that say so are there for a subclass whose rows are not.
+    Each row of a batch is a window of that array, and `rows` are the positions at which the windows start.
+    All windows are equally long. `within`, `row_length` and `target_counts` are for subclasses whose rows are not.
     """
 
     def __init__(self, folder: Path, shards: list[dict[str, Any]], id_type: str, tokenizer: Tokenizer) -> None:
         self.folder, self.dtype, self.tokenizer = folder, np.dtype(ID_TYPES[id_type]), tokenizer
         self.paths = [folder.absolute() / Path(shard["file"]).name for shard in shards]
         self.offsets = np.cumsum([0, *(shard["token_count"] for shard in shards)])  # of each shard, and of the end
-        self.epoch_tokens = len(self)  # in one pass over the rows
+        self.epoch_tokens = len(self)  # the tokens in one epoch
         self.byte_count = sum(shard["byte_count"] for shard in shards)  # of the text
 
     def __len__(self) -> int:
         return int(self.offsets[-1])
 
     def __getstate__(self) -> dict[str, Any]:
-        """Another process maps the files for itself."""
+        """Leave the memory maps out when this is sent to another process, which makes its own."""
         return {name: value for name, value in vars(self).items() if name != "maps"}
 
     @cached_property
     def maps(self) -> list[mmap.mmap]:
-        """The operating system reads the parts that are used, so a corpus may be larger than memory."""
+        """Memory-map the shards. Only the parts that are used get read, so a corpus may be larger than memory."""
         maps = []
         for path in self.paths:
             with open(path, "rb") as file:
@@ -60,7 +64,7 @@ class Tokens:
         return maps
 
     def windows(self, starts: np.ndarray, length: int) -> np.ndarray:
-        """(len(starts), length) ids. After the last token comes the first again."""
+        """Read (len(starts), length) ids. A window that passes the last token wraps around to the first."""
         positions = (starts[:, None] + np.arange(length)) % len(self)
         shard_of = np.searchsorted(self.offsets, positions, side="right") - 1
         ids = np.empty(positions.shape, dtype=np.int64)
@@ -74,13 +78,13 @@ class Tokens:
         return ids
 
     def text_hash(self) -> str:
-        """Of the text's length and its first half megabyte, and so the same with any tokenizer."""
+        """A hash of the text's length and its first half megabyte, which is the same with any tokenizer."""
         ids = self.windows(np.array([0]), min(len(self), 2**20))[0].tolist()
         text = b"".join(self.tokenizer.token_bytes[index] for index in ids if index != self.tokenizer.eot)
         return hashlib.sha256(text[: 2**19] + str(self.byte_count).encode()).hexdigest()[:16]
 
     def within(self, context: int) -> "Tokens":
-        """Without the rows that are too long."""
+        """These tokens without the rows that are longer than `context`. A plain text has no such rows."""
         return self
 
     def row_length(self, context: int) -> float:
@@ -88,7 +92,7 @@ class Tokens:
         return context
 
     def training_rows(self, settings: Settings, step: int) -> np.ndarray:
-        """The rows of this step's batch, for all processes together."""
+        """Where each window of this step's batch starts, for all processes together."""
         return window_starts(len(self), settings.context, settings.batch_size, settings.seed, step)
 
     def target_counts(self, rows: np.ndarray, context: int) -> np.ndarray:
@@ -96,22 +100,22 @@ class Tokens:
         return np.full(len(rows), context)
 
     def read(self, rows: np.ndarray, context: int) -> Batch:
-        """A token's target is the token after it."""
+        """Read the (inputs, targets) of these windows. A token's target is the token after it."""
         windows = self.windows(rows, context + 1)  # (rows, context + 1)
         return windows[:, :-1], windows[:, 1:]
 
     def scoring_rows(self, context: int, max_tokens: int) -> np.ndarray:
-        """Windows that do not overlap, so that each token is scored once."""
+        """Where evaluation's windows start. They do not overlap, so that each token is scored once."""
         return context * evenly_spaced(math.ceil((len(self) - 1) / context), max_tokens / context)
 
     def read_to_score(self, rows: np.ndarray, context: int) -> Batch:
-        """End-of-text is not scored, since it is no part of the text."""
+        """Like `read`, but targets that are end-of-text, or past the end, are IGNORE: they are not text."""
         inputs, targets = self.read(rows, min(context, len(self) - 1))
         past_the_end = rows[:, None] + 1 + np.arange(targets.shape[1]) >= len(self)
         return inputs, np.where(past_the_end | (targets == self.tokenizer.eot), IGNORE, targets)
 
     def default_prompt(self, is_fine_tune: bool) -> str:
-        """Left to itself, a fine-tuned model starts as it learned to before. So it is given the text's first words."""
+        """The prompt for samples during training. A fine-tune gets the text's first words, to set its style."""
         if not is_fine_tune:
             return ""
         ids = self.windows(np.array([1]), 12)[0].tolist() + [self.tokenizer.eot]
@@ -139,12 +143,12 @@ class Corpus:
 
 
 def is_prepared(folder: Path) -> bool:
-    """True of a half-made or damaged one too, which must not be read as a folder of texts."""
+    """Whether this is a prepared folder. A half-made or damaged one counts, so that it is never read as text."""
     return (folder / FIRST_SHARD).exists() or ((folder / "merges.txt").exists() and (folder / MANIFEST).exists())
 
 
 def has_shards(folder: Path, manifest: dict[str, Any]) -> bool:
-    """Whether all that the manifest lists are there, at their full size."""
+    """Whether every shard that the manifest lists is there, at its full size."""
     with suppress(KeyError, TypeError, FileNotFoundError):
         id_size = np.dtype(ID_TYPES[manifest["id_type"]]).itemsize
         shards = manifest["train"] + manifest["val"]
@@ -153,7 +157,7 @@ def has_shards(folder: Path, manifest: dict[str, Any]) -> bool:
 
 
 def open_corpus(folder: Path, tokenizer: Tokenizer | None = None, manifest: dict[str, Any] | None = None) -> Corpus:
-    """The tokenizer and the manifest are read from the folder, unless they are given."""
+    """Open a prepared folder. The tokenizer and the manifest are read from it, unless they are given."""
     manifest = manifest or read_json(folder / MANIFEST)
     require(has_shards(folder, manifest), f"{folder} is half prepared or cut short. Delete it and prepare it again.")
     tokenizer = tokenizer or load_tokenizer(str(folder.absolute()))
@@ -193,7 +197,7 @@ def write_shards(chunks: Iterable[np.ndarray], tokenizer: Tokenizer, stem: Path)
 
 
 def hash_tokens(folder: Path, manifest: dict[str, Any]) -> str:
-    """Of the tokenizer, and of all the training files and validation files. A resumed run knows its text by this."""
+    """A hash of the tokenizer and all the shards. A resumed run checks by this that it has the same data."""
     total = hashlib.sha256(manifest["tokenizer_hash"].encode())
     for role in ("train", "val"):
         token_count = sum(shard["token_count"] for shard in manifest[role])

@@ -1,4 +1,4 @@
-"""The order in which training visits the windows of a text: a shuffle of any size, in constant memory."""
+"""Data shuffling: the order in which training visits a text's windows, computed in constant memory."""
 
 from functools import lru_cache
 
@@ -10,10 +10,10 @@ PAGE = 4096  # windows whose places are worked out at once
 
 
 def shuffle(places: np.ndarray, count: int, key: int) -> np.ndarray:
-    """Where a permutation of range(count) sends `places`, found without storing the permutation.
+    """Look up `places` in a random permutation of range(count), without storing the permutation.
 
     A Feistel network permutes all numbers of 2 * `half` bits. Those that land past `count` are
-    sent through it again until they land inside.
+    sent through it again until they land inside (cycle walking).
     """
     half = (count.bit_length() + 1) // 2
     result, outside = places.astype(np.uint64), np.ones(len(places), dtype=bool)
@@ -30,6 +30,7 @@ def shuffle(places: np.ndarray, count: int, key: int) -> np.ndarray:
 
 @lru_cache(maxsize=4)
 def _page(token_count: int, context: int, seed: int, epoch: int, page: int) -> np.ndarray:
+    """The start positions of up to PAGE windows, in the order of this epoch."""
     count = -(-token_count // context)
     places = np.arange(page * PAGE, min((page + 1) * PAGE, count))
     shift = hashed("shift", seed, epoch) % context  # so that each epoch cuts the text elsewhere
@@ -37,7 +38,7 @@ def _page(token_count: int, context: int, seed: int, epoch: int, page: int) -> n
 
 
 def window_starts(token_count: int, context: int, batch_size: int, seed: int, step: int) -> np.ndarray:
-    """An epoch cuts the text into windows and visits each once. Batches run on across epochs."""
+    """Where each window of this step's batch starts. An epoch visits every window once, in a shuffled order."""
     count = -(-token_count // context)
     starts: list[int] = []
     while len(starts) < batch_size:

@@ -1,4 +1,4 @@
-"""From a file's bytes to its characters, however it was packed and saved."""
+"""Read a text file: decompress it, detect its encoding, and decode its bytes to characters."""
 
 import codecs
 import functools
@@ -23,7 +23,7 @@ WITH_MARK = ("utf-8-sig", "utf-16", "utf-32")  # chardet's names for files that 
 
 
 class UnusableFile(Error):
-    """A file that has no text in it. `why` is the cause in a word or two."""
+    """Raised for a file that holds no text. `why` is the cause in a word or two."""
 
     def __init__(self, message: str, why: str) -> None:
         super().__init__(message)
@@ -44,7 +44,7 @@ def read_file(path: Path, name: str, encoding: str | None, notes: list[str]) -> 
 
 
 def built_in_text() -> str:
-    """Python's language reference. It repeats itself, and repeats would flatter the validation loss."""
+    """Python's language reference, less its repeated paragraphs, which would make the validation loss too low."""
     from pydoc_data.topics import topics
 
     paragraphs = (paragraph for topic in topics.values() for paragraph in topic.strip().split("\n\n"))
@@ -58,7 +58,7 @@ def unpacked_name(path: Path) -> Path:
 
 @contextmanager
 def open_bytes(path: Path) -> Iterator[IO[bytes]]:
-    """Unpacked. Given no name, xopen goes by the content: a browser may have unpacked a file that is called .gz."""
+    """Open a file, decompressed. The format is told by content, since a browser may have unpacked a .gz already."""
     with open(path, "rb") as file:
         nameless = io.BufferedReader(io.FileIO(file.fileno(), closefd=False))
         with xopen(nameless, "rb", threads=0, format="zst" if path.suffix == ".zst" else None) as stream:
@@ -67,13 +67,13 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
 
 @contextmanager
 def open_text(path: Path, encoding: str) -> Iterator[TextIO]:
-    """Every kind of line end reads as a newline, and a damaged byte as U+FFFD."""
+    """Open a file as text. Every kind of line end reads as a newline, and a damaged byte as U+FFFD."""
     with open_bytes(path) as stream:
         yield io.TextIOWrapper(stream, encoding, errors="replace", newline=None)
 
 
 def find_encoding(path: Path, name: str, given: str | None, notes: list[str]) -> str:
-    """A guess is added to `notes`. Messages call the file `name`."""
+    """Return the encoding to read a file in, and add any guess to `notes`. Messages call the file `name`."""
     import chardet
 
     try:
@@ -107,7 +107,7 @@ def find_encoding(path: Path, name: str, given: str | None, notes: list[str]) ->
 
 @functools.lru_cache(maxsize=64)
 def _read_through(path: Path, name: str, version: object) -> tuple[bytes, bool]:
-    """Bytes to judge it by, and whether it is all UTF-8. The first byte that is not can come gigabytes in."""
+    """Read a whole file. Return a sample for chardet, and whether every byte of the file is valid UTF-8."""
     decoder = codecs.getincrementaldecoder("utf-8")()
     not_utf8, byte_count, file_size = b"", 0, path.stat().st_size
     try:
@@ -124,7 +124,7 @@ def _read_through(path: Path, name: str, version: object) -> tuple[bytes, bool]:
                 piece = stream.read(SAMPLE)
     except (Error, PermissionError):
         raise
-    except Exception as error:  # each format's library has its own
+    except Exception as error:  # each compression library has its own exceptions
         raise Error(f"{name} is cut short or damaged ({brief(error)}). Get a new copy.") from error
     if not_utf8 and not head.startswith(codecs.BOM_UTF8):
         return not_utf8, False
@@ -132,7 +132,7 @@ def _read_through(path: Path, name: str, version: object) -> tuple[bytes, bool]:
 
 
 def decoded(data: bytes) -> str:
-    """A config or a prompt, as editors and shells save it."""
+    """Decode the bytes of a config file or a prompt, in whatever encoding an editor or a shell saved them."""
     try:
         text = data.decode("utf-8-sig")
     except UnicodeDecodeError:
@@ -146,6 +146,6 @@ def decoded(data: bytes) -> str:
 
 
 def foreign_word(text: str) -> str:
-    """A word by which to judge a guessed encoding: the first that is not ASCII."""
+    """The first word that is not ASCII, from which a user can tell whether a guessed encoding is right."""
     word = re.search(r"\S{0,12}[^\x00-\x7f]\S{0,12}", text)
     return word[0] if word else text[:20].strip()

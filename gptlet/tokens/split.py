@@ -1,7 +1,14 @@
-"""The validation split: cut the text into blocks of about 1 kB, and hash each to a number from 0 to 1.
+"""The train/validation split: cut the text into blocks of about 1 kB, and hash each to a number from 0 to 1.
 
-The blocks below 0.05 are the validation text. A block's content decides where it ends too. So all copies of a passage
-are either trained on or held out, and a text that grows keeps its validation text.
+1. A block is whole lines of one document. Its content decides its hash and where it ends. So copies of a passage are
+   all trained on or all held out, and a text that grows keeps its validation text, but for the blocks at the join.
+2. Blocks whose hash is below 0.05 are held out, each once, up to 10 MB. A block that recurs more often than most is
+   trained on. A text under about 40 kB may have no such block, and then its lowest is held out.
+3. A training block is never cut. With --val, a block that the validation text has too is left out whole.
+4. A validation line that training has too is a leak, so it is not scored. Nor is a block of mostly such lines.
+
+Larger blocks would lower the validation loss, since a model loses its context at each join: distilgpt2 scores Pride
+and Prejudice at 3.95 in blocks of 1 kB, and 3.87 in 4 kB. But with 4 kB, a quarter of 10 kB texts would hold out none.
 """
 
 import hashlib
@@ -26,31 +33,33 @@ LONG_LINE = 4096  # characters. A longer line counts as several, of at most PART
 PART = 512
 WINDOW = 16  # the characters whose checksum decides where such a part ends
 VAL_FRACTION = 0.05
-SHORT_TEXT = 200_000  # bytes. In less, chance alone may hold out nothing, or far too much
+SHORT_TEXT = 200_000  # bytes. In a shorter text, the hashes alone may hold out nothing, or far too much
 MAX_VAL = 10_000_000  # bytes
-SHORT_LINE = 20  # bytes. A shorter line recurs by nature, and is no leak
+SHORT_LINE = 20  # bytes. Shorter lines, such as a speaker's name, repeat in any text and are not a leak
 Reader = Callable[[], Iterator["Block"]]  # each call reads a text from its start
 
 
 class Block:
+    """Consecutive lines of one document, which are trained on or held out together."""
+
     __slots__ = ("document", "lines", "number", "hash", "size")
 
     def __init__(self, lines: list[str], document: object = None, number: int = 0) -> None:
         self.lines = lines  # each with its newline
-        self.document = document or object()  # the blocks of one document share this
-        self.number = number  # among those
+        self.document = document or object()  # the blocks of one document share this object
+        self.number = number  # this block's place in that document
         content = "".join(lines).strip().encode()
         self.size = len(content)
         # From 0 to 1. The blocks of lowest hash are the ones that are held out.
         self.hash = int.from_bytes(hashlib.blake2b(content, digest_size=8).digest()) / 2**64
 
     def continues(self, other: "Block | None") -> bool:
-        """Whether it stands later in the same document."""
+        """Whether this block comes after `other` in the same document."""
         return other is not None and self.document is other.document and self.number > other.number
 
 
 def cut_blocks(pieces: Iterable[str]) -> Iterator[Block]:
-    """A block ends with its document or, once it is half full, after a line that its own checksum picks."""
+    """Cut text into blocks (content-defined chunking). Past half its size, a line's checksum can end a block."""
     document, number = object(), 0
     lines: list[str] = []
     length = 0
@@ -70,7 +79,7 @@ def cut_blocks(pieces: Iterable[str]) -> Iterator[Block]:
 
 
 def cut_lines(pieces: Iterable[str]) -> Iterator[str]:
-    """Each line with its newline, and END_OF_TEXT after each document. It does not matter where the pieces end."""
+    """Yield each line with its newline, and END_OF_TEXT after each document, wherever the pieces were cut."""
     rest = ""
     for piece in chain(pieces, [END_OF_TEXT]):
         *documents, unfinished = (rest + piece).split(END_OF_TEXT)
@@ -86,6 +95,7 @@ def cut_lines(pieces: Iterable[str]) -> Iterator[str]:
 
 
 def short_lines(text: str) -> list[str]:
+    """Split text into lines, and any line longer than LONG_LINE into parts."""
     lines = StringIO(text, newline="\n").readlines()
     if max(map(len, lines), default=0) <= LONG_LINE:
         return lines
@@ -93,7 +103,7 @@ def short_lines(text: str) -> list[str]:
 
 
 def cut_long_line(line: str) -> Iterator[str]:
-    """Each part ends before the space, or else the character, that has the highest checksum in front of it."""
+    """Cut a long line into parts by content: where the preceding characters' checksum is highest, at a space if any."""
     codes = np.frombuffer(line.encode("utf-32-le"), np.uint32)
     sums = np.cumsum((codes * np.uint32(0x9E3779B1)) ** 2, dtype=np.uint32)  # which wrap around, and so are mixed
     checksums = (sums[WINDOW:-1] - sums[: -WINDOW - 1]) >> 1  # [i] is of the WINDOW characters before i + WINDOW + 1
@@ -108,20 +118,20 @@ def cut_long_line(line: str) -> Iterator[str]:
 
 
 class Split:
-    """Read the training blocks first, all or only some. The validation blocks are then those held out on the way."""
+    """Divides a text's blocks. Read `training_blocks` first: that pass sets the validation blocks aside."""
 
     def __init__(self, read: Reader, read_val: Reader | None, settings: TextSettings) -> None:
         self.read, self.read_val, self.allow_overlap = read, read_val, settings.allow_overlap
         asked_for = VAL_FRACTION if settings.val_fraction is None else settings.val_fraction
         self.fraction = 0.0 if read_val else asked_for
-        self.candidates: list[Block] = []  # those of low hash, among which the validation text is chosen
+        self.candidates: list[Block] = []  # blocks of low hash, among which the validation text is chosen
         self.text_size = 0  # bytes that have been read
         self.left_out = 0  # bytes that are not trained on, since --val has them too
-        self.shared: set[int] = set()  # hashes of the lines that both sides have. Scoring them would flatter the model
-        self.unscored = 0  # bytes of those
+        self.shared: set[int] = set()  # hashes of the lines that are in both training and validation text
+        self.unscored = 0  # bytes of validation text that are left out for that reason
 
     def training_blocks(self) -> Iterator[Block]:
-        """Each call reads the text again."""
+        """Yield the blocks to train on. Each call reads the text again."""
         self.candidates, self.text_size, self.left_out = [], 0, 0
         if self.read_val and not self.allow_overlap:
             return self._without(self.read_val())
@@ -131,13 +141,13 @@ class Split:
         return self.read_val() if self.read_val else iter(choose(self.candidates, self.fraction, self.text_size))
 
     def recorded_training_blocks(self, scratch: BinaryIO) -> Iterator[Block]:
-        """`training_blocks`, with a hash of each line written to `scratch`, for `find_shared_lines`."""
+        """Yield `training_blocks`, and write a hash of each line to `scratch` for `find_shared_lines`."""
         for block in self.training_blocks():
             scratch.write(array("q", map(hash, map(str.strip, block.lines))))
             yield block
 
     def unshared_validation_blocks(self, scratch: BinaryIO) -> Iterator[Block]:
-        """The validation blocks without their shared lines. A block that is mostly such lines is left out whole."""
+        """Yield the validation blocks without lines that training has too. Skip a block that is mostly those."""
         self.find_shared_lines(scratch)
         for block in self.validation_blocks():
             unseen = Block([line for line in block.lines if not self.is_shared(line)], block.document, block.number)
@@ -148,6 +158,7 @@ class Split:
                 self.unscored += block.size
 
     def find_shared_lines(self, scratch: BinaryIO) -> None:
+        """Fill `self.shared`, by looking up each training line's hash among those of the validation lines."""
         if self.allow_overlap:
             return
         lines = (line.strip() for block in self.validation_blocks() for line in block.lines)
@@ -161,7 +172,7 @@ class Split:
         return hash(line.strip()) in self.shared
 
     def summary(self) -> dict[str, Any]:
-        """For the manifest."""
+        """What the manifest should record of the text that was left out."""
         notes = []
         if self.left_out:
             notes.append(f"Left {size(self.left_out)} out of training, since the validation text has the same.")
@@ -170,6 +181,7 @@ class Split:
         return {"unscored_bytes": self.unscored, "notes": notes}
 
     def _without(self, val: Iterable[Block]) -> Iterator[Block]:
+        """Yield the text's blocks, except those that the --val text has too."""
         in_val = {block.hash for block in val if block.size >= SHORT_LINE}
         for block in self.read():
             self.text_size += block.size
@@ -181,6 +193,7 @@ class Split:
         require(has_text_left, "--val holds all of the training text. Name another, or add --allow-overlap.")
 
     def _holding_out(self) -> Iterator[Block]:
+        """Yield the training blocks in one pass, and collect the blocks of low hash in `self.candidates`."""
         limit = 1.0  # a block whose hash is below this is a candidate. While the text is short, every block is
         candidates_size = 0
         for block in self.read():
@@ -203,7 +216,7 @@ class Split:
 
 
 def choose(candidates: list[Block], fraction: float, text_size: int) -> list[Block]:
-    """The blocks whose hash is below `fraction`, each once. If there is none, the lowest stands in for them."""
+    """Choose the validation blocks: those whose hash is below `fraction`, each once, or else the lowest one."""
     copies = Counter(block.hash for block in candidates)
     distinct = {block.hash: block for block in candidates}
     usual_copies = statistics.median_high(copies.values()) if copies else 1
@@ -213,7 +226,7 @@ def choose(candidates: list[Block], fraction: float, text_size: int) -> list[Blo
     for _, block in sorted(distinct.items()):
         if (block.hash >= fraction and chosen) or chosen_size + block.size > MAX_VAL:
             break
-        # What a text says more often than the rest, such as the commonest name in a list, must be learned.
+        # A block that recurs more than most, such as the commonest name in a list, stays in the training text.
         if block.size and copies[block.hash] <= usual_copies and chosen_size + block.size <= most:
             chosen.add(block.hash)
             chosen_size += block.size

@@ -1,4 +1,7 @@
-"""From a text's name to its tokens: find it, read it, split it, and tokenize it, unless the cache has it already."""
+"""The data pipeline: find a text, read it, split it and tokenize it, unless the token cache has it already.
+
+docs/text-to-batch.md follows one sentence through it.
+"""
 
 import hashlib
 import math
@@ -69,7 +72,10 @@ def content_hash(path: Path | None) -> str:
 
 
 def load_corpus(text: Text, settings: TextSettings, tokenizer: Tokenizer | None, max_vocab: int = MAX_VOCAB) -> Corpus:
-    """With no tokenizer a prepared folder has its own, and any other text learns one, of at most `max_vocab` tokens."""
+    """Return a text's tokens, from its prepared folder, from the cache, or made now by `tokenize`.
+
+    With no `tokenizer`, one of at most `max_vocab` tokens is learned from the text.
+    """
     if text.path and is_prepared(text.path):
         return prepared_as_asked(open_corpus(text.path), settings, READING, tokenizer)
     key = f"{hashed(text.hash, text.val_hash, tokens_code_hash()):016x}"
@@ -79,13 +85,13 @@ def load_corpus(text: Text, settings: TextSettings, tokenizer: Tokenizer | None,
 
 
 def tokens_code_hash() -> str:
-    """An edit to the code that makes tokens must not be hidden by tokens that were made before it."""
+    """A hash of the code that makes tokens. It is part of the cache key, so an edit there gets fresh tokens."""
     code = code_in(Path(__file__).parent, "tokens")
     return code_hash({name: text for name, text in code.items() if Path(name).stem in MAKE_TOKENS})
 
 
 def tokenize(text: Text, request: Request, folder: Path) -> tuple[Tokenizer, Manifest]:
-    """Write the text's shards into `folder`. Return its tokenizer, and what the manifest should say."""
+    """Split the text, learn a tokenizer if none is given, and write the shards into `folder`."""
     settings, tokenizer = request.settings, request.tokenizer
     notes: list[str] = []
 
@@ -95,7 +101,7 @@ def tokenize(text: Text, request: Request, folder: Path) -> tuple[Tokenizer, Man
     read_val = partial(read, text.val_path) if text.val_path else None
     split = Split(partial(read, text.path), read_val, settings)
     manifest: Manifest = {"form": "text", "text_hash": text.hash, "val_fraction": split.fraction}
-    if tokenizer is None:  # it is learned from the training text alone, which takes a pass of its own
+    if tokenizer is None:  # merges are learned from the training text alone, in an extra pass over it
         sample, length = sample_blocks(split.training_blocks(), BYTES_PER_TOKEN * (settings.max_tokens or math.inf))
         manifest |= vocab_sizes(length, settings.vocab_size, request.max_vocab)
         tokenizer = learn_tokenizer(sample, manifest["vocab_size"])

@@ -1,4 +1,7 @@
-"""Byte-level BPE, run by tiktoken. Its merges are OpenAI's, learned from a text, or none at all."""
+"""The tokenizer: byte-level byte pair encoding (BPE). docs/text-to-batch.md works through three merges.
+
+Hugging Face's `tokenizers` learns the merges, and tiktoken applies them.
+"""
 
 import hashlib
 import json
@@ -20,9 +23,9 @@ from gptlet.tokens.allowed import AllowedTokens, cut_white_space
 from gptlet.tokens.continuation import Continuation
 
 END_OF_TEXT = "<|endoftext|>"  # the token that stands before each document
-# GPT-2's rule for cutting text into words, which merges never cross.
+# GPT-2's pre-tokenizer: the pattern that cuts text into words. A merge never crosses from one word to the next.
 WORDS = r"'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|\s++$|\s+(?!\S)|\s"
-# Tokens do not change if text is cut after this and before a space or a newline.
+# Where text can be cut without changing its tokens: after a word, and before a space or a newline.
 WORD_END = r"\S(?=[ \n])"
 MAX_WORD = 100_000  # tiktoken's pattern overflows its stack on much longer runs of white space
 
@@ -33,7 +36,7 @@ BYTE_OF = {chr(b): b for b in _PRINTABLE} | {chr(256 + i): b for i, b in enumera
 
 
 class Tokenizer:
-    """A merge joins two tokens into a new one. Ids are as OpenAI's: the 256 bytes, each merge, and end-of-text."""
+    """A merge joins two tokens into a new one. The ids are in OpenAI's order: 256 bytes, each merge, end-of-text."""
 
     def __init__(self, merges: Iterable[Iterable[str]]) -> None:
         self.merges = [(left, right) for left, right in merges]
@@ -43,7 +46,7 @@ class Tokenizer:
         self.vocab_size = len(self.vocab)
         self.eot = self.vocab[END_OF_TEXT]
         self.token_bytes = [*self.ranks, END_OF_TEXT.encode()]  # by id
-        self.byte_counts = np.array([*map(len, self.ranks), 0])  # of text, by id. End-of-text stands for none
+        self.byte_counts = np.array([*map(len, self.ranks), 0])  # each token's bytes of text. End-of-text has none
 
     @cached_property
     def bpe(self) -> tiktoken.Encoding:
@@ -62,7 +65,7 @@ class Tokenizer:
         return self.encode_documents(text).tolist()
 
     def encode_documents(self, text: str) -> np.ndarray:
-        """Wherever END_OF_TEXT is spelt out in the text, it is that one token."""
+        """Encode text to ids. Wherever END_OF_TEXT is spelt out in the text, it becomes that one token."""
         first, *documents = text.split(END_OF_TEXT)
         parts = [self.encode_words(first)]
         for document in documents:
@@ -71,7 +74,7 @@ class Tokenizer:
         return np.concatenate(parts)
 
     def encode_words(self, text: str) -> np.ndarray:
-        """By the merges alone, with no special token."""
+        """Encode text to ids by the merges alone, with no special token."""
         text = without_surrogates(text)
         parts, start = [np.zeros(0, dtype=np.uint32)], 0
         while start < len(text):
@@ -89,16 +92,16 @@ class Tokenizer:
         return b"".join(self.token_bytes[index] for index in ids).decode(errors="replace")
 
     def continuation(self, prompt: str, settings: DrawSettings, context: int) -> Continuation:
-        """Encode a prompt, as the start of a sample that has yet to be drawn. An empty one begins a new document."""
+        """Encode a prompt as the start of a sample. An empty prompt is end-of-text, which begins a document."""
         text, owed = cut_white_space(prompt)
         return Continuation(prompt, self.encode(text) or [self.eot], settings, self.allowed, (self.eot,), owed)
 
     def start_and_end_ids(self) -> dict[str, Any]:
-        """As a model's config.json has them."""
+        """The BOS and EOS token ids, for a model's config.json."""
         return {"bos_token_id": self.eot, "eos_token_id": self.eot}
 
     def json_files(self) -> dict[str, Any]:
-        """By name. These are the files of Hugging Face's libraries, so other tools can open a run."""
+        """The content of each Hugging Face tokenizer file, by name, so that other tools can open a run."""
         added = {"content": END_OF_TEXT, "special": True}
         added |= dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
         definition = json.loads(empty_bpe().to_str())
@@ -120,7 +123,7 @@ class Tokenizer:
 
 
 def load_tokenizer(model: str) -> Tokenizer:
-    """`model` is "bytes", a folder, or a name like gpt2."""
+    """Load the tokenizer of `model`: a folder, a name like gpt2, or "bytes" for no merges at all."""
     if model == "bytes":
         return Tokenizer([])
     path = model_folder(model, ["merges.txt"]) / "merges.txt"
@@ -131,7 +134,7 @@ def load_tokenizer(model: str) -> Tokenizer:
 
 
 def learn_tokenizer(texts: Iterable[str], vocab_size: int) -> Tokenizer:
-    """Learn at most `vocab_size` tokens: fewer if the text runs out of pairs that repeat."""
+    """Train BPE on `texts`, up to `vocab_size` tokens. It stops sooner if no pair of tokens repeats."""
     bpe = empty_bpe()
     trainer = tokenizers.trainers.BpeTrainer(
         vocab_size=vocab_size - 1, min_frequency=2, initial_alphabet=list(BYTE_OF), show_progress=False
@@ -151,11 +154,11 @@ def empty_bpe() -> tokenizers.Tokenizer:
 
 
 def hash_tokenizer(vocab: dict[str, int], merges: list[Any], added: list[str], add_prefix_space: bool) -> str:
-    """Equal for tokenizers that give the same ids. Prepared folders store it, so it must not change."""
+    """A hash that is equal for tokenizers that give the same ids. Prepared folders store it: do not change it."""
     meaning = [sorted(vocab.items()), merges, added, add_prefix_space]
     return hashlib.sha256(json.dumps(meaning).encode()).hexdigest()[:16]
 
 
 def without_surrogates(text: str) -> str:
-    """Python and JSON can spell half of a surrogate pair, which UTF-8 cannot. It becomes U+FFFD."""
+    """Replace lone surrogates, which Python and JSON allow but UTF-8 does not, with U+FFFD."""
     return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

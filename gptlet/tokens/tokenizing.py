@@ -1,4 +1,4 @@
-"""From a split's blocks to shards of ids, on every core and in flat memory."""
+"""Tokenize a split's blocks into shards of ids, on every core, in memory that does not grow with the text."""
 
 import heapq
 import math
@@ -18,14 +18,14 @@ from gptlet.tokens.corpus import write_shards
 from gptlet.tokens.split import Block, Split
 from gptlet.tokens.tokenizer import END_OF_TEXT, Tokenizer
 
-MAX_VOCAB = 32_768  # that is chosen unasked
+MAX_VOCAB = 32_768  # the largest vocabulary that is chosen without --vocab-size
 MERGE_SAMPLE = 16_000_000  # bytes of text from which merges are learned
 BYTES_PER_TOKEN = 4  # to judge --max-tokens before there is a tokenizer
 AT_ONCE = 2**16  # bytes that a thread encodes at once
 
 
 def sample_blocks(blocks: Iterable[Block], max_bytes: float) -> tuple[list[str], int]:
-    """Text from all over the blocks' first `max_bytes`, to learn merges from. Also return the bytes that were read."""
+    """Return a sample of the first `max_bytes` of text, to learn merges from, and how much text was read."""
     heap: list[tuple[float, str]] = []  # the blocks of highest hash, which are as good as a random choice
     heap_size = length = 0
     with working("Reading", None):
@@ -42,7 +42,7 @@ def sample_blocks(blocks: Iterable[Block], max_bytes: float) -> tuple[list[str],
 
 
 def vocab_sizes(length: float, given: int | None, max_vocab: int) -> dict[str, int]:
-    """A token should be seen often enough to be learned: 1,536 suit 1 MB of text, and 32,768 suit 1 GB or more."""
+    """Choose the vocabulary size, so that each token is seen often: 1,536 for 1 MB of text, 32,768 from 1 GB."""
     suited = min(MAX_VOCAB, 256 * round(2 + math.sqrt(length) / 256))
     return {"vocab_size": given or min(suited, max_vocab), "vocab_size_for_text": suited}
 
@@ -58,9 +58,9 @@ def write_split(split: Split, tokenizer: Tokenizer, folder: Path, max_tokens: in
 
 
 def join_blocks(blocks: Iterable[Block]) -> Iterator[str]:
-    """The blocks' text in larger chunks, with END_OF_TEXT before each document.
+    """Join blocks into larger chunks of text, with END_OF_TEXT before each document.
 
-    White space at a chunk's end moves to the next chunk. The tokens are then those of the text as a whole.
+    White space at a chunk's end moves to the next chunk, so the tokens are the same as for the text as a whole.
     """
     parts: list[str] = []
     length, previous = 0, None
@@ -79,9 +79,9 @@ def join_blocks(blocks: Iterable[Block]) -> Iterator[str]:
 
 
 def encode_chunks(chunks: Iterator[str], tokenizer: Tokenizer, max_tokens: int | None = None) -> Iterator[np.ndarray]:
-    """The ids of each chunk, up to `max_tokens` in all. Threads are enough, since tiktoken releases Python's lock.
+    """Yield each chunk's ids, up to `max_tokens` in all. Threads run in parallel, since tiktoken releases the GIL.
 
-    A chunk is read only if those before it have too few tokens. So what is read does not depend on the threads.
+    A chunk is read only if those before it may have too few tokens. So what is read does not depend on the threads.
     """
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     wanted, done = max_tokens or sys.maxsize, 0

@@ -23,7 +23,7 @@ COMPILE_FROM_SECONDS = 280
 
 
 def accelerate(model: GPT, settings: Settings, tokens: Tokens, runtime: Runtime) -> nn.Module:
-    """Return what the training step should call. It shares its weights with `model`."""
+    """Return the module for the training step to call. It shares its weights with `model`."""
     choose_products(model, settings, runtime)
     if settings.activation_checkpointing:
         for block in model.h:
@@ -48,7 +48,7 @@ def accelerate(model: GPT, settings: Settings, tokens: Tokens, runtime: Runtime)
 
 
 def _compiled(model: GPT, dynamic: bool) -> nn.Module:
-    """torch compiles at the first call. If that fails, a note says so, and the model's own forward takes over."""
+    """Wrap the model in torch.compile. If compiling fails, at the first call, the uncompiled model takes over."""
     from torch._functorch import config
 
     network: Any = torch.compile(model, dynamic=dynamic)
@@ -70,7 +70,7 @@ def _compiled(model: GPT, dynamic: bool) -> nn.Module:
 
 
 def should_compile(settings: Settings, corpus: Corpus, speed: Speed, runtime: Runtime) -> bool:
-    """Compiling takes a minute or so, and saves a share of the time. So only a run of several minutes repays it."""
+    """Whether to use torch.compile. It takes about a minute, so only a CUDA run of several minutes gains by it."""
     if settings.compile is not None or runtime.device.type != "cuda":
         return bool(settings.compile) and can_compile(runtime.device)
     vocab_size, step_tokens = corpus.tokenizer.vocab_size, settings.batch_size * settings.context
@@ -90,7 +90,7 @@ def _checkpointed_forward(block: nn.Module, *args: Any, **kwargs: Any) -> Tensor
 
 
 def can_compile(device: torch.device) -> bool:
-    """Try it on one addition. If that fails, a note says so."""
+    """Whether torch.compile works here, tried on one addition. If it fails, a note says why."""
     try:
         torch.compile(lambda x: x + 1, dynamic=False)(torch.ones(8, device=device))
     except Exception as error:  # torch raises many kinds

@@ -1,4 +1,4 @@
-"""What a step trains on, which is a pure function of the seed and the step number, and what evaluation scores."""
+"""The data loader. A training batch depends only on the seed and the step number, so resuming needs no loader state."""
 
 import math
 from collections.abc import Iterator
@@ -15,16 +15,18 @@ from gptlet.tokens.corpus import IGNORE, Batch, Tokens
 
 @dataclass
 class MicroBatch:
+    """The part of a batch that goes through the model in one forward and backward pass."""
+
     inputs: Tensor  # (sequences, time)
     targets: Tensor  # the same tokens shifted by one, or only those at `scored`
-    scored: tuple[Tensor, Tensor] | None  # None if every target counts, as in a text. Else their rows and columns
-    fraction: float  # of the targets that a process has in this step: 1/4 for each of 4 equal micro-batches
+    scored: tuple[Tensor, Tensor] | None  # the rows and columns of the scored targets, or None if all are
+    fraction: float  # the weight of this micro-batch's loss: 1/4 for each of 4 equal micro-batches
     seed: int  # for dropout
 
 
 def get_batch(tokens: Tokens, settings: Settings, step: int, runtime: Runtime) -> list[MicroBatch]:
-    """This process's part of a step's batch."""
-    rows = tokens.training_rows(settings, step)  # (batch,)
+    """Read this process's share of a step's batch, cut into micro-batches."""
+    rows = tokens.training_rows(settings, step)  # (batch,): where each window starts
     counts = tokens.target_counts(rows, settings.context)
     fractions = runtime.world_size * counts / counts.sum()  # DDP then takes the mean over processes
     mine = np.arange(runtime.rank, len(rows), runtime.world_size)
@@ -36,11 +38,11 @@ def get_batch(tokens: Tokens, settings: Settings, step: int, runtime: Runtime) -
     for index, part in enumerate(parts):
         inputs, targets = tokens.read(rows[part], settings.context)
         scored = None
-        if (targets == IGNORE).any():  # The costly head skips those. They are found here, to avoid a GPU sync.
+        if (targets == IGNORE).any():  # The head will skip these. They are found on the CPU, to avoid a GPU sync.
             in_rows, in_columns = np.nonzero(targets != IGNORE)
             targets = targets[in_rows, in_columns]
             scored = runtime.to_device(in_rows), runtime.to_device(in_columns)
-        elif settings.compile and len(part) < len(parts[0]):  # a second shape would be compiled anew
+        elif settings.compile and len(part) < len(parts[0]):  # pad, or torch would compile a second shape
             inputs = np.concatenate([inputs, inputs[:1]])
             targets = np.concatenate([targets, np.full_like(targets[:1], IGNORE)])
         fraction = float(fractions[part].sum())
@@ -50,7 +52,7 @@ def get_batch(tokens: Tokens, settings: Settings, step: int, runtime: Runtime) -
 
 
 def eval_batches(tokens: Tokens, context: int, batch_size: int, max_tokens: int, runtime: Runtime) -> Iterator[Batch]:
-    """This process's part of the tokens to score. Past `max_tokens`, evenly spaced rows stand for the whole."""
+    """Yield this process's share of the batches to score. Past `max_tokens`, evenly spaced windows are taken."""
     mine = tokens.scoring_rows(context, max_tokens)[runtime.rank :: runtime.world_size]
     for at in range(0, len(mine), batch_size):
         yield tokens.read_to_score(mine[at : at + batch_size], context)

@@ -1,4 +1,4 @@
-"""Fit embeddings to a text before training: a new model's from its bigrams, and a fine-tune's to its frequencies."""
+"""Initialize embeddings from the text: a new model's from its bigram counts, a fine-tune's from its token counts."""
 
 import numpy as np
 import torch
@@ -11,19 +11,22 @@ from gptlet.tokens.corpus import Tokens
 SAMPLE = 2**20  # tokens
 # To keep the table small, only the commonest tokens have a row, and fewer still a column.
 MAX_ROWS, NEIGHBOURS = 4096, 256
-WINDOWS, LENGTH = 12, 128  # what a model reads, to show what it expects
-TRUST = 0.8  # in the counts. It is less than 1, since training will close part of the gap again
+WINDOWS, LENGTH = 12, 128  # the text that a model reads, to measure which tokens it expects
+TRUST = 0.8  # the share of the frequency gap to close at once. Training closes some of it too
 
 
 def sample_of_text(tokens: Tokens) -> Tensor:
-    """(runs, time) ids, from all over the text."""
+    """Read (runs, time) ids, in runs of up to 1,024 tokens from all over the text."""
     runs = max(1, min(len(tokens), SAMPLE) // 1024)
     starts = np.arange(runs) * (len(tokens) // runs)
     return torch.from_numpy(tokens.windows(starts, min(len(tokens), 1024)))
 
 
 def embeddings_from_text(tokens: Tokens, vocab_size: int, n_embd: int) -> Tensor:
-    """(vocab, n_embd) rows of length 1, or 0 if rare: the left singular vectors of the bigram table."""
+    """Return (vocab, n_embd) embeddings in which tokens with similar neighbours are close.
+
+    They are the left singular vectors (SVD) of a table of bigram counts. A row has length 1, or 0 for a rare token.
+    """
     ids = sample_of_text(tokens)
     counts, order = ids.flatten().bincount(minlength=vocab_size).double().sort(descending=True, stable=True)
     ranks = order.argsort()[ids]  # 0 is the commonest token
@@ -44,7 +47,7 @@ def embeddings_from_text(tokens: Tokens, vocab_size: int, n_embd: int) -> Tensor
 
 
 def sinusoids(context: int, n_embd: int) -> Tensor:
-    """(context, n_embd) rows of length 1. "The token before me" is then a linear map, which attention finds at once."""
+    """Return (context, n_embd) sinusoidal position embeddings, from which attention soon learns to look one back."""
     column = torch.arange(n_embd)
     angle = torch.arange(context)[:, None] * 10_000 ** (-(column - column % 2) / n_embd)
     return torch.where(column % 2 == 0, angle.sin(), angle.cos()) * (2 / n_embd) ** 0.5
@@ -52,20 +55,24 @@ def sinusoids(context: int, n_embd: int) -> Tensor:
 
 @torch.no_grad()
 def start_from_text(model: GPT, tokens: Tokens) -> None:
-    """A little of the random start stays, to tell apart tokens that the sample never showed."""
+    """The "quick" initialization: set wte from the text's bigrams, and wpe to sinusoids.
+
+    These embeddings are far larger than GPT-2's random ones, and the head is tied to them. So a new model bets on each
+    token repeating itself, and its first loss is above ln(vocab). It soon unlearns that, and then learns faster.
+    """
     learned = embeddings_from_text(tokens, *model.wte.weight.shape)
     # The head is tied, so each token starts with a logit of about length * √n_embd for itself.
     length = min(1.5, 17 / model.config.n_embd**0.5)
-    model.wte.weight.mul_(0.3).add_(learned, alpha=length)
+    model.wte.weight.mul_(0.3).add_(learned, alpha=length)  # some noise stays, to tell rare tokens apart
     positions = dict(model.named_parameters()).get("wpe.weight")  # an edited model may have none
     if positions is not None and positions.requires_grad:
         positions.copy_(2 * length * sinusoids(*positions.shape))
 
 
 def match_frequencies(model: GPT, tokens: Tokens, runtime: Runtime) -> None:
-    """Move each token's logit by how much commoner it is in the text than the model expects.
+    """Shift each token's logit by how much commoner the token is in the text than the model expects.
 
-    A short fine-tune reads only a little of its text, but counting all of the text's tokens takes no time.
+    A short fine-tune trains on only a little of its text, whereas counting a million tokens takes no time.
     """
     biases, direction = runtime.on_rank0(lambda: logit_biases(model, tokens))  # so that all processes stay equal
     # GPT-2's head has no bias. But if x · direction is 1, then x · (embedding + bias × direction) has one.
@@ -73,7 +80,7 @@ def match_frequencies(model: GPT, tokens: Tokens, runtime: Runtime) -> None:
 
 
 def logit_biases(model: GPT, tokens: Tokens) -> tuple[Tensor, Tensor]:
-    """A (vocab,) bias for the logits, and an (n_embd,) direction along which every hidden state measures about 1."""
+    """Return a (vocab,) bias for the logits, and an (n_embd,) vector whose dot product with any state is near 1."""
     length, device = min(LENGTH, model.config.context), device_of(model)
     ids = torch.from_numpy(tokens.windows(np.arange(WINDOWS) * len(tokens) // WINDOWS, length)).to(device)
     with evaluating(model):

@@ -1,4 +1,4 @@
-"""How well a model predicts text. This is the plain cross-entropy of the logits, whatever GPT.loss has become."""
+"""The validation loss. It is always the plain cross-entropy of the logits, even if you edit GPT.loss."""
 
 import math
 from collections.abc import Iterable
@@ -15,7 +15,7 @@ Batches = Iterable[Batch]
 
 
 def batch_loss(model: GPT, inputs: Tensor, targets: Tensor, runtime: Runtime) -> Tensor:
-    """The sum over all scored targets."""
+    """The cross-entropy, summed over all scored targets."""
     scored = targets != IGNORE
     with runtime.autocast:
         logits = model(inputs, logits_at=scored)  # (scored targets, vocab)
@@ -35,7 +35,7 @@ def total_loss(model: GPT, batches: Batches, tokenizer: Tokenizer, runtime: Runt
 
 
 def evaluate(model: GPT, batches: Batches, tokenizer: Tokenizer, runtime: Runtime) -> dict[str, float]:
-    """Bits per byte is the one figure that compares across tokenizers. Any key that you add is logged."""
+    """Return the validation loss, and bits per byte, which compares across tokenizers. Any key you add is logged."""
     nats, token_count, byte_count = total_loss(model, batches, tokenizer, runtime)
     if not token_count:
         return {}

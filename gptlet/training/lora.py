@@ -13,10 +13,12 @@ from torch import Tensor, nn
 from gptlet.model.gpt import GPT
 
 MATRICES = ("attn.c_attn", "attn.c_proj", "mlp.c_fc", "mlp.c_proj")
-SCALE = 5  # the paper's alpha / rank. It lets B A move faster than the vectors, which share its learning rate
+SCALE = 5  # the paper's alpha / rank. It lets B A learn faster than the biases, at one learning rate
 
 
 class Adapter(nn.Module):
+    """LoRA's two matrices, A and B, for one linear layer."""
+
     def __init__(self, weight_name: str, n_in: int, n_out: int, rank: int) -> None:
         super().__init__()
         self.weight_name = weight_name  # of W
@@ -24,18 +26,18 @@ class Adapter(nn.Module):
         self.b = nn.Parameter(torch.zeros(n_out, rank))  # so that training starts from the model as it is
 
     def forward(self, x: Tensor) -> Tensor:
-        """Two thin products. Forming B A would cost as much as training W."""
+        """Compute B A x as two thin products. Forming B A itself would cost as much as training W."""
         narrow = SCALE * F.linear(x, self.a)  # (..., rank)
         return F.linear(narrow, self.b)  # (..., n_out)
 
     @torch.no_grad()
     def merged_into(self, weight: Tensor) -> Tensor:
-        """W + B A. It is (in, out) in memory, like the model's file, so that saving needs no further copy."""
+        """Return W + B A. In memory it is (in, out), like the model's file, so saving needs no further copy."""
         return (SCALE * self.a.T @ self.b.T).add_(weight.T).T
 
 
 def add_adapters(model: GPT, rank: int) -> None:
-    """Biases, LayerNorms and positions are small, and go on being trained."""
+    """Freeze each block's four matrices, and give each an adapter. Biases, LayerNorms and positions still train."""
     for name, layer in list(model.named_modules()):
         if name.endswith(MATRICES) and isinstance(layer, nn.Linear):
             layer.weight.requires_grad_(False)

@@ -25,15 +25,17 @@ def is_onednn_faster() -> bool:
 
 
 def training_dtype(settings: Settings, device: torch.device) -> torch.dtype:
+    """The dtype for mixed precision, or float32 for none."""
     if device.type != "cpu":
         return choose_dtype(settings.precision, device)
     if settings.cpu_matmul:
         return choose_dtype(settings.precision, device, bfloat16=settings.cpu_matmul == "bfloat16")
-    # A narrow model's products are too small a part of its work to repay the casts.
+    # In a narrow model, the casts to bfloat16 cost more time than the faster products save.
     return choose_dtype(settings.precision, device, bfloat16=settings.n_embd >= 256)
 
 
 def choose_products(model: GPT, settings: Settings, runtime: Runtime) -> None:
+    """Give the model's linear layers and head the fastest matrix product for this device and dtype."""
     wants_onednn = settings.cpu_matmul == "onednn" if settings.cpu_matmul else is_onednn_faster()
     has_onednn = runtime.device.type == "cpu" and torch.backends.mkldnn.is_available() and not settings.compile
     if runtime.dtype != torch.float32:
@@ -46,6 +48,7 @@ def choose_products(model: GPT, settings: Settings, runtime: Runtime) -> None:
 
 
 def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """F.linear, with its forward and backward products done by oneDNN."""
     if x.ndim < 2 or not x.numel() or x.dtype != torch.float32:  # as an edited model may give
         return F.linear(x, weight, bias)
     return _OneDNNLinear.apply(x, weight, bias)
@@ -85,7 +88,7 @@ class _OneDNNLinear(torch.autograd.Function):
 
 
 def padded_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Tensor cores are fastest on multiples of 64, so in 16 bits on CUDA the vocabulary is padded for the product."""
+    """F.linear for the head. In 16 bits on CUDA it pads the vocabulary to a multiple of 64, for tensor cores."""
     padding = -len(weight) % 64
     if not (padding and weight.is_cuda and bias is None and torch.is_autocast_enabled("cuda")):
         return F.linear(x, weight, bias)
@@ -117,8 +120,8 @@ class CentredHead:
         return mean, (weight - mean).to(self.dtype)
 
     def _centre_once(self, weight: Tensor) -> tuple[Tensor, Tensor]:
-        """Centring would be half of a small fine-tuning step."""
-        row_sums = weight.sum(dim=1)  # which show a change to the weights
+        """Centre a frozen head once and keep the result, since centring is half of a small step's time."""
+        row_sums = weight.sum(dim=1)  # a cheap way to notice a change to the weights
         if self.kept is None or not self.kept[0].equal(row_sums):
             self.kept = (row_sums, *self._centre(weight))
         return self.kept[1:]

@@ -1,4 +1,4 @@
-"""Muon for the blocks' matrices and AdamW for the rest, or AdamW for all."""
+"""The optimizer: Muon for the blocks' matrices and AdamW for the other weights, or AdamW for all."""
 
 import math
 from collections import defaultdict
@@ -12,7 +12,7 @@ from gptlet.settings import Settings
 
 
 def make_optimizer(model: nn.Module, settings: Settings, dtype: torch.dtype) -> Optimizer:
-    """Each group's learning rate is its peak, which train.py scales by the schedule."""
+    """Sort the weights into parameter groups. Each gets its peak learning rate, which `train_step` scales."""
     tokens, positions, matrices, vectors, with_own_lr = [], [], [], [], []
     for_muon = defaultdict(list)  # by shape, and by the number of matrices stacked in the weight
     for name, weight in model.named_parameters():
@@ -62,7 +62,7 @@ def orthogonalize(x: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     x = x / (x.norm(dim=(1, 2), keepdim=True) + 1e-7)
     x = x.to(dtype)  # only now, since a small gradient would be zero in float16
     a, b, c = 3.4445, -4.775, 2.0315
-    for _ in range(5):  # three save a tenth of a small model's time, and lose about as much
+    for _ in range(5):  # three steps would make a small model a tenth faster, and learn about a tenth slower
         gram = x @ x.mT
         polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)  # b gram + c gram²
         x = torch.baddbmm(x, polynomial, x, beta=a)  # a x + polynomial x
@@ -70,10 +70,11 @@ def orthogonalize(x: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
 
 
 class Muon(Optimizer):
-    """Nesterov momentum whose update is orthogonalized (Jordan et al., 2024).
+    """Muon (Jordan et al., 2024): Nesterov momentum, with each matrix's update orthogonalized.
 
-    torch's own Muon takes one matrix at a time and always uses bfloat16, which most CPUs only
-    emulate. A group here is one batch of equal shapes, each weight cut into `parts` matrices.
+    A gradient is mostly a few directions. Orthogonalizing gives every direction an equal step, and learning is faster.
+    torch's own Muon takes one matrix at a time and always uses bfloat16, which most CPUs only emulate.
+    Here a group is one batch of equally shaped weights, each cut into `parts` matrices (3 for Q, K and V).
     """
 
     def __init__(self, groups: list[dict[str, Any]], dtype: torch.dtype, **defaults: float) -> None:

@@ -1,4 +1,8 @@
-"""The rules that choose what the user left unset. `gptlet train --dry-run` prints what they choose."""
+"""The default hyperparameters: model size, batch size, learning rates, weight decay and dropout.
+
+`gptlet train --dry-run` prints them. The rules were fitted on CPU runs of seconds to minutes, and are extrapolated
+for GPUs. They fill in only what the user left unset.
+"""
 
 import math
 from dataclasses import dataclass, replace
@@ -28,14 +32,14 @@ SHAPES = [  # (n_layer, n_embd, context)
 MUON = [(600, 0.03, 0.85), (1500, 0.02, 0.9), (4000, 0.012, 0.9), (math.inf, 0.012, 0.95)]  # (steps, lr, momentum)
 MIN_TOKENS = 32
 MAX_EPOCHS = 40  # past this, more passes over the same text no longer make a better model
-MIN_VAL_TOKENS = 100  # fewer are too noisy a judge to choose a model
+MIN_VAL_TOKENS = 100  # with fewer, the validation loss is too noisy to pick the best model by
 
 
 @dataclass(frozen=True)
 class Speed:
-    """What sizing.py measures, for a budget in minutes."""
+    """How fast this machine trains. sizing.py measures it, to choose a model for --minutes."""
 
-    flops: float = 0  # a second, of all processes, on a very wide model. `efficiency` gives the share of a narrow one
+    flops: float = 0  # FLOP/s of all processes on a very wide model. `efficiency` scales that for a narrow one
     # However little a GPU has to compute, a step lasts until the host has launched its kernels:
     launch_seconds: float = 0  # those of the embeddings, the loss and the optimizer,
     layer_launch_seconds: float = 0  # and those of each layer
@@ -51,7 +55,7 @@ class Speed:
 
 
 def step_budget(settings: Settings, train: Tokens) -> int | None:
-    """A budget in epochs or tokens becomes the fewest steps that cover it. One in minutes has none."""
+    """The steps to train: --steps, or the fewest that cover --epochs or --tokens. None for --minutes."""
     tokens = _tokens_asked_for(settings, train.epoch_tokens)
     if not tokens:
         return settings.steps
@@ -71,7 +75,7 @@ def _tokens_asked_for(settings: Settings, text_tokens: int) -> float | None:
 
 
 def flops_per_token(config: GPTConfig) -> int:
-    """To train GPT-2 of this shape: 6 for each weight in a matrix product, plus attention (PaLM's count)."""
+    """The FLOPs to train on one token: 6 for each weight in a matrix product, plus attention (PaLM's count)."""
     d = config.n_embd
     return 6 * (12 * config.n_layer * d + config.vocab_size) * d + 12 * config.n_layer * d * config.context
 
@@ -82,7 +86,7 @@ def efficiency(n_embd: int) -> float:
 
 
 def max_vocab(settings: Settings, speed: Speed) -> int:
-    """A small budget cannot afford a large head, however long the text is."""
+    """The largest vocabulary to learn. A small time budget cannot afford a large head, however long the text is."""
     if not settings.minutes:
         return MAX_VOCAB
     return max(2560, _power_of_two(4096 * (speed.flops * 60 * settings.minutes / 1e13) ** 0.25))
@@ -93,7 +97,7 @@ def _power_of_two(value: float) -> int:
 
 
 def affordable_tokens(settings: Settings, text_tokens: int, vocab_size: int, speed: Speed) -> float:
-    """The tokens to size a model for. The number of --steps is ignored: it is sized for up to 4 passes of the text."""
+    """The training tokens to size a model for. With --steps, whatever their number, that is up to 4 epochs."""
     if tokens := _tokens_asked_for(settings, text_tokens):
         return tokens
     if not settings.minutes:
@@ -102,15 +106,15 @@ def affordable_tokens(settings: Settings, text_tokens: int, vocab_size: int, spe
     if settings.batch_size:
         step_tokens = settings.batch_size * settings.context
         tokens = step_tokens * seconds / speed.step_seconds(config, step_tokens)
-    else:  # it will be made large enough to keep the device busy
+    else:  # the batch will be made large enough to keep the device busy
         tokens = seconds / speed.token_seconds(config)
     return min(tokens, settings.max_epochs * text_tokens)
 
 
 def resolve(settings: S, corpus: Corpus, base: Base | None, speed: Speed) -> S:
-    """Fill in the settings of a new run: its shape, then its batch size, then how it learns.
+    """Fill in the settings of a new run: the model's shape, then the batch size, then the optimizer's settings.
 
-    `base` is the model to fine-tune, whose shape they have already.
+    `base` is the model to fine-tune, if any. The settings then have its shape already.
     """
     text_tokens, vocab_size = corpus.train.epoch_tokens, corpus.tokenizer.vocab_size
     if text_tokens < MIN_TOKENS:
@@ -149,10 +153,10 @@ def resolve(settings: S, corpus: Corpus, base: Base | None, speed: Speed) -> S:
 
 
 def _choose_shape(settings: S, text_tokens: int, vocab_size: int, speed: Speed) -> S:
-    """The largest that gets enough tokens for its weights, and has enough text for them.
+    """Choose the largest of SHAPES that the budget can train, and that has enough text for its weights.
 
-    On a text that is read many times, too small a shape costs little and too large a one much. So --minutes, which goes
-    by a noisy timing, asks for more passes before it takes a deeper one.
+    Over many epochs, too small a model costs little and too large a one overfits. So --minutes, which goes by a noisy
+    timing, asks for more epochs before it takes a deeper model.
     """
     shapes = [with_shape(settings, layers, width, min(context, text_tokens // 8)) for layers, width, context in SHAPES]
     chosen, passes = shapes[0], 0.0
@@ -171,7 +175,7 @@ def _choose_shape(settings: S, text_tokens: int, vocab_size: int, speed: Speed) 
 
 
 def with_shape(settings: S, n_layer: int, n_embd: int, context: int) -> S:
-    """What the user has set of the shape stays."""
+    """Fill in the depth, width, heads and context, except those that the user has set."""
     if settings.n_head:
         n_embd = math.ceil(n_embd / settings.n_head) * settings.n_head
     n_embd = settings.n_embd or n_embd
@@ -184,12 +188,12 @@ def with_shape(settings: S, n_layer: int, n_embd: int, context: int) -> S:
 def _least_step_tokens(settings: Settings) -> int:
     if settings.init:  # in a given time, a fine-tune gains more from many steps than from large ones
         return 256 if settings.minutes else 512
-    return 512 if settings.n_embd < 128 else 1024  # or Muon's own work would weigh too much
+    return 512 if settings.n_embd < 128 else 1024  # in smaller steps, Muon would take too much of the time
 
 
 def batch_size(settings: Settings, min_tokens: int, tokens: float, text_tokens: int, speed: Speed) -> int:
-    """A longer run has larger steps, of at least `min_tokens`."""
-    if settings.minutes:  # a GPU takes no less time over smaller steps than these, so they would not fit the budget
+    """Choose the batch size. It grows with the run's `tokens`, and a step has at least `min_tokens`."""
+    if settings.minutes:  # a GPU's step has a shortest time, so too many small steps would overrun the budget
         share_of_budget = speed.shortest_step(settings.n_layer) / (60 * settings.minutes)
         min_tokens = max(min_tokens, round(2**0.5 * tokens * share_of_budget))  # √2, since it is rounded below
     step_tokens = min(max(min_tokens, 0.22 * tokens**0.6), 2**19, text_tokens / 4)
@@ -197,10 +201,11 @@ def batch_size(settings: Settings, min_tokens: int, tokens: float, text_tokens: 
 
 
 def _eval_tokens(settings: Settings, tokens: float, val_tokens: int, vocab_size: int) -> int:
-    if settings.val and not settings.init and val_tokens <= 0.8 * tokens:  # the user's own is worth scoring whole
+    """How many validation tokens to score at each evaluation."""
+    if settings.val and not settings.init and val_tokens <= 0.8 * tokens:  # score all of --val, if that is affordable
         return max(1, val_tokens)
     affordable = 0.15 * tokens  # a forward pass costs under a third of a training pass, so this is 5% of the budget
-    if settings.lora:  # whose training pass is cheaper, and whose original is scored too
+    if settings.lora:  # LoRA's steps are cheaper, and the base model is evaluated too
         affordable /= 2
     if not settings.minutes:
         affordable = max(affordable, 1e13 / flops_per_token(settings.model_config(vocab_size)))
@@ -208,18 +213,19 @@ def _eval_tokens(settings: Settings, tokens: float, val_tokens: int, vocab_size:
 
 
 def _from_scratch(settings: S, tokens: float, text_tokens: int, muon_follows_lr: bool) -> S:
+    """Choose the learning rates, weight decay, dropout and momentum of a new model."""
     steps = tokens / (settings.batch_size * settings.context)
     epochs = tokens / text_tokens
     short = steps < 4000
     muon = settings.optimizer != "adamw"
     lr = 0.015 * (64 / settings.n_embd) ** 0.8 if muon else 0.5 / settings.n_embd
     settings = fill(settings, lr=rounded(lr))
-    if settings.initial_weights == "quick":  # its sinusoids are nearly right already
+    if settings.initial_weights == "quick":  # sinusoidal position embeddings need little training
         settings = fill(settings, position_lr=rounded(settings.lr / 5))
-    # The more often the text repeats, the more it takes to keep a model from learning it by heart.
+    # Against overfitting, weight decay and dropout grow with the number of epochs.
     weight_decay = rounded(min(0.3, max(0.01, 0.025 * epochs))) if muon else 0.1
     if muon and settings.weight_decay is None:
-        max_decay = min(3, 2 * epochs / steps / (settings.lr or 1))  # so that an embedding lasts half an epoch
+        max_decay = min(3, 2 * epochs / steps / (settings.lr or 1))  # decay's time constant is half an epoch at least
         settings = fill(settings, embedding_decay=max(weight_decay, rounded(min(max_decay, 0.14 * (epochs - 1)))))
     settings = fill(settings, weight_decay=weight_decay, dropout=rounded(min(epochs, 40) / 300) if epochs > 10 else 0.0)
     _, muon_lr, momentum = next(row for row in MUON if steps < row[0])

@@ -1,4 +1,4 @@
-"""What this machine can do: how fast it trains, which sizes --minutes, and what micro-batch fits in its memory."""
+"""Measure the machine: its training speed, to size a model for --minutes, and the micro-batch that fits its memory."""
 
 import time
 from collections.abc import Callable
@@ -27,8 +27,8 @@ TrainStep = Callable[..., object]
 
 
 def measure_speed(settings: Settings, train_step: TrainStep, world_size: int) -> Speed:
-    """From a few calls of train.py's own step, on a small model. No budget but --minutes may depend on this."""
-    device = choose_device(settings.device)  # which refuses one that is not there, before any work
+    """Time a few calls of `train_step` on a small model. Only --minutes is timed, so other budgets repeat."""
+    device = choose_device(settings.device)  # so that a missing device is reported before any work
     if not settings.minutes:
         return Speed()
     for n_embd, step_flops in TRIALS:
@@ -38,16 +38,16 @@ def measure_speed(settings: Settings, train_step: TrainStep, world_size: int) ->
         if (seconds := _step_seconds(trial, train_step, rows, device)) >= LONG_ENOUGH:
             break
     flops = world_size * rows * sequence_flops / seconds / recipe.efficiency(trial.n_embd)
-    if device.type == "cpu":  # which launches nothing, and whose overhead `recipe.efficiency` covers
+    if device.type == "cpu":  # a CPU launches no kernels, and `recipe.efficiency` covers its overhead
         return Speed(flops)
-    trial = _trial_settings(settings, TRIALS[0][0])  # On a GPU, steps on one short sequence are all launching.
+    trial = _trial_settings(settings, TRIALS[0][0])  # a step on one short sequence times only kernel launches
     one, three = (_step_seconds(replace(trial, n_layer=n_layer), train_step, 1, device) for n_layer in (1, 3))
     each_layer = min(max(0, three - one) / 2, one)
     return Speed(flops, one - each_layer, each_layer)
 
 
 def _trial_settings(settings: Settings, n_embd: int) -> Settings:
-    """One block, with the run's own options, and its own width if that is known and quick to try."""
+    """Settings for the model to time: one block, with the run's options, and its width if that is small."""
     if (settings.n_embd or 0) > 768:
         settings, n_embd = replace(settings, n_embd=None, n_head=None), 768  # type: ignore[arg-type]
     settings = recipe.with_shape(replace(settings, n_layer=1, context=CONTEXT, dropout=0.0), 1, n_embd, CONTEXT)
@@ -58,7 +58,7 @@ def _trial_settings(settings: Settings, n_embd: int) -> Settings:
 
 
 def _step_seconds(settings: Settings, train_step: TrainStep, rows: int, device: torch.device) -> float:
-    """The best of a few, since noise only ever adds, and the first also sets things up."""
+    """The shortest of a few timed steps. Noise only ever adds time, and so does the first step's set-up."""
     runtime = Runtime(device, training_dtype(settings, device))
     times: list[float] = []
     with own_torch_state(device, tf32=True):
@@ -76,7 +76,7 @@ def _step_seconds(settings: Settings, train_step: TrainStep, rows: int, device: 
 
 
 def require_time_for_a_step(settings: Settings, given: dict[str, Any], speed: Speed) -> None:
-    """Before the text is tokenized. What is still unset counts at its smallest, so the margin is wide."""
+    """Refuse, before tokenizing, a model so large that one step would take far longer than --minutes."""
     if settings.minutes and given.keys() & {"batch_size", "context", "n_layer", "n_embd"}:
         config = GPTConfig(257, settings.context or 32, settings.n_layer or 1, 1, settings.n_embd or 64)
         seconds = (settings.batch_size or 1) * config.context * recipe.flops_per_token(config) / speed.flops
@@ -85,16 +85,17 @@ def require_time_for_a_step(settings: Settings, given: dict[str, Any], speed: Sp
 
 
 def _refuse(settings: Settings, message: str) -> None:
+    """Raise an error or, in a dry run, only print it."""
     require(settings.dry_run, message)
     note(f"This run would be refused here: {message}")
 
 
 def memory_needs(config: GPTConfig, parameters: int, settings: Settings, runtime: Runtime) -> tuple[float, float]:
-    """Estimated bytes: those that training always needs, and those for each sequence in a micro-batch."""
+    """Estimate training's memory in bytes: the fixed part, and the part for each sequence in a micro-batch."""
     # Weights, gradients and two moments (or Muon's one and its work space), all in float32. DDP adds its buckets.
     fixed = (20 if runtime.world_size > 1 else 16) * parameters
     fixed += 12 * config.vocab_size * config.n_embd  # the tied weights get a gradient as the head and as embeddings
-    if settings.lora:  # A frozen weight has none of those but itself, and in mixed precision its 16-bit copy.
+    if settings.lora:  # A frozen weight has no gradient or moments, but in mixed precision it has a 16-bit copy.
         fixed = (4 if runtime.dtype == torch.float32 else 6) * parameters
         adapters = 16 * config.n_layer * config.n_embd * settings.lora  # a block's four matrices have 16 widths in all
         fixed += 20 * adapters
@@ -120,7 +121,7 @@ def memory_needs(config: GPTConfig, parameters: int, settings: Settings, runtime
 def micro_batch_for(
     fixed: float, each: float, parameters: int, settings: Settings, runtime: Runtime, is_given: bool
 ) -> int:
-    """As many sequences as fit in every process. An estimate can be too careful, so a size that is given is tried."""
+    """Choose the micro-batch size that fits in every process. A size that the user gave is tried as it is."""
     device, free = runtime.device, free_memory(runtime.device)
     if fixed + each >= free:
         cause = f"training needs about {size(fixed + each)}, and {size(free)} is free."
