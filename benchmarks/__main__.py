@@ -8,7 +8,10 @@ from gptlet import Error
 from gptlet.runtime import choose_device
 
 NAMES = ("sampling", "training", "busy", "cache", "kernels", "prepare", "quality", "pairs", "precision")
-parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Time gptlet beside its rivals.")
+DESCRIPTION = """Time gptlet beside its rivals, which take turns. Run it from the top of a clone, with gptlet[dev]
+installed. Most benchmarks download gpt2. llama.cpp takes part if its llama-batched-bench is on the PATH: build that for
+your processor, since a packaged one can be several times slower."""
+parser = argparse.ArgumentParser(prog="python -m benchmarks", description=DESCRIPTION)
 parser.add_argument("which", nargs="*", help=f"any of {', '.join(NAMES)}. Unset: the first two")
 parser.add_argument("--device", default="auto")
 parser.add_argument("--rounds", type=int, default=3, help="turns for each rival, or seeds for a budget under 10 s")

@@ -157,7 +157,7 @@ class Settings(TextSettings, GPTConfig):
 class PrepareSettings(TextSettings):
     """Tokenize TEXT once, into a folder that `gptlet train` takes as its TEXT."""
 
-    out: str = option()  # Where to write. Unset: data/NAME.
+    out: str = option()  # Where to write. Only tokens of the same paths are replaced there. Unset: data/NAME.
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Which text is held out, by the properties that docs/data.md promises."""
+"""Which text is held out, by the properties that gptlet/tokens/split.py promises."""
 
 import os
 import random

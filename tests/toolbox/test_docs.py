@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import shutil
 import textwrap
 from pathlib import Path
@@ -10,7 +11,9 @@ import pytest
 import torch
 from helpers import POSIX, ROOT, config_of, hub_model, rows
 
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "data/README.md", *sorted(ROOT.glob("docs/*.md"))]
+from gptlet.tokens.tokenizer import load_tokenizer
+
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "data/README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 README = PAGES[0].read_text("utf-8")
 TOUR = ROOT / "docs/tour.ipynb"
 
@@ -44,9 +47,28 @@ def test_the_readme_links_to_every_page():
     assert {page.name for page in ROOT.glob("docs/*.*")} <= set(re.findall(r"\(docs/([\w.-]+)", README))
 
 
+def test_the_toolboxs_index_links_to_each_of_its_pages():
+    index = ROOT / "docs/toolbox/README.md"
+    assert {page.name for page in index.parent.iterdir()} - {index.name} <= set(
+        re.findall(r"\((\w+\.md)", prose(index))
+    )
+
+
+def test_the_flags_that_the_docs_name_exist(cli, capsys):
+    for command in ("train", "sample", "runs", "eval", "attention", "export", "cache"):
+        with pytest.raises(SystemExit):
+            cli(command, "--help")
+    known = {*re.findall(r"--[\w-]+", capsys.readouterr().out), "--help", "--seconds", "--jinja"}
+    pages = [
+        page for page in PAGES if page.name not in ("CHANGELOG.md", "nanogpt.md")
+    ]  # these name flags that are gone
+    named = {name for page in pages for name in re.findall(r"`(--[\w-]+)", prose(page))}
+    assert len(named) > 30 and named <= known
+
+
 def test_the_pages_that_the_code_names_exist():
     files = [*ROOT.glob("*.py"), *ROOT.glob("model/*.py"), *ROOT.glob("gptlet/**/*.py"), *ROOT.glob("configs/*.toml")]
-    named = {name for file in files for name in re.findall(r"docs/[\w-]+\.md", file.read_text("utf-8"))}
+    named = {name for file in files for name in re.findall(r"docs/[\w/-]+\.md", file.read_text("utf-8"))}
     assert named and [name for name in named if not (ROOT / name).exists()] == []
 
 
@@ -60,24 +82,36 @@ def test_the_readmes_line_counts_are_about_true():
         files = {file.resolve() for pattern in patterns for file in ROOT.glob(pattern)}
         return sum(file.read_bytes().count(b"\n") for file in files)
 
-    core = ["train.py", "model/*.py"]
+    core = ["train.py", "sample.py", "model/*.py"]
+    core += [f"gptlet/tokens/{name}.py" for name in ("text", "split", "tokenizer", "corpus")]
     core += [f"gptlet/training/{name}.py" for name in ("batches", "optimizer", "schedule", "evaluate")]
-    whole = lines(*core, "sample.py", "data/*.py", "gptlet/**/*.py")
-    ours = " ".join(re.findall(r"(?m)^\| Lines [^|]*\| ([^|]*)", README))
-    stated = [int(number.replace(",", "")) for number in re.findall(r"\d[\d,]*", ours)]
-    assert stated == pytest.approx([lines(*core), whole, whole - lines("gptlet/toolbox/**/*.py")], rel=0.1)
+    whole = lines(*core, "data/*.py", "gptlet/**/*.py")
+    ours = re.findall(r"(?m)^\| Lines [^|]*\| ([\d,]+)", README) + re.findall(r"([\d,]+) of those lines", README)
+    stated = [int(number.replace(",", "")) for number in ours]
+    assert stated == pytest.approx([whole - lines("gptlet/toolbox/**/*.py"), whole, lines(*core)], rel=0.1)
 
 
-@pytest.mark.parametrize("name", ["attention.md", "training-step.md", "decoding-step.md"])
+@pytest.mark.parametrize("name", ["text-to-batch.md", "attention.md", "training-step.md", "decoding-step.md"])
 def test_a_walk_through_prints_what_it_says(name, capsys):
     hub_model("gpt2")
     page, variables = (ROOT / "docs" / name).read_text("utf-8"), {}
     steps = re.findall(r"```python\n(.*?)```\n\n```text\n(.*?)```", page, re.DOTALL)
-    assert len(steps) == page.count("```python") > 3
+    assert len(steps) == page.count("```python") >= 3
     with torch.enable_grad():  # which also undoes a page's own change of that mode
         for code, shown in steps:
             exec(code, variables)
             assert capsys.readouterr().out == shown
+
+
+def test_the_walk_through_ends_with_the_score_that_it_shows(cli):
+    hub_model("gpt2")
+    page = (ROOT / "docs/text-to-batch.md").read_text("utf-8")
+    [(command, shown)] = re.findall(r"```sh\ngptlet (.*)\n```\n\n```text\n(.*\n)", page)
+    status, out, _ = cli(*shlex.split(command), "--device=cpu")
+    assert status == 0 and out.split()[1:] == shown.split()[1:]
+    assert float(out.split()[0]) == pytest.approx(float(shown.split()[0]), abs=0.002)
+    [(count, word)] = re.findall(r'GPT-2 needs (\d+) for "(.*)"', page)
+    assert len(load_tokenizer("gpt2").encode(word)) == int(count)
 
 
 def test_the_tour_is_committed_without_outputs():

@@ -172,7 +172,7 @@ def _filled(row: list[str]) -> list[str]:
 
 
 def _find_header(lines: list[str], wanted: str) -> tuple[int, str]:
-    """The header's line and the delimiter, by the rule in docs/data.md. csv.Sniffer is led astray by prose."""
+    """The header's line, and its delimiter: the one that it has most of. csv.Sniffer is led astray by prose."""
     first = next((at for at, line in enumerate(lines) if not ASIDE.match(line)), 0)
     for at, line in islice(enumerate(lines), first, first + 20):
         unquoted = re.sub('"[^"]*"', "", line)
