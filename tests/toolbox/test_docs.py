@@ -55,10 +55,11 @@ def test_the_toolboxs_index_links_to_each_of_its_pages():
 
 
 def test_the_flags_that_the_docs_name_exist(cli, capsys):
+    known = {"--help", "--seconds", "--jinja"}  # the last two are a benchmark's and llama.cpp's
     for command in ("train", "sample", "runs", "eval", "attention", "export", "cache"):
         with pytest.raises(SystemExit):
             cli(command, "--help")
-    known = {*re.findall(r"--[\w-]+", capsys.readouterr().out), "--help", "--seconds", "--jinja"}
+        known.update(re.findall(r"--[\w-]+", capsys.readouterr().out))
     pages = [
         page for page in PAGES if page.name not in ("CHANGELOG.md", "nanogpt.md")
     ]  # these name flags that are gone
