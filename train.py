@@ -42,7 +42,7 @@ def plan_run(given: dict[str, Any], folder: RunFolder, world_size: int) -> Plan:
     code = edits.trainer_code(__file__)
     claim = find_run(folder, Settings, given, text.name, hashes, code)  # a run to resume, or a new one
     settings = settings_for(Settings, given, claim)  # a resumed run has its stored settings
-    base, tokenizer = inherited(settings, claim)  # the --init model and a given tokenizer, or None for each
+    base, tokenizer = inherited(settings, claim)  # the --init model and the --tokenizer. Each may be None
 
     speed = sizing.measure_speed(settings, train_step, world_size)  # to size the model, if the budget is --minutes
     sizing.require_time_for_a_step(settings, given, speed)
@@ -87,7 +87,7 @@ def train_step(
         model.require_backward_grad_sync = micro is batch[-1]  # type: ignore[assignment]
         with runtime.autocast:
             loss = model(micro.inputs, micro.targets, logits_at=micro.scored)
-        # Gradient accumulation: weighted by its share of the batch, each micro-batch's loss adds up to the mean loss.
+        # Gradient accumulation: weight each loss by its share of the batch, so that their sum is the batch's mean loss.
         loss = loss * micro.fraction
         scaler.scale(loss).backward()
         train_loss += loss.detach()
@@ -104,7 +104,7 @@ def train_step(
 
 
 def train(run: Run, model: GPT | None = None) -> None:
-    """The training loop. `run` looks after the clock, the run folder and the terminal."""
+    """The training loop. `run` has the clock, the folder and the terminal. `runtime` has the device and the dtype."""
     settings, corpus, runtime = run.settings, run.corpus, run.runtime
     torch.default_generator.manual_seed(hashing.hashed("weights", settings.seed))
     model = model or initial_model(run.plan)
@@ -112,7 +112,7 @@ def train(run: Run, model: GPT | None = None) -> None:
         lora.add_adapters(model, settings.lora)
     model.to(runtime.device)
     optimizer = make_optimizer(model, settings, runtime.dtype)  # or any torch optimizer
-    run.track(model=model, optimizer=optimizer)  # load the checkpoint, if any, and save these in later ones
+    run.track(model=model, optimizer=optimizer)  # restore them if resuming, and put them in each checkpoint
     network = accelerate(model, settings, corpus.train, runtime)  # `model`, wrapped by torch.compile or DDP if need be
 
     run.start()

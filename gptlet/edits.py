@@ -10,7 +10,7 @@ import gptlet.model
 from gptlet.files import PACKAGE, draft_folder, numbered
 
 Code = dict[str, str]  # each file's text, by its path in a clone
-RELEASED_MODEL = "966d67ca96bbc483"  # `model_hash()` of model/ as it is released. A test keeps it true
+RELEASED_MODEL = "c5c657196386cdb2"  # `model_hash()` of model/ as it is released. A test keeps it true
 
 
 def model_hash() -> str:

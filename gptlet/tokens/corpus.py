@@ -1,7 +1,7 @@
-"""The tokenized dataset on disk, and the windows that batches are cut from.
+"""The tokenized dataset on disk, and the windows that batches are cut from. On a first read, see `Tokens.read`.
 
 A corpus is a folder with the tokenizer's files, manifest.json, and shards: train-NNNN.bin and val-NNNN.bin.
-A shard holds up to 100M bare little-endian ids, with end-of-text before each document.
+A shard holds up to 100M little-endian ids, with no header, and with end-of-text before each document.
 """
 
 import hashlib
@@ -36,8 +36,8 @@ Batch = tuple[np.ndarray, np.ndarray]  # inputs and targets, each (rows, time)
 class Tokens:
     """The training or the validation shards, read as one long array of ids.
 
-    Each row of a batch is a window of that array, and `rows` are the positions at which the windows start.
-    All windows are equally long. `within`, `row_length` and `target_counts` are for subclasses whose rows are not.
+    A batch is made of windows of that array. The argument `rows` gives the position at which each window starts.
+    `within`, `row_length` and `target_counts` are trivial here. They are for subclasses whose rows differ in length.
     """
 
     def __init__(self, folder: Path, shards: list[dict[str, Any]], id_type: str, tokenizer: Tokenizer) -> None:
@@ -72,7 +72,7 @@ class Tokens:
             here, mapped = shard_of == shard, self.maps[shard]
             ids[here] = np.frombuffer(mapped, self.dtype)[positions[here] - self.offsets[shard]]
             if len(mapped) > 2**24 and hasattr(mmap, "MADV_DONTNEED"):
-                mapped.madvise(mmap.MADV_DONTNEED)  # or every page we touch counts as our memory
+                mapped.madvise(mmap.MADV_DONTNEED)  # release the pages, or they would count as this process's memory
         if ids.size and ids.max() >= self.tokenizer.vocab_size:
             raise Error(f"the tokens in {self.folder} are damaged. Delete it and prepare it again.")
         return ids

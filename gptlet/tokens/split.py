@@ -1,14 +1,15 @@
 """The train/validation split: cut the text into blocks of about 1 kB, and hash each to a number from 0 to 1.
 
 1. A block is whole lines of one document. Its content decides its hash and where it ends. So copies of a passage are
-   all trained on or all held out, and a text that grows keeps its validation text, but for the blocks at the join.
-2. Blocks whose hash is below 0.05 are held out, each once, up to 10 MB. A block that recurs more often than most is
-   trained on. A text under about 40 kB may have no such block, and then its lowest is held out.
-3. A training block is never cut. With --val, a block that the validation text has too is left out whole.
-4. A validation line that training has too is a leak, so it is not scored. Nor is a block of mostly such lines.
+   all trained on or all held out, and appending to a text changes no block except near the old end.
+2. Blocks whose hash is below 0.05 are held out, up to 10 MB. Duplicates are held out once, but a block with more
+   copies than usual is trained on. If no hash is that low, as can happen under 40 kB, the lowest one is held out.
+3. No line is ever removed from a training block. With --val, a block that both texts have is left out of training.
+4. A validation line of 20 bytes or more that is also in the training text is not scored. Nor is a block that consists
+   mostly of such lines.
 
-Larger blocks would lower the validation loss, since a model loses its context at each join: distilgpt2 scores Pride
-and Prejudice at 3.95 in blocks of 1 kB, and 3.87 in 4 kB. But with 4 kB, a quarter of 10 kB texts would hold out none.
+1 kB is a compromise. Smaller blocks give a model less context, and larger ones leave short texts no validation text.
+On a first read, `Block`, `cut_blocks` and `choose` are enough. The rest handles very long lines and huge texts.
 """
 
 import hashlib
@@ -59,7 +60,7 @@ class Block:
 
 
 def cut_blocks(pieces: Iterable[str]) -> Iterator[Block]:
-    """Cut text into blocks (content-defined chunking). Past half its size, a line's checksum can end a block."""
+    """Cut text into blocks. Once a block has BLOCK / 2 characters, each line's checksum decides if it ends there."""
     document, number = object(), 0
     lines: list[str] = []
     length = 0
@@ -71,7 +72,7 @@ def cut_blocks(pieces: Iterable[str]) -> Iterator[Block]:
             continue
         lines.append(line)
         length += len(line)
-        # A line is picked in proportion to its length, so that blocks are of one size whatever the lines are.
+        # A longer line is likelier to end the block, so blocks have about the same size for long and short lines.
         is_picked = length >= BLOCK // 2 and zlib.crc32(line.encode()) % BLOCK < 2 * len(line)
         if is_picked or length >= 8 * BLOCK:
             yield Block(lines, document, number)
@@ -88,7 +89,7 @@ def cut_lines(pieces: Iterable[str]) -> Iterator[str]:
             yield END_OF_TEXT
         # The next piece may go on with the last line, and may complete an END_OF_TEXT that has begun.
         *lines, rest = short_lines(unfinished[: -len(END_OF_TEXT)]) or [""]
-        while lines and not lines[-1].endswith("\n") and len(rest) <= LONG_LINE:  # a long line must stay long
+        while lines and not lines[-1].endswith("\n") and len(rest) <= LONG_LINE:  # rejoin a long line's parts
             rest = lines.pop() + rest
         rest += unfinished[-len(END_OF_TEXT) :]
         yield from lines
@@ -105,13 +106,13 @@ def short_lines(text: str) -> list[str]:
 def cut_long_line(line: str) -> Iterator[str]:
     """Cut a long line into parts by content: where the preceding characters' checksum is highest, at a space if any."""
     codes = np.frombuffer(line.encode("utf-32-le"), np.uint32)
-    sums = np.cumsum((codes * np.uint32(0x9E3779B1)) ** 2, dtype=np.uint32)  # which wrap around, and so are mixed
+    sums = np.cumsum((codes * np.uint32(0x9E3779B1)) ** 2, dtype=np.uint32)  # a rolling hash, modulo 2**32
     checksums = (sums[WINDOW:-1] - sums[: -WINDOW - 1]) >> 1  # [i] is of the WINDOW characters before i + WINDOW + 1
     checksums[codes[WINDOW + 1 :] == ord(" ")] += 2**31
     start = 0
     while len(line) - start > PART:
         candidates = checksums[start : start + PART - WINDOW - 1]
-        end = start + PART - 1 - int(candidates[::-1].argmax())  # of equals, the last
+        end = start + PART - 1 - int(candidates[::-1].argmax())  # in a tie, take the last position
         yield line[start:end]
         start = end
     yield line[start:]
@@ -147,7 +148,7 @@ class Split:
             yield block
 
     def unshared_validation_blocks(self, scratch: BinaryIO) -> Iterator[Block]:
-        """Yield the validation blocks without lines that training has too. Skip a block that is mostly those."""
+        """Yield the validation blocks, minus any lines that are also in the training text (rule 4)."""
         self.find_shared_lines(scratch)
         for block in self.validation_blocks():
             unseen = Block([line for line in block.lines if not self.is_shared(line)], block.document, block.number)

@@ -41,7 +41,7 @@ class Text:
 
 
 def find_text(texts: tuple[str, ...], vals: tuple[str, ...]) -> Text:
-    """Locate and hash the text and its --val, without tokenizing. Each is one name or none."""
+    """Locate and hash the text and its --val, without tokenizing. `texts` and `vals` each hold at most one path."""
     path, val = (find_file(names[0]) if names else None for names in (texts, vals))
     require(not (val and is_prepared(val)), "--val cannot be a prepared folder. Give --val to gptlet prepare.")
     versions = {each: file_version(each) for each in (path, val) if each}
@@ -91,7 +91,7 @@ def tokens_code_hash() -> str:
 
 
 def tokenize(text: Text, request: Request, folder: Path) -> tuple[Tokenizer, Manifest]:
-    """Split the text, learn a tokenizer if none is given, and write the shards into `folder`."""
+    """Split the text, learn a tokenizer if none is given, and write the ids into `folder`, in files called shards."""
     settings, tokenizer = request.settings, request.tokenizer
     notes: list[str] = []
 

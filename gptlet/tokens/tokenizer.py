@@ -29,7 +29,7 @@ WORDS = r"'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|\s++$|\s+
 WORD_END = r"\S(?=[ \n])"
 MAX_WORD = 100_000  # tiktoken's pattern overflows its stack on much longer runs of white space
 
-# vocab.json spells each byte as a printable character: itself where it can, else one from U+0100.
+# vocab.json spells each byte as a character. Printable bytes stand for themselves, and the others for U+0100 onwards.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _OTHERS = [byte for byte in range(256) if byte not in _PRINTABLE]
 BYTE_OF = {chr(b): b for b in _PRINTABLE} | {chr(256 + i): b for i, b in enumerate(_OTHERS)}

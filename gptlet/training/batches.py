@@ -15,10 +15,13 @@ from gptlet.tokens.corpus import IGNORE, Batch, Tokens
 
 @dataclass
 class MicroBatch:
-    """The part of a batch that goes through the model in one forward and backward pass."""
+    """The part of a batch that goes through the model in one forward and backward pass.
+
+    In a plain text every target is scored. A subclass of Tokens may mark some as IGNORE, such as padding.
+    """
 
     inputs: Tensor  # (sequences, time)
-    targets: Tensor  # the same tokens shifted by one, or only those at `scored`
+    targets: Tensor  # the same tokens shifted by one, less any that are not scored
     scored: tuple[Tensor, Tensor] | None  # the rows and columns of the scored targets, or None if all are
     fraction: float  # the weight of this micro-batch's loss: 1/4 for each of 4 equal micro-batches
     seed: int  # for dropout
@@ -28,7 +31,7 @@ def get_batch(tokens: Tokens, settings: Settings, step: int, runtime: Runtime) -
     """Read this process's share of a step's batch, cut into micro-batches."""
     rows = tokens.training_rows(settings, step)  # (batch,): where each window starts
     counts = tokens.target_counts(rows, settings.context)
-    fractions = runtime.world_size * counts / counts.sum()  # DDP then takes the mean over processes
+    fractions = runtime.world_size * counts / counts.sum()  # times world_size, because DDP divides by it
     mine = np.arange(runtime.rank, len(rows), runtime.world_size)
     if not len(mine):  # This rank has no data. Run a zero-weight batch so that DDP's all-reduce does not hang.
         mine, fractions = np.arange(1), 0 * fractions

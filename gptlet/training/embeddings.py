@@ -9,16 +9,16 @@ from gptlet.runtime import Runtime, device_of
 from gptlet.tokens.corpus import Tokens
 
 SAMPLE = 2**20  # tokens
-# To keep the table small, only the commonest tokens have a row, and fewer still a column.
+# The size of the table of bigram counts. Its rows are the commonest tokens, and its columns their commonest neighbours.
 MAX_ROWS, NEIGHBOURS = 4096, 256
 WINDOWS, LENGTH = 12, 128  # the text that a model reads, to measure which tokens it expects
-TRUST = 0.8  # the share of the frequency gap to close at once. Training closes some of it too
+TRUST = 0.8  # `match_frequencies` makes this share of its correction, and leaves the rest to training
 
 
 def sample_of_text(tokens: Tokens) -> Tensor:
-    """Read (runs, time) ids, in runs of up to 1,024 tokens from all over the text."""
-    runs = max(1, min(len(tokens), SAMPLE) // 1024)
-    starts = np.arange(runs) * (len(tokens) // runs)
+    """Read (stretches, time) ids: stretches of up to 1,024 tokens, from all over the text."""
+    stretches = max(1, min(len(tokens), SAMPLE) // 1024)
+    starts = np.arange(stretches) * (len(tokens) // stretches)
     return torch.from_numpy(tokens.windows(starts, min(len(tokens), 1024)))
 
 
@@ -41,13 +41,13 @@ def embeddings_from_text(tokens: Tokens, vocab_size: int, n_embd: int) -> Tensor
 
     # In float64, so that the result does not depend on the number of threads.
     u, s, _ = torch.svd_lowrank(table - table.mean(dim=0), q=min(n_embd, *table.shape), niter=1)
-    spread = torch.linalg.qr(torch.randn(n_embd, len(s))).Q  # over all channels alike
+    spread = torch.linalg.qr(torch.randn(n_embd, len(s))).Q  # a random rotation, so that no channel dominates
     learned = torch.nn.functional.normalize((u * s.sqrt()).float()) @ spread.T  # (rows, n_embd)
     return torch.zeros(vocab_size, n_embd).index_copy(0, order[:MAX_ROWS], learned)
 
 
 def sinusoids(context: int, n_embd: int) -> Tensor:
-    """Return (context, n_embd) sinusoidal position embeddings, from which attention soon learns to look one back."""
+    """Return (context, n_embd) sinusoidal position embeddings, with which attending to the previous token is easy."""
     column = torch.arange(n_embd)
     angle = torch.arange(context)[:, None] * 10_000 ** (-(column - column % 2) / n_embd)
     return torch.where(column % 2 == 0, angle.sin(), angle.cos()) * (2 / n_embd) ** 0.5
@@ -61,7 +61,7 @@ def start_from_text(model: GPT, tokens: Tokens) -> None:
     token repeating itself, and its first loss is above ln(vocab). It soon unlearns that, and then learns faster.
     """
     learned = embeddings_from_text(tokens, *model.wte.weight.shape)
-    # The head is tied, so each token starts with a logit of about length * √n_embd for itself.
+    # The length of each embedding. With a tied head, a token's logit for itself is about length * √n_embd: at most 17.
     length = min(1.5, 17 / model.config.n_embd**0.5)
     model.wte.weight.mul_(0.3).add_(learned, alpha=length)  # some noise stays, to tell rare tokens apart
     positions = dict(model.named_parameters()).get("wpe.weight")  # an edited model may have none
@@ -75,7 +75,8 @@ def match_frequencies(model: GPT, tokens: Tokens, runtime: Runtime) -> None:
     A short fine-tune trains on only a little of its text, whereas counting a million tokens takes no time.
     """
     biases, direction = runtime.on_rank0(lambda: logit_biases(model, tokens))  # so that all processes stay equal
-    # GPT-2's head has no bias. But if x · direction is 1, then x · (embedding + bias × direction) has one.
+    # GPT-2's head has no bias, so shift the embeddings instead. For any hidden state x, x · direction is about 1,
+    # and so x · (embedding + bias × direction) is about x · embedding + bias.
     model.wte.weight.detach().addr_(biases.to(runtime.device), direction.to(runtime.device))
 
 
@@ -84,14 +85,14 @@ def logit_biases(model: GPT, tokens: Tokens) -> tuple[Tensor, Tensor]:
     length, device = min(LENGTH, model.config.context), device_of(model)
     ids = torch.from_numpy(tokens.windows(np.arange(WINDOWS) * len(tokens) // WINDOWS, length)).to(device)
     with evaluating(model):
-        # GPT-2's first position is unlike the rest.
+        # Skip the first position, whose hidden state in GPT-2 is unlike all others.
         states = torch.cat([model.hidden_states(rows)[:, 1:] for rows in ids.split(2)])  # (windows, time, n_embd)
         expected = torch.stack([model.logits(row).softmax(dim=-1).mean(dim=0) for row in states]).mean(dim=0).cpu()
 
     counts = sample_of_text(tokens).flatten().bincount(minlength=len(expected))
     biases = TRUST * ((counts + 1) / (expected * counts.sum() + 1)).log()
 
-    # Least squares. The ridge keeps the direction short, so that it hardly changes an embedding as an input.
+    # Least squares, with an L2 penalty that keeps the direction short. The model's input embeddings then hardly change.
     x = states.flatten(0, 1).cpu().double()
     direction = torch.linalg.solve(x.T @ x / len(x) + 0.1 * torch.eye(x.shape[1]), x.mean(dim=0))
     return biases, direction.float()

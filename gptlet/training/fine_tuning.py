@@ -54,7 +54,7 @@ def as_a_new_model(settings: S, base: Base) -> S:
 
 def for_training_on(given: S, as_new: S, base: Base, tokens: float) -> S:
     """Lower a small base's learning rates if this run is shorter than its first, so that it forgets less."""
-    scale = min(1, (tokens / base.tokens_seen) ** 0.3)  # found by trial, on texts like and unlike the base's own
+    scale = min(1, (tokens / base.tokens_seen) ** 0.3)  # an empirical rule, for texts like or unlike the base's own
     chosen = [name for name in ("lr", "position_lr", "muon_lr") if getattr(given, name) is None]
     rates: dict[str, Any] = {name: rounded(scale * rate) for name in chosen if (rate := getattr(as_new, name))}
     return replace(as_new, init=given.init, **rates)

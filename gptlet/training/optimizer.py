@@ -43,7 +43,7 @@ def make_optimizer(model: nn.Module, settings: Settings, dtype: torch.dtype) -> 
     adamw = AdamW(groups, lr=settings.lr, betas=betas, weight_decay=settings.weight_decay, fused=True)
     if not for_muon:
         return adamw
-    matrices_are_on_a_cpu = next(model.parameters()).is_cpu  # where float16 is emulated, and slow
+    matrices_are_on_a_cpu = next(model.parameters()).is_cpu  # a CPU only emulates float16, which is slow
     muon = Muon(
         [{"params": weights, "parts": parts} for (_, parts), weights in for_muon.items()],
         dtype=torch.float32 if dtype == torch.float16 and matrices_are_on_a_cpu else dtype,
@@ -58,11 +58,11 @@ def orthogonalize(x: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     """Bring every singular value of (matrices, rows, columns) near 1, by Newton-Schulz steps in `dtype`."""
     tall = x.shape[1] > x.shape[2]
     if tall:
-        x = x.mT  # so that the Gram matrix is the small one
+        x = x.mT  # so that x @ x.mT is as small as possible
     x = x / (x.norm(dim=(1, 2), keepdim=True) + 1e-7)
     x = x.to(dtype)  # only now, since a small gradient would be zero in float16
     a, b, c = 3.4445, -4.775, 2.0315
-    for _ in range(5):  # three steps would make a small model a tenth faster, and learn about a tenth slower
+    for _ in range(5):  # fewer iterations are quicker, but lose as much in learning as they save in time
         gram = x @ x.mT
         polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)  # b gram + c gram²
         x = torch.baddbmm(x, polynomial, x, beta=a)  # a x + polynomial x
@@ -72,7 +72,7 @@ def orthogonalize(x: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
 class Muon(Optimizer):
     """Muon (Jordan et al., 2024): Nesterov momentum, with each matrix's update orthogonalized.
 
-    A gradient is mostly a few directions. Orthogonalizing gives every direction an equal step, and learning is faster.
+    A few singular values dominate a gradient matrix. Orthogonalizing makes them all about 1, and learning is faster.
     torch's own Muon takes one matrix at a time and always uses bfloat16, which most CPUs only emulate.
     Here a group is one batch of equally shaped weights, each cut into `parts` matrices (3 for Q, K and V).
     """

@@ -87,7 +87,7 @@ def test_the_readmes_line_counts_are_about_true():
     core += [f"gptlet/tokens/{name}.py" for name in ("text", "split", "tokenizer", "corpus")]
     core += [f"gptlet/training/{name}.py" for name in ("batches", "optimizer", "schedule", "evaluate")]
     whole = lines(*core, "data/*.py", "gptlet/**/*.py")
-    ours = re.findall(r"(?m)^\| Lines [^|]*\| ([\d,]+)", README) + re.findall(r"([\d,]+) of those lines", README)
+    ours = re.findall(r"(?m)^\| Lines [^|]*\| ([\d,]+)", README) + re.findall(r"([\d,]+) lines in all", README)
     stated = [int(number.replace(",", "")) for number in ours]
     assert stated == pytest.approx([whole - lines("gptlet/toolbox/**/*.py"), whole, lines(*core)], rel=0.1)
 
