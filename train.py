@@ -40,7 +40,7 @@ def plan_run(given: dict[str, Any], folder: RunFolder, world_size: int) -> Plan:
     text = find_text(given.get("text", ()), given.get("val", ()))
     hashes = content_hashes(given, text)
     code = edits.trainer_code(__file__)
-    claim = find_run(folder, Settings, given, text.name, hashes, code)  # a run to resume, or a new one
+    claim = find_run(folder, Settings, given, text.name, hashes, code)  # the run folder: one to resume, or a new one
     settings = settings_for(Settings, given, claim)  # a resumed run has its stored settings
     base, tokenizer = inherited(settings, claim)  # the --init model and the --tokenizer. Each may be None
 

@@ -133,7 +133,9 @@ def load_model(stored: StoredModel, weights: Weights, metadata: dict[str, str]) 
     require(stored.is_gpt2 or logits, f"{stored.name} has lost its edit's logits. Train on with --init.")
     if misfits or not computes_as_saved(model.eval(), stored.activation, logits):
         cause = f"the code in model/ computes something else than {stored.name}"
-        require(stored.is_gpt2, f"{cause}, an edited model. A run's own code is in {stored.path / 'code'}.")
+        code = stored.path / "code"  # a run has this, and an export does not
+        way_out = f"Its own code is in {code}." if code.is_dir() else "Restore the edit that it was saved with."
+        require(stored.is_gpt2, f"{cause}, an edited model. {way_out}")
         raise Error(f"{cause}, which is plain GPT-2. Undo the edit, or put it behind a field of GPTConfig.")
     return model
 

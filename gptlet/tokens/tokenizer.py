@@ -93,7 +93,7 @@ class Tokenizer:
 
     def continuation(self, prompt: str, settings: DrawSettings, context: int) -> Continuation:
         """Encode a prompt as the start of a sample. An empty prompt is end-of-text, which begins a document."""
-        text, owed = cut_white_space(prompt)
+        text, owed = cut_white_space(prompt)  # the first drawn tokens must spell `owed`: see allowed.py
         return Continuation(prompt, self.encode(text) or [self.eot], settings, self.allowed, (self.eot,), owed)
 
     def start_and_end_ids(self) -> dict[str, Any]:

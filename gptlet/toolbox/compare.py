@@ -71,6 +71,7 @@ def compare(folders: list[Path]) -> list[Summary]:
 
 def _summarize(folder: Path, codes: list[Code]) -> Summary:
     """With all of its settings, and the hashes of its texts among them. New code is added to `codes`."""
+    require(is_run(folder), "this is not a run, since it has no run.toml. To score a model, use gptlet eval")
     stored, metadata = read_any_run(folder)
     settings = TRAIN_DEFAULTS | stored
     settings["form"] = "text" if settings["form"] == "auto" else settings["form"]

@@ -82,7 +82,7 @@ def test_a_damaged_folder_does_not_stop_the_rest(cli, trained, name, content):
     shutil.copytree(trained, "runs/b")
     (broken / name).unlink() if content is None else (broken / name).write_bytes(content)
     found = listed(cli, "runs", "absent", "--plot=runs.png")
-    assert found["a"]["error"] and found["absent"]["error"] and found["b"]["steps"] == 150
+    assert found["a"]["error"] and "is not a run" in found["absent"]["error"] and found["b"]["steps"] == 150
     assert "cannot be read" in cli("runs")[1] and Path("runs.png").read_bytes().startswith(b"\x89PNG")
 
 

@@ -84,7 +84,7 @@ def test_the_readmes_line_counts_are_about_true():
         return sum(file.read_bytes().count(b"\n") for file in files)
 
     core = ["train.py", "sample.py", "model/*.py"]
-    core += [f"gptlet/tokens/{name}.py" for name in ("text", "split", "tokenizer", "corpus")]
+    core += [f"gptlet/tokens/{name}.py" for name in ("text", "split", "tokenizer", "tokenizing", "corpus")]
     core += [f"gptlet/training/{name}.py" for name in ("batches", "optimizer", "schedule", "evaluate")]
     whole = lines(*core, "data/*.py", "gptlet/**/*.py")
     ours = re.findall(r"(?m)^\| Lines [^|]*\| ([\d,]+)", README) + re.findall(r"([\d,]+) lines in all", README)

@@ -75,9 +75,12 @@ def test_attention_maps_never_show_weights_that_the_model_does_not_use(clone):
 
 def test_an_edited_model_is_exported_as_what_it_is_in_any_precision(clone):
     fit(clone.edit("gpt.py", "nn.LayerNorm", "nn.RMSNorm"), steps=1)
-    clone.gptlet("export", "--out=out", "--precision=float16")
+    assert "but not its code" in clone.gptlet("export", "--out=out", "--precision=float16").err
     assert "An edited GPT-2" in Path("out/README.md").read_text("utf-8")
     clone.run("sample.py", "a", "--model=out", "--max-new-tokens=1")
+    for model, way_out in (("out", "Restore the edit"), (RUN, f"Its own code is in {RUN / 'code'}")):
+        with pytest.raises(gptlet.Error, match=re.escape(way_out)):  # here model/ is unedited
+            gptlet.load(model)
 
 
 def test_an_edited_model_has_no_gguf(clone):

@@ -71,6 +71,8 @@ def export_folder(lm: "LanguageModel", folder: Path, half: bool, force: bool, ca
         if card:
             write_text(draft / "README.md", model_card(lm.name, model, tokenizer.form, is_gpt2))
         _move_in(draft, folder, lm.origin, force)
+    if not is_gpt2:
+        note(f"{folder} holds an edited model, but not its code. It opens only with your edit to model/, so keep that.")
 
 
 def _move_in(draft: Path, folder: Path, origin: str, force: bool) -> None:
