@@ -62,7 +62,7 @@ class Budget:
     def start(self, cleanup: ExitStack) -> None:
         """Start the clock, and turn Ctrl-C, SIGTERM and a closed terminal into a request to save and stop."""
         numbers = [signal.SIGINT, signal.SIGTERM]
-        if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
+        if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup ignores it
             numbers.append(signal.SIGHUP)
         if threading.current_thread() is threading.main_thread():
             for number in numbers:

@@ -34,7 +34,7 @@ IN_USE = "another process is training into {}. Wait for it, or choose a new --ou
 class Claim:
     """The run folder that a command will train into, and what is stored there already."""
 
-    folder: RunFolder  # locked if the run is there already. A new run takes it only when it is sure to start
+    folder: RunFolder  # an existing run's folder is locked at once, and a new run's only after planning
     name: str  # of the text
     hashes: dict[str, str]  # from `content_hashes`
     code: Code
@@ -117,7 +117,7 @@ def settings_for(kind: type[S], given: dict[str, Any], claim: Claim) -> S:
     for name in given.keys() & BUDGET:
         if given[name] < stored.get(name, 0):
             raise refusal(folder, f"its {flag(name)} is {stored[name]:g}, and a budget can only grow")
-    if projects := run_files.wandb_projects(folder):  # run.toml lacks a project that was given after the run
+    if projects := run_files.wandb_projects(folder):  # run.toml lacks a --wandb given after the run finished
         stored["wandb"] = projects[-1]
     return kind(**overlay(stored, {name: value for name, value in given.items() if name in MAY_DIFFER}))
 
@@ -126,7 +126,7 @@ def require_same_settings(kind: type[Settings], given: dict[str, Any], stored: d
     folder = claim.folder.path
     for name in sorted(given.keys() - set(MAY_DIFFER)):
         theirs, ours = stored.get(name, getattr(kind, name)), given[name]
-        if (name, ours) == ("tokenizer", "auto"):  # a fine-tune stores that as the model whose tokenizer it took
+        if (name, ours) == ("tokenizer", "auto"):  # a fine-tune stores "auto" as the name of its --init model
             ours = stored.get("init", "auto")
         if name in claim.hashes and f"{name}_hash" in claim.metadata:  # a model, which may have moved
             if claim.hashes[name] != claim.metadata[f"{name}_hash"]:

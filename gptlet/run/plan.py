@@ -37,7 +37,7 @@ class Plan:
     corpus: Corpus
     config: GPTConfig  # of the model
     speed: Speed  # zeros if the budget is not in minutes
-    is_finished: bool = False  # already, so that there is nothing to do
+    is_finished: bool = False  # True if the run finished earlier, so there is nothing to train
     best_loss: float = math.inf  # the validation loss of the best model that a resumed run has kept
     parameter_count: int = 0  # these two are filled in by `fit_to_device`
     memory: float = 0
@@ -93,7 +93,7 @@ def describe_base(stored: StoredModel, settings: Settings) -> fine_tuning.Base:
     shortest = replace(settings, context=settings.context or min(256, stored.config.context), lora=0)
     needs = sum(memory_needs(stored.config, count_parameters(outline), shortest, runtime))
     trained_with = read_run(run)[0] if run else {}
-    tokens_seen = 20 * count_parameters(outline)  # as is usual, where nothing says otherwise
+    tokens_seen = 20 * count_parameters(outline)  # with no training log, assume 20 tokens for each parameter
     if run and "init" not in trained_with:
         tokens_seen = max((row.get("token_count", 0) for row in read_rows(run)), default=0) or tokens_seen
     is_gpt2 = stored.is_gpt2 and has_gpt2_weights(outline)
@@ -147,7 +147,7 @@ def check_budget_and_code(plan: Plan, state: State) -> None:
         note(f"{folder} is finished, and is left as it is.")
         note(f"To extend it, give --out {folder} and a larger budget. To log it, give that --out and --wandb.")
         plan.is_finished = not settings.dry_run
-        if plan.is_finished:  # so that `sample` means this command's run
+        if plan.is_finished:  # make this the run that `gptlet sample` opens by default
             set_last_run(folder)
     if edited:
         note(f"{folder} goes on from its checkpoint, though the code has been edited since: {edited}.")

@@ -59,7 +59,11 @@ def open_run(plan: Plan, runtime: Runtime) -> Iterator["Run"]:
 
 
 class Run:
-    """A run in progress. Every process has one, and calls the same methods in order. Only rank 0 writes and prints."""
+    """A run in progress.
+
+    With several GPUs, each has its own process and Run, and all call the same methods in the same order.
+    Only the first process (rank 0) writes and prints.
+    """
 
     def __init__(self, plan: Plan, runtime: Runtime) -> None:
         self.plan, self.corpus, self.runtime = plan, plan.corpus, runtime
@@ -70,7 +74,7 @@ class Run:
         self.cleanup = ExitStack()
         self.is_whole = False  # whether the weights are those of a finished step, and so may be saved
         self.kept_step: int | None = None  # of the model that this process wrote last
-        self.best_loss = plan.best_loss  # infinite while the latest model is kept
+        self.best_loss = plan.best_loss  # the kept model's validation loss, or infinity if none was chosen by it
         self.loss_limit = 5 * math.log(plan.config.vocab_size)  # five times the loss of guessing
 
     @property
@@ -277,7 +281,7 @@ class Run:
                 self.best_loss = row.get("val_loss", math.inf)
 
     def _check_losses(self, row: Row) -> None:
-        """Check for divergence if a loss is NaN or huge. An edited loss may just be large, so that is no proof."""
+        """If a loss is NaN or huge, test the weights. That alone is no divergence: the user may have edited the loss."""
         if not all(row.get(key, 0) <= self.loss_limit for key in ("train_loss", "val_loss")):
             self._check_weights()
 

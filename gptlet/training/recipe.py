@@ -40,9 +40,9 @@ class Speed:
     """How fast this machine trains. sizing.py measures it, to choose a model for --minutes."""
 
     flops: float = 0  # FLOP/s of all processes on a very wide model. `efficiency` scales that for a narrow one
-    # However little a GPU has to compute, a step lasts until the host has launched its kernels:
-    launch_seconds: float = 0  # those of the embeddings, the loss and the optimizer,
-    layer_launch_seconds: float = 0  # and those of each layer
+    # The CPU needs time to launch each GPU operation (kernel), so even a tiny step has a minimum duration.
+    launch_seconds: float = 0  # the launch time of the embeddings, the loss and the optimizer
+    layer_launch_seconds: float = 0  # the launch time of each layer
 
     def token_seconds(self, config: GPTConfig) -> float:
         return flops_per_token(config) / (self.flops * efficiency(config.n_embd))
@@ -81,7 +81,7 @@ def flops_per_token(config: GPTConfig) -> int:
 
 
 def efficiency(n_embd: int) -> float:
-    """The share of a device's peak FLOP/s that training reaches. A narrow model spends its time between products."""
+    """The share of a device's peak FLOP/s that training reaches. Narrow models spend more time outside matmuls."""
     return n_embd / (n_embd + 96)
 
 
@@ -97,7 +97,7 @@ def _power_of_two(value: float) -> int:
 
 
 def affordable_tokens(settings: Settings, text_tokens: int, vocab_size: int, speed: Speed) -> float:
-    """The training tokens to size a model for. With --steps, whatever their number, that is up to 4 epochs."""
+    """The training tokens to size a model for. With --steps, that is up to 4 epochs, for any number of steps."""
     if tokens := _tokens_asked_for(settings, text_tokens):
         return tokens
     if not settings.minutes:
@@ -155,8 +155,8 @@ def resolve(settings: S, corpus: Corpus, base: Base | None, speed: Speed) -> S:
 def _choose_shape(settings: S, text_tokens: int, vocab_size: int, speed: Speed) -> S:
     """Choose the largest of SHAPES that the budget can train, and that has enough text for its weights.
 
-    Over many epochs, too small a model costs little and too large a one overfits. So --minutes, which goes by a noisy
-    timing, asks for more epochs before it takes a deeper model.
+    Over many epochs, too small a model costs little, and too large a one overfits. The speed measurement is noisy,
+    so --minutes plays safe: it takes 16 epochs, and not 8, to justify a deeper model.
     """
     shapes = [with_shape(settings, layers, width, min(context, text_tokens // 8)) for layers, width, context in SHAPES]
     chosen, passes = shapes[0], 0.0
@@ -195,7 +195,7 @@ def batch_size(settings: Settings, min_tokens: int, tokens: float, text_tokens: 
     """Choose the batch size. It grows with the run's `tokens`, and a step has at least `min_tokens`."""
     if settings.minutes:  # a GPU's step has a shortest time, so too many small steps would overrun the budget
         share_of_budget = speed.shortest_step(settings.n_layer) / (60 * settings.minutes)
-        min_tokens = max(min_tokens, round(2**0.5 * tokens * share_of_budget))  # √2, since it is rounded below
+        min_tokens = max(min_tokens, round(2**0.5 * tokens * share_of_budget))  # rounding to 2**n can lose √2
     step_tokens = min(max(min_tokens, 0.22 * tokens**0.6), 2**19, text_tokens / 4)
     return _power_of_two(step_tokens / settings.context)
 
@@ -225,7 +225,7 @@ def _from_scratch(settings: S, tokens: float, text_tokens: int, muon_follows_lr:
     # Against overfitting, weight decay and dropout grow with the number of epochs.
     weight_decay = rounded(min(0.3, max(0.01, 0.025 * epochs))) if muon else 0.1
     if muon and settings.weight_decay is None:
-        max_decay = min(3, 2 * epochs / steps / (settings.lr or 1))  # decay's time constant is half an epoch at least
+        max_decay = min(3, 2 * epochs / steps / (settings.lr or 1))  # at this, half an epoch shrinks weights to 1/e
         settings = fill(settings, embedding_decay=max(weight_decay, rounded(min(max_decay, 0.14 * (epochs - 1)))))
     settings = fill(settings, weight_decay=weight_decay, dropout=rounded(min(epochs, 40) / 300) if epochs > 10 else 0.0)
     _, muon_lr, momentum = next(row for row in MUON if steps < row[0])
