@@ -281,7 +281,7 @@ class Run:
                 self.best_loss = row.get("val_loss", math.inf)
 
     def _check_losses(self, row: Row) -> None:
-        """If a loss is NaN or huge, test the weights. That alone is no divergence: the user may have edited the loss."""
+        """If a loss is NaN or huge, test the weights. A huge loss alone proves nothing: the loss may be edited."""
         if not all(row.get(key, 0) <= self.loss_limit for key in ("train_loss", "val_loss")):
             self._check_weights()
 
