@@ -298,7 +298,7 @@ def test_a_run_that_resumes_with_another_model_keeps_no_weights_of_the_old_one(c
 
 def test_comments_and_formatting_are_no_edit(clone):
     train()
-    clone.edit("optimizer.py", "Nesterov momentum whose", "Momentum whose", "a, b, c = 3.4445,", "a,b,c=3.44450,")
+    clone.edit("optimizer.py", "Nesterov momentum, with", "Momentum, with", "a, b, c = 3.4445,", "a,b,c=3.44450,")
     assert "finished" in fit(clone).err and not Path("runs/book-2").exists()
 
 

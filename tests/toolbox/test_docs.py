@@ -111,7 +111,7 @@ def test_the_walk_through_ends_with_the_score_that_it_shows(cli):
     status, out, _ = cli(*shlex.split(command), "--device=cpu")
     assert status == 0 and out.split()[1:] == shown.split()[1:]
     assert float(out.split()[0]) == pytest.approx(float(shown.split()[0]), abs=0.002)
-    [(count, word)] = re.findall(r'GPT-2 needs (\d+) for "(.*)"', page)
+    [(count, word)] = re.findall(r'GPT-2 needs (\d+) for "(.*?)"', " ".join(page.split()))
     assert len(load_tokenizer("gpt2").encode(word)) == int(count)
 
 
