@@ -11,7 +11,7 @@ import pytest
 import torch
 from helpers import POSIX, ROOT, config_of, hub_model, rows
 
-from gptlet.tokens.tokenizer import load_tokenizer
+from gptlet.tokens.tokenizer import learn_tokenizer
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "data/README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 README = PAGES[0].read_text("utf-8")
@@ -111,8 +111,8 @@ def test_the_walk_through_ends_with_the_score_that_it_shows(cli):
     status, out, _ = cli(*shlex.split(command), "--device=cpu")
     assert status == 0 and out.split()[1:] == shown.split()[1:]
     assert float(out.split()[0]) == pytest.approx(float(shown.split()[0]), abs=0.002)
-    [(count, word)] = re.findall(r'GPT-2 needs (\d+) for "(.*?)"', " ".join(page.split()))
-    assert len(load_tokenizer("gpt2").encode(word)) == int(count)
+    [(word, count)] = re.findall(r'the one word "(.*?)" into (\d+) pieces', " ".join(page.split()))
+    assert len(learn_tokenizer([f"{word}\n" * 10], vocab_size=1000).encode(word)) == int(count)
 
 
 def test_the_tour_is_committed_without_outputs():
