@@ -74,12 +74,17 @@ def parse_sampling_flags(arguments: list[str]) -> SampleSettings:
 
 
 def parse_preparing_flags(arguments: Arguments) -> TextSettings:
-    """Return PrepareSettings, to write a prepared folder. From Python with no `out`, the cache is used."""
+    """Return PrepareSettings to write a prepared folder, or TextSettings to use the cache."""
     exit_if_help("prepare", arguments)
     given = read_flags(PrepareSettings, arguments, "prepare", words="text")
     require_own_inputs(given)
     decline_if("out" in given and has_earlier_format(user_path(given["out"])), "--out has an earlier format.")
-    return PrepareSettings(**given) if isinstance(arguments, list) or "out" in given else TextSettings(**given)
+    return PrepareSettings(**given) if asks_for_a_folder(arguments, given) else TextSettings(**given)
+
+
+def asks_for_a_folder(arguments: Arguments, given: dict[str, Any]) -> bool:
+    """The command always writes a prepared folder. `gptlet.prepare` uses the cache, unless it is given `out`."""
+    return isinstance(arguments, list) or "out" in given
 
 
 def decline_if(condition: object, reason: str) -> None:

@@ -11,6 +11,7 @@ import gptlet
 from gptlet.errors import require
 from gptlet.files import RUNS, cache_folder, locked_beside, remove_drafts, user_path
 from gptlet.flags import Arguments, read_flags
+from gptlet.handover import asks_for_a_folder
 from gptlet.settings import values_of
 from gptlet.terminal import note, show, size
 from gptlet.tokens.corpus import Corpus
@@ -40,7 +41,7 @@ def prepare(arguments: Arguments) -> Corpus:
     from gptlet.toolbox.sources.identity import find_texts
 
     given = read_flags(settings.PrepareFlags, arguments, "prepare", words="text")
-    flags = (settings.PrepareFlags if isinstance(arguments, list) or "out" in given else settings.TextFlags)(**given)
+    flags = (settings.PrepareFlags if asks_for_a_folder(arguments, given) else settings.TextFlags)(**given)
     tokenizer = None if flags.tokenizer == "auto" else load_any_tokenizer(flags.tokenizer)
     return load_any_corpus(find_texts(flags.text, flags.val, flags.allow_overlap), flags, tokenizer)
 
