@@ -49,9 +49,8 @@ def test_the_readme_links_to_every_page():
 
 def test_the_toolboxs_index_links_to_each_of_its_pages():
     index = ROOT / "docs/toolbox/README.md"
-    assert {page.name for page in index.parent.iterdir()} - {index.name} <= set(
-        re.findall(r"\((\w+\.md)", prose(index))
-    )
+    linked = set(re.findall(r"\((\w+\.md)", prose(index)))
+    assert {page.name for page in index.parent.iterdir()} - {index.name} <= linked
 
 
 def test_the_flags_that_the_docs_name_exist(cli, capsys):
@@ -60,9 +59,8 @@ def test_the_flags_that_the_docs_name_exist(cli, capsys):
         with pytest.raises(SystemExit):
             cli(command, "--help")
         known.update(re.findall(r"--[\w-]+", capsys.readouterr().out))
-    pages = [
-        page for page in PAGES if page.name not in ("CHANGELOG.md", "nanogpt.md")
-    ]  # these name flags that are gone
+    with_other_flags = ("CHANGELOG.md", "nanogpt.md")  # those of earlier versions, and nanoGPT's
+    pages = [page for page in PAGES if page.name not in with_other_flags]
     named = {name for page in pages for name in re.findall(r"`(--[\w-]+)", prose(page))}
     assert len(named) > 30 and named <= known
 
@@ -97,7 +95,7 @@ def test_a_walk_through_prints_what_it_says(name, capsys):
     hub_model("gpt2")
     page, variables = (ROOT / "docs" / name).read_text("utf-8"), {}
     steps = re.findall(r"```python\n(.*?)```\n\n```text\n(.*?)```", page, re.DOTALL)
-    assert len(steps) == page.count("```python") >= 3
+    assert len(steps) == page.count("```python") > 3
     with torch.enable_grad():  # which also undoes a page's own change of that mode
         for code, shown in steps:
             exec(code, variables)
