@@ -54,7 +54,7 @@ def main(arguments: list[str]) -> None:
     stored = open_model(settings.model or last_run())
     tokenizer = load_tokenizer(stored.name)
     weights = read_weights(stored)
-    model = load_model(stored, weights, model_metadata(stored.path))  # raises if model/ was edited since training
+    model = load_model(stored, weights, model_metadata(stored.path))  # raises if model/ now gives other logits
     use_cache = cache_works(model, stored.is_gpt2)  # an edit to the model can break the KV cache
     place_for_inference(model, device, settings.precision, stored.is_gpt2)
     print_samples(Sampler(model, tokenizer, use_cache), prompts, settings)

@@ -71,7 +71,7 @@ class Settings(TextSettings, GPTConfig):
     config: str = option()  # A preset (gpu-small, gpt2-124m, ...) or a TOML file of settings. Flags override it.
     seed: int = option(0, 2**63 - 1, default=0)  # Decides the initial weights, the order of the text and dropout.
     keep: Literal["best", "last"] = option()  # The model to keep. Unset: best, or last if little text is held out.
-    eval_tokens: int = option(1)  # Score at most this many validation tokens. Unset: as many as 5% of the budget buys.
+    eval_tokens: int = option(1)  # Score at most this many validation tokens. Unset: what fits in 5% of the budget.
     dry_run: bool = False  # Print the plan and stop.
 
     # Budget, in place of --minutes or --steps:
@@ -117,7 +117,7 @@ class Settings(TextSettings, GPTConfig):
     eval_every: int = option(1)  # Steps between evaluations. Unset: up to 10 in a run, more in a long one.
     save_every: int = option(1)  # Steps between checkpoints. One is also saved about once a minute.
     keep_every: int = option(1)  # Also keep the model of every Nth step, in RUN/checkpoints/step-N.
-    prompt: tuple[str, ...] = ()  # The prompt for the samples, of up to 60 tokens, that are shown during training.
+    prompt: tuple[str, ...] = ()  # The prompt for the samples shown during training. Each adds up to 60 tokens.
     sample_every: int = option(1)  # Steps between those samples. Unset: one after each fifth of the budget.
     wandb: str = option()  # Log to this Weights & Biases project: PROJECT or ENTITY/PROJECT.
 
@@ -210,7 +210,7 @@ def values_of(kind: type, settings: object) -> dict[str, Any]:
 
 
 DEFAULTS = asdict(Settings())
-S = TypeVar("S", bound=Settings)  # Settings, or a subclass such as the toolbox's
+S = TypeVar("S", bound=Settings)  # Settings, or a subclass of it
 
 
 def fill(settings: S, **chosen: object) -> S:

@@ -66,7 +66,7 @@ def own_weights(model: nn.Module) -> Weights:
 
 
 def merged_weights(model: nn.Module) -> Weights:
-    """The weights as they are saved, with adapters merged in. The merged copies are on the CPU."""
+    """The weights as they are saved, with adapters merged in. The copies are on the CPU, to spare a GPU's memory."""
     weights = own_weights(model)
     for adapter in adapters_in(model).values():
         weights[adapter.weight_name] = adapter.merged_into(weights[adapter.weight_name]).cpu()

@@ -37,7 +37,7 @@ class Tokens:
     """The training or the validation shards, read as one long array of ids.
 
     A batch is made of windows of that array. The argument `rows` gives the position at which each window starts.
-    `within`, `row_length` and `target_counts` are trivial here. The toolbox's subclass has rows of any length.
+    `within`, `row_length` and `target_counts` are trivial here. A subclass may have rows of differing lengths.
     """
 
     def __init__(self, folder: Path, shards: list[dict[str, Any]], id_type: str, tokenizer: Tokenizer) -> None:

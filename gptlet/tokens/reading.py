@@ -60,7 +60,7 @@ def unpacked_name(path: Path) -> Path:
 def open_bytes(path: Path) -> Iterator[IO[bytes]]:
     """Open a file, decompressed. The format is told by content, since a browser may have unpacked a .gz already."""
     with open(path, "rb") as file:
-        nameless = io.BufferedReader(io.FileIO(file.fileno(), closefd=False))
+        nameless = io.BufferedReader(io.FileIO(file.fileno(), closefd=False))  # or xopen would go by the suffix
         with xopen(nameless, "rb", threads=0, format="zst" if path.suffix == ".zst" else None) as stream:
             yield stream
 
